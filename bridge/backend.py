@@ -1,0 +1,74 @@
+"""Picks the kernel, and warms it up."""
+
+import functools
+import importlib
+import logging
+from typing import Any, cast
+
+import jax
+import torch
+
+from bridge import dlpack, plain
+from bridge.spec import Kernel, MoeSpec, Projection, Routed
+
+logger = logging.getLogger(__name__)
+
+INSTALL_TRITON_KERNELS = (
+    'pip install "git+https://github.com/triton-lang/triton@v3.5.1#subdirectory=python/triton_kernels"'
+)
+
+
+@functools.cache
+def resolve(backend: str) -> str:
+    """The name of the backend that will run. Raises if it cannot: there is no falling back."""
+    if backend not in ("auto", "ogs", "torch"):
+        raise ValueError(f"unknown backend {backend!r}: choose auto, ogs or torch")
+    device = dlpack.torch_device()
+    if backend == "auto":
+        backend = "ogs" if device.type == "cuda" else "torch"
+        logger.info("The experts run on the %s backend (%s)", backend, device)
+    if backend == "ogs":
+        if device.type != "cuda":
+            raise ValueError("the ogs backend needs an NVIDIA GPU, and JAX is running on the CPU")
+        _check_triton_kernels()
+    return backend
+
+
+def _check_triton_kernels() -> None:
+    # Every release calls itself 1.0.0, so go by what it holds: 3.5 added the last file, and 3.6 removed the first.
+    for module in ("routing", "matmul_ogs_details._reduce_grouped"):
+        try:
+            importlib.import_module(f"triton_kernels.{module}")
+        except ImportError as error:
+            raise ImportError(
+                f"the ogs backend needs release 3.5.1 of triton_kernels ({error}). The PyPI package of that name is "
+                f"unrelated; run: {INSTALL_TRITON_KERNELS}"
+            ) from error
+
+
+def ogs() -> Any:
+    """The `ogs` module, imported late because Triton is absent on most CPU machines."""
+    return importlib.import_module("bridge.ogs")
+
+
+def kernel(backend: str) -> Kernel:
+    return cast(Kernel, ogs() if backend == "ogs" else plain)
+
+
+@functools.cache
+def warm_up(backend: str, spec: MoeSpec, weights: tuple[Projection, Projection]) -> None:
+    """Compile the kernel for these shapes now, since XLA may capture the very first call."""
+    device = dlpack.torch_device()
+
+    def zeros(shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dlpack.torch_dtype(dtype), device=device)
+
+    # No token has an expert, so no weight is read, and one row can stand for all of them.
+    def repeated(array: jax.ShapeDtypeStruct) -> torch.Tensor:
+        return zeros((1, *array.shape[1:]), array.dtype).expand(array.shape)
+
+    x, slots = zeros((spec.tokens, spec.hidden), spec.dtype), (spec.tokens, spec.top_k)
+    tokens = Routed(x, zeros(slots, "int32") - 1, zeros(slots, "float32"))
+    scratch = tuple(zeros(array.shape, array.dtype) for array in kernel(backend).scratch(spec))
+    with torch.cuda.device(device):
+        kernel(backend).run(spec, tokens, jax.tree.map(repeated, weights), x, scratch)

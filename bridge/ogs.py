@@ -1,0 +1,152 @@
+"""The `ogs` backend: experts through `matmul_ogs`. Only this file imports `triton_kernels`."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+import triton
+from triton_kernels.matmul_ogs import FnSpecs, FusedActivation, PrecisionConfig, matmul_ogs
+from triton_kernels.matmul_ogs_details import opt_flags
+from triton_kernels.routing import ExptData, GatherIndx, RoutingData
+from triton_kernels.swiglu import swiglu_fn
+from triton_kernels.tensor import FP4, Storage, Tensor, convert_layout, wrap_torch_tensor
+from triton_kernels.tensor_details import layout
+
+from bridge import triton_routing
+from bridge.spec import MXFP4_GROUP, MoeSpec, Projection, Routed
+
+CAPTURABLE = True
+
+_WARPS = 8  # Part of the scales' layout on Hopper, where it also fixes the tile's width at 32 columns a warp.
+_ALIGN = 64  # Hopper's swizzle mixes this many inputs, so the kernel cannot mask a part of them.
+_SCALE_ALIGN = 8  # The kernel reads swizzled scales unmasked, up to the end of its last block of inputs.
+_FLAGS_LOCK = threading.Lock()  # `matmul_ogs` takes its options from a global.
+
+
+def _swizzle(blocks: torch.Tensor, scales: torch.Tensor) -> tuple[Tensor, Tensor]:
+    values, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
+    factors, factor_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=_WARPS)
+    scales = torch.nn.functional.pad(scales, (0, -scales.shape[-1] % _SCALE_ALIGN))
+    return (
+        convert_layout(wrap_torch_tensor(blocks.flatten(-2).mT, dtype=FP4), values, **value_options),
+        convert_layout(wrap_torch_tensor(scales.mT), factors, **factor_options),
+    )
+
+
+@functools.cache
+def _templates(experts: int, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+    """The swizzled values and scales of one projection, with shapes and layouts but no data."""
+    blocks = torch.empty((experts, outputs, inputs // MXFP4_GROUP, 16), dtype=torch.uint8, device="meta")
+    return _swizzle(blocks, blocks[..., 0].contiguous())
+
+
+def _stored(tensor: Tensor) -> torch.Tensor:
+    """A swizzled tensor as JAX holds it: row-major, experts first."""
+    data = tensor.storage.data
+    return data.mT if data.ndim == 3 else data.view(tensor.shape[0], -1, data.shape[-1])
+
+
+def _restored(stored: torch.Tensor, template: Tensor) -> Tensor:
+    shape = template.storage.data.shape
+    data = stored.mT if len(shape) == 3 else stored.reshape(shape)
+    return dataclasses.replace(template, storage=Storage(data, template.storage.layout))
+
+
+def swizzled_shapes(experts: int, outputs: int, inputs: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+    if outputs % _ALIGN or inputs % _ALIGN:
+        raise ValueError(
+            f"the ogs backend needs MXFP4 matrices whose sides are multiples of {_ALIGN}, not {outputs} x {inputs}: "
+            'use backend="torch"'
+        )
+    templates = _templates(experts, outputs, inputs)
+    return tuple(jax.ShapeDtypeStruct(tuple(_stored(template).shape), np.uint8) for template in templates)
+
+
+def swizzle(out: tuple[torch.Tensor, ...], blocks: torch.Tensor, scales: torch.Tensor) -> None:
+    # One expert at a time: the temporaries are several times the input, and JAX holds most of the memory.
+    for expert in range(len(blocks)):
+        own = slice(expert, expert + 1)
+        for target, tensor in zip(out, _swizzle(blocks[own], scales[own]), strict=True):
+            target[own] = _stored(tensor)
+
+
+def unswizzle(out: tuple[torch.Tensor, ...], values: torch.Tensor, scales: torch.Tensor) -> None:
+    _, outputs, groups = out[1].shape
+    templates = _templates(1, outputs, groups * MXFP4_GROUP)
+    for expert in range(len(values)):
+        for target, stored, template in zip(out, (values, scales), templates, strict=True):
+            storage = _restored(stored[expert : expert + 1], template).storage
+            flat = target[expert].flatten(1)
+            flat.copy_(storage.layout.unswizzle_data(storage.data)[0].mT[:outputs, : flat.shape[1]])
+
+
+def _block_m(spec: MoeSpec) -> int:
+    """Rows in a tile. An expert that spills into a second tile is unpacked twice, so leave room above the mean."""
+    mean = spec.tokens * spec.top_k / spec.experts
+    return min(128, max(16, triton.next_power_of_2(int(mean * 1.5))))
+
+
+@contextmanager
+def _flags(spec: MoeSpec) -> Iterator[None]:
+    # Splitting K, and Hopper's persistent kernel, would allocate.
+    flags: dict[str, Any] = {"block_m": _block_m(spec), "split_k": 1}
+    flags["is_persistent"] = spec.layout == "ogs" and torch.cuda.get_device_capability()[0] >= 10
+    with _FLAGS_LOCK:
+        theirs = opt_flags._opt_flags_constraints
+        opt_flags._opt_flags_constraints = flags
+        try:
+            yield
+        finally:
+            opt_flags._opt_flags_constraints = theirs
+
+
+def scratch(spec: MoeSpec) -> tuple[jax.ShapeDtypeStruct, ...]:
+    if spec.layout == "mxfp4":
+        raise ValueError('these MXFP4 experts are laid out for the torch backend: build them with backend="ogs"')
+    if spec.layout == "ogs" and spec.dtype.name != "bfloat16":
+        raise ValueError(f'the ogs backend multiplies MXFP4 weights by bfloat16, not {spec.dtype}: use backend="torch"')
+    slots = spec.tokens * spec.top_k
+    tiles = RoutingData(None, None, spec.experts, spec.top_k).n_blocks(slots, _block_m(spec))
+    routing = (spec.experts, spec.experts + 1, spec.experts + 1, tiles, slots, slots)
+    return (
+        jax.ShapeDtypeStruct((slots, spec.intermediate), spec.dtype),
+        jax.ShapeDtypeStruct((slots, spec.hidden), spec.dtype),
+        *(jax.ShapeDtypeStruct((size,), np.int32) for size in routing),
+    )
+
+
+def _matmul(x: torch.Tensor, projection: Projection, routing: RoutingData, out: torch.Tensor, **options: Any) -> None:
+    weight, scales, bias = projection
+    if scales is not None:
+        weight, scales = map(_restored, (weight, scales), _templates(*bias.shape, x.shape[1]))
+    precision = PrecisionConfig(weight_scale=scales, allow_tf32=False)
+    matmul_ogs(x, weight, bias, routing, precision_config=precision, y=out[None], **options)
+
+
+def run(
+    spec: MoeSpec,
+    tokens: Routed,
+    weights: tuple[Projection, Projection],
+    out: torch.Tensor,
+    scratch: tuple[torch.Tensor, ...],
+) -> None:
+    """Four launches and no allocation, so a graph that records them touches only XLA's memory."""
+    hidden, rows, *indices = scratch
+    order, block_m = triton_routing.Sorted(*indices), _block_m(spec)
+    tiles = ExptData(order.counts, order.first_row, {block_m: order.first_tile}, {block_m: order.tiles})
+    routing = RoutingData(None, order.counts, spec.experts, spec.top_k, tiles)
+    gather = GatherIndx(order.slot_of_row, order.row_of_slot)
+    swiglu = FusedActivation(FnSpecs("swiglu", swiglu_fn, ("alpha", "limit")), (spec.alpha, spec.limit), 2)
+    gate_up, down = weights
+
+    triton_routing.sort_by_expert(tokens.ids, block_m, order)
+    with _flags(spec):
+        _matmul(tokens.x, gate_up, routing, hidden, gather_indx=gather, fused_activation=swiglu)
+        _matmul(hidden, down, routing, rows)
+    triton_routing.sum_slots(rows, tokens.ids, tokens.gates, order, out)

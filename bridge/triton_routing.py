@@ -1,0 +1,111 @@
+"""Triton kernels on either side of `matmul_ogs`: sort the slots by expert, and sum each token's slots.
+
+A slot is one (token, expert) pair. The library's own routing takes four launches after the ids are packed into
+bits, allocates its results, and miscounts a token that names one expert twice.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+_SUM_BLOCK = 1024
+
+
+class Sorted(NamedTuple):
+    """The routing in the form that `matmul_ogs` reads. A tile is up to `block_m` rows of one expert."""
+
+    counts: torch.Tensor  # [experts]
+    first_row: torch.Tensor  # [experts + 1]
+    first_tile: torch.Tensor  # [experts + 1]
+    tiles: torch.Tensor  # The tile's index within its expert << 16 | the expert; -1 for an idle tile.
+    slot_of_row: torch.Tensor  # [slots]
+    row_of_slot: torch.Tensor  # [slots]
+
+
+@triton.jit(do_not_specialize=["slots", "max_tiles"])
+def _sort(
+    ids,
+    counts,
+    first_row,
+    first_tile,
+    tiles,
+    slot_of_row,
+    row_of_slot,
+    slots,
+    max_tiles,
+    EXPERTS: tl.constexpr,
+    BINS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    # Each program counts all the slots itself, which costs less than a second launch.
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
+    bins = tl.arange(0, BINS)
+    histogram = tl.zeros([BINS], tl.int32)
+    for first in range(0, slots, BLOCK):
+        chosen = tl.load(ids + first + lanes, first + lanes < slots, -1)
+        histogram += tl.histogram(tl.where((chosen >= 0) & (chosen < EXPERTS), chosen, EXPERTS), BINS)
+
+    count = tl.sum(tl.where(bins == expert, histogram, 0))
+    row = tl.sum(tl.where(bins < expert, histogram, 0))
+    tile = tl.sum(tl.where(bins < expert, (histogram + BLOCK_M - 1) // BLOCK_M, 0))
+    tl.store(first_row + expert, row)
+    tl.store(first_tile + expert, tile)
+    if expert == EXPERTS:  # The extra program marks the idle tiles.
+        for first in range(tile, max_tiles, BLOCK):
+            tl.store(tiles + first + lanes, -1, first + lanes < max_tiles)
+    else:
+        tl.store(counts + expert, count)
+        own_tiles = (count + BLOCK_M - 1) // BLOCK_M
+        for first in range(0, own_tiles, BLOCK):
+            tl.store(tiles + tile + first + lanes, ((first + lanes) << 16) + expert, first + lanes < own_tiles)
+        for first in range(0, slots, BLOCK):
+            mine = tl.load(ids + first + lanes, first + lanes < slots, -1) == expert
+            rows = row + tl.cumsum(mine.to(tl.int32), 0) - 1
+            tl.store(slot_of_row + rows, first + lanes, mine)
+            tl.store(row_of_slot + first + lanes, rows, mine)
+            row += tl.sum(mine.to(tl.int32))
+
+
+@triton.jit
+def _sum(
+    rows,
+    ids,
+    gates,
+    row_of_slot,
+    out,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for k in tl.static_range(TOP_K):
+        slot = token * TOP_K + k
+        expert = tl.load(ids + slot)
+        used = (expert >= 0) & (expert < EXPERTS)
+        row = tl.load(row_of_slot + slot).to(tl.int64)
+        values = tl.load(rows + row * HIDDEN + columns, used & (columns < HIDDEN), 0.0).to(tl.float32)
+        # A graph cannot raise, so an id that names no expert poisons its token.
+        unused = tl.where(expert == -1, 0.0, float("nan"))
+        total += tl.where(used, tl.load(gates + slot), unused) * values
+    tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
+
+
+def sort_by_expert(ids: torch.Tensor, block_m: int, out: Sorted) -> None:
+    experts, slots = len(out.counts), ids.numel()
+    block, warps = (128, 1) if slots <= 128 else (2048, 8)
+    bins = max(32, triton.next_power_of_2(experts + 1))
+    _sort[(experts + 1,)](ids, *out, slots, len(out.tiles), experts, bins, block_m, block, num_warps=warps)
+
+
+def sum_slots(rows: torch.Tensor, ids: torch.Tensor, gates: torch.Tensor, routing: Sorted, out: torch.Tensor) -> None:
+    """out[token] = the sum of its gates times its rows, in float32; exactly zero where it has no expert."""
+    tokens, hidden = out.shape
+    grid = (tokens, triton.cdiv(hidden, _SUM_BLOCK))
+    _sum[grid](rows, ids, gates, routing.row_of_slot, out, len(routing.counts), ids.shape[1], hidden, _SUM_BLOCK)

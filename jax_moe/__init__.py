@@ -1,0 +1,24 @@
+"""GPT-OSS from JAX: a Flax model whose experts run in `matmul_ogs`, inside XLA's CUDA graph."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jax_moe.llm import LLM
+    from jax_moe.loader import load
+    from jax_moe.params import SamplingParams
+
+__all__ = ["LLM", "SamplingParams", "load"]
+
+_HOMES = {"LLM": "llm", "SamplingParams": "params", "load": "loader"}
+
+
+def __getattr__(name: str) -> Any:
+    # JAX and torch take seconds to import, which `jax-moe --help` and a check of the input should not wait for.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

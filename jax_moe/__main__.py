@@ -1,0 +1,5 @@
+import sys
+
+from jax_moe.cli import main
+
+sys.exit(main())

@@ -1,0 +1,50 @@
+"""Attention kernels in plain XLA, for the CPU and for float32."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe.attention.partial import NOTHING, Partial, merge
+from jax_moe.kv_cache import Pool
+
+_QUERY_BLOCK = 512  # Logits are held for this many queries at a time.
+
+
+def masked(q: jax.Array, kv: Pool, mask: jax.Array) -> Partial:
+    """Queries [rows, queries, heads, dim] over the keys that `mask` [rows or 1, queries or 1, keys] lets through."""
+    rows, queries, heads, dim = q.shape
+    grouped = q.reshape(rows, queries, kv.keys.shape[2], -1, dim).astype(jnp.float32)
+    logits = jnp.einsum("rqhgd,rkhd->rhqgk", grouped, kv.keys.astype(jnp.float32), precision="highest") * dim**-0.5
+    logits = jnp.where(mask[:, None, :, None], logits, NOTHING)
+    lse = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    # A weight of zero would not silence a NaN in an unused slot.
+    values = jnp.where(mask.any(axis=1)[..., None, None], kv.values, 0).astype(jnp.float32)
+    out = jnp.einsum("rhqgk,rkhd->rqhgd", jnp.exp(logits - lse), values, precision="highest")
+    return Partial(out.reshape(q.shape), lse.swapaxes(1, 2).reshape(rows, queries, heads))
+
+
+def causal(q: jax.Array, kv: Pool, window: int | None) -> Partial:
+    """Query i over keys up to i, and over no more than `window` of them."""
+    rows, length = q.shape[:2]
+    block = min(length, _QUERY_BLOCK)
+    blocks = jnp.pad(q, ((0, 0), (0, -length % block), (0, 0), (0, 0))).reshape(rows, -1, block, *q.shape[2:])
+
+    def attend(index: jax.Array) -> Partial:
+        distance = index * block + jnp.arange(block)[:, None] - jnp.arange(length)
+        return masked(blocks[:, index], kv, ((distance >= 0) & (distance < (window or length)))[None])
+
+    parts = jax.lax.map(attend, jnp.arange(blocks.shape[1]))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length], parts)
+
+
+def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Partial:
+    """Every query of a row over the first `lengths[row]` positions of that row's pages."""
+    size = pool.keys.shape[1]
+
+    def add_page(index: jax.Array, total: Partial) -> Partial:
+        kv = Pool(pool.keys[pages[:, index]], pool.values[pages[:, index]])
+        mask = index * size + jnp.arange(size) < lengths[:, None, None]
+        return merge([total, masked(q, kv, mask)])
+
+    empty = Partial(jnp.zeros(q.shape, jnp.float32), jnp.full(q.shape[:-1], NOTHING, jnp.float32))
+    # The loop follows the longest row, not the table, which is as wide as the context.
+    return jax.lax.fori_loop(0, (jnp.max(lengths) + size - 1) // size, add_page, empty)

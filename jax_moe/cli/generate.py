@@ -1,0 +1,110 @@
+"""Complete one prompt, or a file of them."""
+
+import argparse
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jax_moe import prompts
+from jax_moe.cli import flags, inputs
+from jax_moe.cli.inputs import Input
+from jax_moe.cli.printer import JsonPrinter, TextPrinter
+from jax_moe.cli.results import ResultFile
+from jax_moe.params import SamplingParams
+
+if TYPE_CHECKING:
+    from jax_moe.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="one chat message")
+    parser.add_argument("--model", required=True, help="a folder or a hub id")
+    parser.add_argument("--input", type=Path, metavar="F.jsonl", help="lines of prompt, prompt_token_ids or messages")
+    parser.add_argument("--output", type=Path, metavar="F.jsonl", help="save each result as it finishes")
+    parser.add_argument("--resume", action="store_true", help="skip the inputs that --output already answers")
+    parser.add_argument("--json", action="store_true", help="print one JSON object for each input, in input order")
+    parser.add_argument("--max-tokens", type=int, default=1024, metavar="N", help="default: %(default)s")
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy; default: 1")
+    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="default: off")
+    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: off")
+    parser.add_argument("--seed", type=int, help="input i, counted from 0, samples with this seed + i, or its own")
+    flags.add_model_flags(parser)
+    flags.add_engine_flags(parser)
+
+
+def _read_inputs(args: argparse.Namespace) -> list[Input]:
+    if (args.prompt is None) == (args.input is None):
+        raise ValueError("give either a PROMPT or --input")
+    if args.resume and not args.output:
+        raise ValueError("--resume needs --output")
+    params = SamplingParams(
+        max_tokens=args.max_tokens, temperature=args.temperature, top_k=args.top_k, top_p=args.top_p
+    )
+    if args.input:
+        items = inputs.read(args.input, params)
+    elif args.prompt.strip():
+        items = [inputs.checked("PROMPT", {"messages": [{"role": "user", "content": args.prompt}]}, params)]
+    else:
+        raise ValueError("PROMPT: the prompt is empty")
+    if args.seed is None:
+        return items
+    return [inputs.checked(each.name, {"seed": args.seed + i, **each.fields}, params) for i, each in enumerate(items)]
+
+
+def _encode(item: Input, checkpoint: "Checkpoint") -> prompts.Prompt:
+    try:
+        prompt = prompts.encode(item.fields, checkpoint.tokenizer)
+        prompts.check_token_ids(prompt.token_ids, checkpoint.config)
+    except ValueError as error:
+        raise ValueError(f"{item.name}: {error}") from None
+    return prompt
+
+
+def _generate(
+    args: argparse.Namespace, checkpoint: "Checkpoint", todo: dict[int, Input], on_text: Callable[[int, str], None]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    from jax_moe import generation, loader
+    from jax_moe.engine.core import Engine
+
+    jobs = [generation.Job(item.name, _encode(item, checkpoint), item.params) for item in todo.values()]
+    options, indices = flags.engine_options(args), list(todo)
+    engine = Engine(loader.build(checkpoint, args.dtype, args.backend), options, seed=None)
+    finished = generation.generate(engine, jobs, progress=True, on_text=lambda job, text: on_text(indices[job], text))
+    for job, output in finished:
+        index, choice = indices[job], output.outputs[0]
+        result = {"text": choice.text, "token_ids": choice.token_ids, "finish_reason": choice.finish_reason}
+        yield index, {"id": todo[index].fields.get("id"), **result}
+
+
+def run(args: argparse.Namespace) -> None:
+    items = _read_inputs(args)
+    with ExitStack() as stack:
+        file = stack.enter_context(closing(ResultFile(args.output, items, args.resume))) if args.output else None
+        saved = file.saved() if file else {}
+        if saved:
+            logger.info("%s already has %d of the %d results", args.output, len(saved), len(items))
+
+        from tqdm.auto import tqdm
+
+        from jax_moe.checkpoint import Checkpoint
+
+        checkpoint = Checkpoint(args.model)
+        quiet = file is not None and not args.json
+        printer = JsonPrinter() if args.json else TextPrinter(len(items) > 1, checkpoint.tokenizer.available)
+        if not quiet:
+            for index, result in saved.items():
+                printer.result(index, result)
+
+        if todo := {index: item for index, item in enumerate(items) if index not in saved}:
+            results = _generate(args, checkpoint, todo, (lambda index, text: None) if quiet else printer.text)
+            for index, result in tqdm(results, "Generating", len(todo), delay=1, disable=None if quiet else True):
+                if file:
+                    file.append(index, result)
+                if not quiet:
+                    printer.result(index, result)
+        if file:
+            file.sort()

@@ -1,0 +1,44 @@
+"""A model's architecture, as plain data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Yarn:
+    factor: float
+    original_length: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = False  # Whether the ramp's ends are rounded to whole dimensions.
+    attention_factor: float | None = None  # None derives it from `factor`.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    num_experts: int
+    top_k: int
+    windows: tuple[int | None, ...]  # One for each layer: how many keys a query sees, or None for all.
+    context_length: int
+    rope_theta: float
+    yarn: Yarn | None
+    norm_eps: float = 1e-5
+    swiglu_alpha: float = 1.702
+    swiglu_limit: float | None = 7.0
+
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(f"{self.num_heads} query heads do not divide among {self.num_kv_heads} key/value heads")
+        if self.top_k > self.num_experts:
+            raise ValueError(f"a token cannot choose {self.top_k} of {self.num_experts} experts")
+        if self.head_dim % 2:
+            raise ValueError(f"RoPE needs an even head size, not {self.head_dim}")
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        return self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim, self.num_kv_heads * self.head_dim

@@ -1,0 +1,1 @@
+"""Continuous batching: `core` asks `scheduler` what to run, and `runner` runs it on the device."""

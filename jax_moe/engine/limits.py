@@ -1,0 +1,48 @@
+"""The engine's fixed sizes, and the few shapes to which its steps are padded."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_FINE_BUCKETS_FROM = 16  # Below this, padding costs next to nothing, so buckets are further apart.
+_FEW_DECODES = 32
+
+
+class Bucket(NamedTuple):
+    decodes: int  # Rows of one token.
+    tiles: int  # Rows of up to `Limits.tile` prompt tokens.
+
+
+def _ladder(most: int) -> list[int]:
+    sizes, size = [], 1
+    while size < most:
+        sizes.append(size)
+        size *= 4 if size < _FINE_BUCKETS_FROM else 2
+    return [*sizes, most]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    seats: int  # Requests that can run at once.
+    pages: int
+    page_size: int
+    tile: int
+    tiles: int  # In one step.
+    context: int  # One request of this length always fits the pages.
+
+    @property
+    def table_width(self) -> int:
+        return -(-self.context // self.page_size)
+
+    def bucket(self, decodes: int, tiles: int) -> Bucket:
+        """The smallest bucket that holds a step. Steps with prompts are long, so they pad their decodes coarsely."""
+        if not tiles:
+            return Bucket(next(size for size in _ladder(self.seats) if size >= decodes), 0)
+        rows = min(_FEW_DECODES, self.seats) if decodes <= _FEW_DECODES else self.seats
+        return Bucket(rows, next(size for size in _ladder(self.tiles) if size >= tiles))
+
+    def buckets(self, requests: int, tiles: int) -> list[Bucket]:
+        """Every bucket that a step can need while `requests` requests run, which have `tiles` tiles in all."""
+        requests, tiles = min(requests, self.seats), min(tiles, self.tiles)
+        decoding = {self.bucket(rows, 0) for rows in range(1, requests + 1)}
+        mixed = {self.bucket(rows, count) for rows in (0, requests - 1) for count in range(1, tiles + 1)}
+        return sorted(decoding | mixed)

@@ -1,0 +1,83 @@
+"""From the user's options and the free memory to the engine's limits."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+import jax
+
+from jax_moe import kv_cache, memory
+from jax_moe.engine.limits import Limits
+from jax_moe.model import Model
+from jax_moe.params import check_integer
+
+logger = logging.getLogger(__name__)
+
+_MAX_POOL_ELEMENTS = 2**31 - 1  # Kernels index a pool with 32 bits.
+_LOGIT_COPIES = 6  # What the sampler holds at its worst, with filters and logprobs.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `LLM` that shape the engine."""
+
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_bytes: int | None = None
+    block_size: int = kv_cache.PAGE_SIZE
+    enforce_eager: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_bytes"):
+            if (value := getattr(self, name)) is not None:
+                check_integer(name, value, 1, 2**62)
+        check_integer("block_size", self.block_size, 2)
+        if self.block_size & (self.block_size - 1):
+            raise ValueError(f"block_size must be a power of two, not {self.block_size}")
+
+
+def _working_bytes(model: Model, rows: int, tokens: int) -> int:
+    """A generous estimate of a step's temporaries."""
+    config = model.config
+    per_token = 3 * sum(config.qkv_sizes) + config.top_k * (config.hidden_size + config.intermediate_size)
+    return 4 * (tokens * per_token + _LOGIT_COPIES * rows * config.vocab_size)
+
+
+def choose_limits(model: Model, options: Options) -> Limits:
+    config, page_size = model.config, options.block_size
+    default_seats, default_tokens = (512, 4096) if jax.default_backend() == "gpu" else (16, 512)
+    seats = options.max_num_seqs or default_seats
+    tile = max(page_size, *(window or 0 for window in config.windows))
+    tiles = max(1, (options.max_num_batched_tokens or default_tokens) // tile)
+    context = options.max_model_len or config.context_length
+    if context > config.context_length:
+        raise ValueError(f"max_model_len {context} is more than the model's context length of {config.context_length}")
+
+    def cache_bytes(pages: int) -> int:
+        return 2 * model.dtype.itemsize * sum(map(math.prod, kv_cache.pool_shapes(config, pages, page_size, seats)))
+
+    budget = options.kv_cache_bytes or memory.cache_budget(
+        _working_bytes(model, max(seats + tiles, tile), tiles * tile)
+    )
+    if budget < cache_bytes(1):
+        raise ValueError(
+            f"the KV cache needs at least {cache_bytes(1):,} bytes for {seats} requests, but has {max(budget, 0):,}: "
+            "lower max_num_seqs, or give it more memory"
+        )
+    pages = min(
+        (budget - cache_bytes(0)) // max(1, cache_bytes(1) - cache_bytes(0)),
+        seats * -(-context // page_size),
+        _MAX_POOL_ELEMENTS // (page_size * config.num_kv_heads * config.head_dim),
+    )
+    if context > pages * page_size:
+        if options.max_model_len:
+            raise ValueError(f"max_model_len is {context}, but the KV cache holds {pages * page_size} tokens")
+        context = pages * page_size
+    logger.info(
+        "The KV cache holds %d tokens in %.1f GB; a request can have %d",
+        pages * page_size,
+        cache_bytes(pages) / 1e9,
+        context,
+    )
+    return Limits(seats=seats, pages=pages, page_size=page_size, tile=tile, tiles=tiles, context=context)

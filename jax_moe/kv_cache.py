@@ -1,0 +1,118 @@
+"""Where keys and values are kept, and how a step's tokens map onto them.
+
+A layer with full attention has a pool of pages, and each sequence has a table of the pages that it owns. A layer with
+a window has one ring for each sequence, at the sequence's seat: position p is kept at p % window.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_moe.config import ModelConfig
+
+PAGE_SIZE = 128
+
+
+class Pool(NamedTuple):
+    """One layer's cache. Both are [pages or seats, slots, kv_heads, head_dim]."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Rows:
+    """Runs of new tokens, each padded on the right to `width`.
+
+    A sequence may take several rows, one after the other; all but its last are then full, and no narrower than a
+    window. Unused rows have a count of zero.
+    """
+
+    start: jax.Array  # [rows]: the position of the row's first token.
+    count: jax.Array  # [rows]
+    seat: jax.Array  # [rows]
+    pages: jax.Array  # [rows, pages]
+    width: int = field(metadata={"static": True})
+
+    @property
+    def size(self) -> int:
+        return len(self.start) * self.width
+
+    @property
+    def positions(self) -> jax.Array:
+        return self.start[:, None] + jnp.arange(self.width, dtype=jnp.int32)
+
+    @property
+    def valid(self) -> jax.Array:
+        return jnp.arange(self.width) < self.count[:, None]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Cache:
+    """The state of a decode loop: see `Model.init_cache`."""
+
+    pools: tuple[Pool, ...]
+    lengths: jax.Array  # [batch]: the tokens that each sequence has had.
+    max_length: int = field(metadata={"static": True})
+
+
+def pool_shapes(config: ModelConfig, pages: int, page_size: int, seats: int) -> list[tuple[int, ...]]:
+    head = config.num_kv_heads, config.head_dim
+    # cuDNN reads a ring as a page, and takes only pages whose size is a power of two.
+    return [
+        (seats, 1 << (window - 1).bit_length(), *head) if window else (pages, page_size, *head)
+        for window in config.windows
+    ]
+
+
+def allocate(config: ModelConfig, dtype: DTypeLike, pages: int, page_size: int, seats: int) -> tuple[Pool, ...]:
+    shapes = pool_shapes(config, pages, page_size, seats)
+    return tuple(Pool(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for shape in shapes)
+
+
+def _slots(rows: Rows, window: int | None, pool: Pool) -> jax.Array:
+    """Where each token goes in the flattened pool; past its end for one that is not kept."""
+    pages, size = pool.keys.shape[:2]
+    positions, keep = rows.positions, rows.valid
+    if window is None:
+        page = jnp.take_along_axis(rows.pages, positions // size, axis=1, mode="clip")
+        slots = page * size + positions % size
+    else:
+        slots = rows.seat[:, None] * size + positions % window
+        if rows.width > 1:  # Only a sequence's last tokens stay in its ring.
+            same = (rows.seat[:, None] == rows.seat) & (rows.count > 0)
+            end = jnp.max(jnp.where(same, rows.start + rows.count, 0), axis=1)
+            keep &= positions >= end[:, None] - window
+    return jnp.where(keep, slots, pages * size).reshape(-1)
+
+
+def write(pool: Pool, new: Pool, groups: tuple[Rows, ...], window: int | None) -> Pool:
+    """Store the step's keys and values, which are [tokens, kv_heads, head_dim]."""
+    slots = jnp.concatenate([_slots(rows, window, pool) for rows in groups])
+
+    def store(old: jax.Array, tokens: jax.Array) -> jax.Array:
+        return old.reshape(-1, *old.shape[2:]).at[slots].set(tokens, mode="drop").reshape(old.shape)
+
+    return jax.tree.map(store, pool, new)
+
+
+def window_before(pool: Pool, new: Pool, rows: Rows, window: int) -> Pool:
+    """The `window` positions before each row, oldest first; zeros before position 0.
+
+    `new` is the rows' own keys and values, [rows, width, kv_heads, head_dim], and is not yet in the ring.
+    """
+    positions = rows.start[:, None] - window + jnp.arange(window)
+    follows = (rows.seat == jnp.roll(rows.seat, 1)).at[0].set(False)
+
+    def read(ring: jax.Array, tokens: jax.Array) -> jax.Array:
+        before = ring[rows.seat[:, None], positions % window]
+        if rows.width >= window:
+            before = jnp.where(follows[:, None, None, None], jnp.roll(tokens[:, -window:], 1, axis=0), before)
+        return jnp.where(positions[..., None, None] >= 0, before, 0)
+
+    return jax.tree.map(read, pool, new)

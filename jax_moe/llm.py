@@ -1,0 +1,130 @@
+"""Batch generation. Names, defaults and results follow vLLM's `LLM`."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from jax.typing import DTypeLike
+from tqdm.auto import tqdm
+
+from jax_moe import generation
+from jax_moe import prompts as prompt_forms
+from jax_moe.engine.core import Engine
+from jax_moe.engine.sizing import Options
+from jax_moe.loader import load
+from jax_moe.model import Model
+from jax_moe.outputs import RequestOutput
+from jax_moe.params import SamplingParams, is_integer
+
+PromptLike = str | Mapping[str, Any] | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model with a KV cache and a scheduler.
+
+    Args:
+        model: A folder, a hub id, or a model from `jax_moe.load`, whose weights are shared.
+        dtype: As for `jax_moe.load`.
+        backend: As for `jax_moe.load`.
+        seed: Seeds the requests that have no seed of their own. None differs from run to run.
+        max_model_len: The most tokens in a request, prompt included. By default, the model's context length or what
+            the cache holds, whichever is less.
+        max_num_seqs: Requests that run at once: 512 on a GPU, 16 on a CPU.
+        max_num_batched_tokens: Prompt tokens in one step: 4096 on a GPU, 512 on a CPU.
+        kv_cache_bytes: By default, what JAX has free on a GPU, and up to 1 GiB on a CPU.
+        block_size: Tokens in a page of the cache.
+        enforce_eager: Run without CUDA graphs. Decode is then many times slower.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Model,
+        *,
+        dtype: DTypeLike | None = None,
+        backend: str = "auto",
+        seed: int | None = 0,
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        kv_cache_bytes: int | None = None,
+        block_size: int = Options.block_size,
+        enforce_eager: bool = False,
+    ) -> None:
+        options = Options(
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_bytes=kv_cache_bytes,
+            block_size=block_size,
+            enforce_eager=enforce_eager,
+        )
+        if not isinstance(model, Model):
+            model = load(model, dtype, backend)
+        elif dtype is not None or backend != "auto":
+            raise ValueError("a loaded model has its dtype and backend already: pass them to jax_moe.load")
+        self._engine = Engine(model, options, seed)
+        self._lock = threading.Lock()
+
+    def generate(
+        self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Complete one prompt or a list of them, and return the results in the same order.
+
+        A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
+        """
+        given: Any = _plain(prompts)
+        if isinstance(given, str | Mapping) or (given and is_integer(given[0])):
+            given = [given]
+        return self._run([_fields(prompt) for prompt in given], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Reply to one conversation or a list of them, through the checkpoint's chat template."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations = [{"messages": each} for each in (messages if several else [messages])]
+        variables = {"tools": tools, **(chat_template_kwargs or {})}
+        return self._run(conversations, sampling_params, use_tqdm, **variables)
+
+    def _run(
+        self, prompts: Sequence[Mapping[str, Any]], params: Params, progress: bool, /, **variables: Any
+    ) -> list[RequestOutput]:
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or SamplingParams()] * len(prompts)
+        if len(params) != len(prompts):
+            raise ValueError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
+        jobs = []
+        for index, (fields, settings) in enumerate(zip(prompts, params, strict=True)):
+            try:
+                if unknown := set(fields) - set(prompt_forms.FORMS):
+                    raise ValueError(f"unknown field {unknown.pop()!r}")
+                prompt = prompt_forms.encode(fields, self._engine.tokenizer, **variables)
+            except ValueError as error:
+                raise ValueError(f"prompt {index}: {error}") from None
+            jobs.append(generation.Job(f"prompt {index}", prompt, settings))
+
+        with self._lock, closing(generation.generate(self._engine, jobs, progress=progress)) as finished:
+            bar = tqdm(finished, "Generating", len(jobs), unit="prompt", disable=None if progress else True)
+            results = dict(iter(bar))
+        return [results[index] for index in range(len(jobs))]
+
+
+def _plain(value: Any) -> Any:
+    """Arrays of token ids as lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _fields(prompt: Any) -> Mapping[str, Any]:
+    if isinstance(prompt, Mapping):
+        return {name: _plain(value) for name, value in prompt.items()}
+    return {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": _plain(prompt)}

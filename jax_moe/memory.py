@@ -1,0 +1,32 @@
+"""The one place that divides the device's memory: between JAX and torch, and between the KV cache and the rest."""
+
+import os
+
+import jax
+import psutil
+
+# JAX holds the weights, the cache and all scratch. The rest is for CUDA's contexts and graphs, and for torch.
+_JAX_SHARE = "0.9"
+_USER_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_GPU_SPARE = 0.05  # Of what is free: the allocator cannot fill every gap.
+_CPU_CACHE = 1 << 30  # The host's memory is shared with other programs, so the default stays small.
+
+
+def share_device() -> None:
+    """Raise JAX's share from its default of 75%, in which 120b does not fit one 80 GB card.
+
+    This has no effect once JAX has started, or if the user has chosen a share.
+    """
+    if not any(name in os.environ for name in _USER_SETTINGS):
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = _JAX_SHARE
+
+
+def cache_budget(working_bytes: int) -> int:
+    """Bytes for the KV cache, leaving `working_bytes` for a step's temporaries."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        return min(_CPU_CACHE, psutil.virtual_memory().available // 2)
+    stats = device.memory_stats() or {}
+    if not stats.get("bytes_limit"):
+        raise ValueError("JAX's allocator does not report its free memory: pass kv_cache_bytes")
+    return int((stats["bytes_limit"] - stats["bytes_in_use"]) * (1 - _GPU_SPARE)) - working_bytes

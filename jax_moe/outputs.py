@@ -1,0 +1,31 @@
+"""What generation returns. Names follow vLLM's."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int  # 1 for the likeliest token.
+    decoded_token: str | None = None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]  # The new ones, with the token that stopped them.
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None  # "stop" or "length".
+    stop_reason: int | str | None  # Which of the request's own stop tokens or strings ended it.
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # None for the first token.
+    outputs: list[CompletionOutput]
+    finished: bool = True

@@ -1,0 +1,82 @@
+"""Text to tokens and back. Text never becomes a control token."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from jax_moe.textfile import parse_object, read_text
+
+_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+_MAX_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """A checkpoint's tokenizer files, which may be absent.
+
+    It is a static part of the model's pytree, so equal files compare equal and share compiled functions.
+    """
+
+    stop_ids: frozenset[int]
+    digest: str
+    folder: Path = field(compare=False)
+    files: dict[str, str] = field(compare=False, repr=False)
+
+    @classmethod
+    def read(cls, folder: Path, stop_ids: frozenset[int]) -> Tokenizer:
+        files = {name: read_text(folder / name, _MAX_BYTES) for name in _FILES if (folder / name).is_file()}
+        return cls(stop_ids, hashlib.sha256("\0".join(files.values()).encode()).hexdigest(), folder, files)
+
+    @property
+    def available(self) -> bool:
+        return "tokenizer.json" in self.files
+
+    @functools.cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        if not self.available:
+            raise ValueError(f"{self.folder} has no tokenizer.json, so it takes prompt_token_ids but no text")
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"])
+        except Exception as error:  # The library raises nothing narrower.
+            raise ValueError(f"{self.folder / 'tokenizer.json'} is not a tokenizer: {error}") from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = True  # That is, encode their spelling like any other text.
+        return tokenizer
+
+    @functools.cached_property
+    def control_tokens(self) -> dict[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token.content: token_id for token_id, token in added.items() if token.special}
+
+    @functools.cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        spellings = sorted(self.control_tokens, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+
+    def settings(self, name: str) -> dict[str, Any]:
+        return parse_object(self.files.get(name, "{}"), self.folder / name)
+
+    def encode(self, text: str, *, whole_prompt: bool) -> list[int]:
+        """A whole prompt also gets what the tokenizer puts around one, such as a start token."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the text has a lone surrogate at character {error.start}") from None
+        return self._tokenizer.encode(text, add_special_tokens=whole_prompt).ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def decode_step(self, stream: DecodeStream, token: int) -> str:
+        """The text that one more token completes; none while a character is still in pieces."""
+        return stream.step(self._tokenizer, token) or ""

@@ -1,0 +1,57 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "gpu":
+        # Test processes share the card.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.option.markexpr == "gpu":
+        import jax
+
+        if jax.default_backend() != "gpu":
+            raise pytest.UsageError("-m gpu needs a GPU, and JAX sees none")
+        for item in items:
+            if item.get_closest_marker("any_device"):
+                item.add_marker("gpu")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small GPT-OSS with the published window and RoPE, in all three layouts."""
+    import checkpoints
+
+    return checkpoints.write_gpt_oss(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def narrow(tmp_path_factory):
+    """The same with a window of 6, so that short prompts cross many windows and pages."""
+    import checkpoints
+
+    return checkpoints.write_gpt_oss(tmp_path_factory.mktemp("narrow"), sliding_window=6, num_hidden_layers=2)
+
+
+@pytest.fixture(scope="session")
+def model(tiny):
+    import jax_moe
+
+    return jax_moe.load(tiny.dense)
+
+
+@pytest.fixture(scope="session")
+def narrow_model(narrow):
+    import jax_moe
+
+    return jax_moe.load(narrow.dense)

@@ -1,0 +1,193 @@
+"""What only a GPU can show: real `matmul_ogs` at full width, CUDA graphs, and the memory checker."""
+
+import gc
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+from checkpoints import logits_of, tokens
+from processes import script
+from reference import Layer, worst_row_error
+
+import bridge
+import jax_moe
+from bridge.experts import in_checkpoint_order
+from jax_moe import LLM, SamplingParams
+from jax_moe.bench import seeded
+
+pytestmark = pytest.mark.gpu
+GREEDY = SamplingParams(temperature=0, max_tokens=240, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Four layers of the 20b shape."""
+    folder = tmp_path_factory.mktemp("wide")
+    seeded.write(folder, "20b", layers=4)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def entries(monkeypatch):
+    """One item for each time that Python runs the experts."""
+    ogs, seen = bridge.backend.ogs(), []
+    run = ogs.run
+
+    def counted(spec, tokens, weights, out, scratch):
+        seen.append({"x": tokens.x.data_ptr(), "weight": weights[0].weight.data_ptr(), "out": out.data_ptr()})
+        run(spec, tokens, weights, out, scratch)
+
+    monkeypatch.setattr(ogs, "run", counted)
+    return seen
+
+
+@pytest.mark.parametrize(("experts", "counts"), [(32, (1, 33, 2048)), (128, (8, 1000))])
+def test_full_width(experts, counts):
+    layer = Layer.seeded(experts, 2880, 2880 if experts == 32 else 320)
+    weights = layer.experts()
+    for count in counts:
+        inputs = layer.inputs(count)
+        assert worst_row_error(bridge.moe(*inputs, weights), layer(*inputs)) < 0.01
+    restored = in_checkpoint_order(weights)
+    for got, want in zip((*restored.gate_up[:2], *restored.down[:2]), layer.packed, strict=True):
+        assert np.array_equal(got, want)
+
+
+def test_matmul_ogs_works_on_xlas_own_buffers_and_allocates_nothing(entries):
+    layer = Layer.seeded()
+    x, ids, gates = map(jnp.asarray, layer.inputs(5))
+    experts, call = layer.experts(), jax.jit(bridge.moe)
+    call(x, ids, gates, experts).block_until_ready()
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    x = x + 1
+    y = call(x, ids, gates, experts).block_until_ready()
+    arrays = {"x": x, "weight": experts.gate_up.weight, "out": y}
+    assert entries[-1] == {name: array.unsafe_buffer_pointer() for name, array in arrays.items()}
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+
+
+def test_ogs_refuses_what_it_cannot_run():
+    layer = Layer.seeded()
+    with pytest.raises(ValueError, match="by bfloat16, not float32"):
+        bridge.moe(*layer.inputs(2, dtype=np.float32), layer.experts())
+    with pytest.raises(ValueError, match="laid out for the torch backend"):
+        bridge.moe(*layer.inputs(2), layer.experts(backend="torch"))
+    with pytest.raises(ValueError, match="multiples of 64"):
+        Layer.seeded(intermediate=96).experts()
+
+
+def scribble():
+    gc.collect()
+    torch.cuda.empty_cache()
+    return [torch.full((size,), torch.nan, device="cuda") for size in (1 << 8, 1 << 14, 1 << 18, 1 << 22) * 4]
+
+
+def test_a_captured_torch_call_keeps_its_temporaries():
+    calls = []
+
+    def fn(x):
+        calls.append(1)
+        return (x @ torch.eye(256, device=x.device) + 1).flip(0).flip(0)
+
+    x = jnp.zeros((256, 256))
+    f = bridge.torch_call(fn, x, capture=True)
+    step = jax.jit(lambda x: f(f(x) * 2) / 4 + f(f(x * 2) + 1) / 4 - 0.5, donate_argnums=0)
+    for count in range(20):
+        if count == 10:
+            calls.clear()
+        theirs = scribble()
+        torch.cuda.synchronize()
+        x = step(x).block_until_ready()
+        assert all(tensor.isnan().all() for tensor in theirs)
+    assert not calls
+    np.testing.assert_array_equal(x, np.full((256, 256), 20))
+
+
+def test_steady_decode_replays_and_equals_the_uncaptured_path(wide, entries):
+    model, prompts = jax_moe.load(wide), [tokens(length, seed=length, vocab=201088).tolist() for length in (100, 300)]
+
+    def run(between_steps=lambda: None, **options):
+        engine, counts = LLM(model, kv_cache_bytes=1 << 30, **options)._engine, []
+        requests = [engine.add(prompt, GREEDY) for prompt in prompts]
+        while engine.busy:
+            entries.clear()
+            engine.step()
+            counts.append(len(entries))
+            between_steps()
+        return [request.new_tokens for request in requests], counts[20:220]
+
+    def disturb():
+        torch.cuda.empty_cache()
+        [torch.full((size,), torch.nan, device="cuda") for size in (1 << 8, 1 << 14, 1 << 18, 1 << 22)]
+
+    want, counts = run(enforce_eager=True)
+    assert counts == [4] * 200
+    assert len(set(want[0])) > 100
+    assert run() == (want, [0] * 200)
+    assert run(disturb) == (want, [0] * 200)
+
+
+def test_logits_are_as_close_to_float32_as_those_of_transformers(wide):
+    ids, unpack = tokens(2, 300, vocab=201088), transformers.Mxfp4Config(dequantize=True)
+    options = {"dtype": torch.bfloat16, "device_map": "cuda", "experts_implementation": "eager"}
+    oracle = transformers.GptOssForCausalLM.from_pretrained(wide, quantization_config=unpack, **options)
+    theirs = logits_of(oracle, ids)
+    want = logits_of(torch.nn.Module.float(oracle), ids)
+    del oracle
+    torch.cuda.empty_cache()
+
+    model = jax_moe.load(wide)
+    logits, cache = model.step(ids[:, :260], model.init_cache(2, 300))
+    stepped = [logits]
+    for position in range(260, 300):
+        logits, cache = model.step(ids[:, position, None], cache)
+        stepped.append(logits)
+    for ours in (model(ids), np.concatenate(stepped, axis=1)):
+        assert np.linalg.norm(ours - want) < 1.5 * np.linalg.norm(theirs - want)
+
+    # The engine's own path: tiles over pages, and then decode.
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    results = LLM(model, kv_cache_bytes=1 << 30).generate(ids, params)
+    ours = [
+        [each[t].logprob for each, t in zip(r.prompt_logprobs[1:], r.prompt_token_ids[1:], strict=True)]
+        for r in results
+    ]
+    theirs, want = (
+        jnp.take_along_axis(jax.nn.log_softmax(x[:, :-1]), ids[:, 1:, None], 2)[..., 0] for x in (theirs, want)
+    )
+    assert np.linalg.norm(np.array(ours) - want) < 1.5 * np.linalg.norm(theirs - want)
+
+
+def test_generated_logprobs_agree_with_one_whole_pass(wide):
+    model, prompts = (
+        jax_moe.load(wide),
+        [tokens(length, seed=length, vocab=201088).tolist() for length in (3, 250, 700)],
+    )
+    params = SamplingParams(max_tokens=40, top_p=0.9, top_k=50, seed=0, logprobs=0, ignore_eos=True)
+    results = LLM(model, kv_cache_bytes=1 << 30, max_num_seqs=4, max_num_batched_tokens=256).generate(prompts, params)
+    ids = np.array([(r.prompt_token_ids + r.outputs[0].token_ids + [0] * 700)[:740] for r in results])
+    for result, whole in zip(results, np.asarray(model.logprobs(ids)), strict=True):
+        choice, first = result.outputs[0], len(result.prompt_token_ids) - 1
+        sampled = [each[token] for each, token in zip(choice.logprobs, choice.token_ids, strict=True)]
+        assert max(each.rank for each in sampled) <= 50
+        assert np.median(np.abs(whole[first : first + 40] - [each.logprob for each in sampled])) < 0.05
+
+
+def test_compute_sanitizer_finds_nothing():
+    code = """
+        import numpy as np, bridge
+        generator, arrays = np.random.default_rng(0), []
+        for outputs in (5760, 2880):
+            arrays += [generator.integers(0, 256, (4, outputs, 90, 16), np.uint8), np.full((4, outputs, 90), 120, "u1")]
+        x, ids = np.ones((3, 2880), "bfloat16"), np.int32([[0, 1, 2, 3], [-1, 3, -1, -1], [-1] * 4])
+        print(np.float32(bridge.moe(x, ids, np.ones((3, 4), "f4"), bridge.Experts.mxfp4(*arrays))).any(axis=1))
+    """
+    # With one allocation for each buffer, the checker knows where each ends.
+    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
+    output = script(code, prefix=sanitizer, XLA_PYTHON_CLIENT_ALLOCATOR="platform", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert "[ True  True False]" in output and "ERROR SUMMARY: 0 errors" in output
