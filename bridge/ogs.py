@@ -31,7 +31,8 @@ _FLAGS_LOCK = threading.Lock()  # `matmul_ogs` takes its options from a global.
 
 def _swizzle(blocks: torch.Tensor, scales: torch.Tensor) -> tuple[Tensor, Tensor]:
     values, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
-    factors, factor_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=_WARPS)
+    warps = _WARPS if blocks.shape[1] > 128 else 4  # A narrow matrix never gets the wide tile.
+    factors, factor_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=warps)
     scales = torch.nn.functional.pad(scales, (0, -scales.shape[-1] % _SCALE_ALIGN))
     return (
         convert_layout(wrap_torch_tensor(blocks.flatten(-2).mT, dtype=FP4), values, **value_options),

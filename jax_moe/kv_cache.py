@@ -76,29 +76,25 @@ def allocate(config: ModelConfig, dtype: DTypeLike, pages: int, page_size: int, 
 
 
 def _slots(rows: Rows, window: int | None, pool: Pool) -> jax.Array:
-    """Where each token goes in the flattened pool; past its end for one that is not kept."""
+    """[2, tokens]: each token's page and its place there. The page is past the pool for a token that is not kept."""
     pages, size = pool.keys.shape[:2]
     positions, keep = rows.positions, rows.valid
     if window is None:
         page = jnp.take_along_axis(rows.pages, positions // size, axis=1, mode="clip")
-        slots = page * size + positions % size
     else:
-        slots = rows.seat[:, None] * size + positions % window
+        page = rows.seat[:, None]
         if rows.width > 1:  # Only a sequence's last tokens stay in its ring.
             same = (rows.seat[:, None] == rows.seat) & (rows.count > 0)
             end = jnp.max(jnp.where(same, rows.start + rows.count, 0), axis=1)
             keep &= positions >= end[:, None] - window
-    return jnp.where(keep, slots, pages * size).reshape(-1)
+    return jnp.stack([jnp.where(keep, page, pages), positions % (window or size)]).reshape(2, -1)
 
 
 def write(pool: Pool, new: Pool, groups: tuple[Rows, ...], window: int | None) -> Pool:
     """Store the step's keys and values, which are [tokens, kv_heads, head_dim]."""
-    slots = jnp.concatenate([_slots(rows, window, pool) for rows in groups])
-
-    def store(old: jax.Array, tokens: jax.Array) -> jax.Array:
-        return old.reshape(-1, *old.shape[2:]).at[slots].set(tokens, mode="drop").reshape(old.shape)
-
-    return jax.tree.map(store, pool, new)
+    page, place = jnp.concatenate([_slots(rows, window, pool) for rows in groups], axis=1)
+    # Indexing a reshaped pool instead would make XLA copy it.
+    return jax.tree.map(lambda old, tokens: old.at[page, place].set(tokens, mode="drop"), pool, new)
 
 
 def window_before(pool: Pool, new: Pool, rows: Rows, window: int) -> Pool:
