@@ -11,6 +11,8 @@ def pytest_configure(config):
     if config.option.markexpr == "gpu":
         # Test processes share the card.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        # XLA picks matrix kernels by timing them, so two compilations of one step could round differently.
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
 

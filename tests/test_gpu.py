@@ -128,8 +128,9 @@ def test_steady_decode_replays_and_equals_the_uncaptured_path(wide, entries):
     want, counts = run(enforce_eager=True)
     assert counts == [4] * 200
     assert len(set(want[0])) > 100
-    assert run() == (want, [0] * 200)
-    assert run(disturb) == (want, [0] * 200)
+    for got, counts in (run(), run(disturb)):
+        assert counts == [0] * 200
+        assert got == want
 
 
 def test_logits_are_as_close_to_float32_as_those_of_transformers(wide):

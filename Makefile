@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_MODEL := ibm-granite/granite-3.1-1b-a400m-instruct
+
+.PHONY: demo test lint gpu
+
+# The pin is the torch that the CPU tests are run with.
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	touch $@
+
+demo: $(VENV)/installed
+	$(BIN)/jax-moe generate --model $(DEMO_MODEL) --temperature 0 "What is the capital of France? Answer in one sentence."
+
+test: $(VENV)/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu: $(VENV)/installed
+	$(BIN)/pip install --editable ".[cuda]" "git+https://github.com/triton-lang/triton@v3.5.1#subdirectory=python/triton_kernels"

@@ -1,0 +1,41 @@
+"""The trained Granite model against `transformers`."""
+
+import pytest
+import torch
+import transformers
+
+from jax_moe import LLM, SamplingParams
+
+pytestmark = pytest.mark.granite
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+QUESTIONS = [
+    "What is the capital of France? Answer in one sentence.",
+    "Write a Python function that reverses a string.",
+    "Explain why the sky is blue.",
+    "Übersetze ins Englische: Der frühe Vogel fängt den Wurm.",
+    "Summarise this: " + "The committee met on Tuesday and agreed to postpone the vote until spring. " * 12,
+]
+
+
+@pytest.fixture(scope="module")
+def want():
+    """The prompt and the 32 greedy tokens for each question."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    model.generation_config.eos_token_id = None
+    pairs = []
+    for question in QUESTIONS:
+        messages = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        ids = model.generate(torch.tensor([prompt]), max_new_tokens=32, do_sample=False)
+        pairs.append((prompt, ids[0, len(prompt) :].tolist()))
+    return pairs
+
+
+def test_32_greedy_tokens(want):
+    conversations = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    results = LLM(GRANITE, dtype="float32").chat(
+        conversations, SamplingParams(temperature=0, max_tokens=32, ignore_eos=True)
+    )
+    assert [(result.prompt_token_ids, result.outputs[0].token_ids) for result in results] == want
+    assert results[0].outputs[0].text.startswith("The capital of France is Paris.")
