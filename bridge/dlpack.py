@@ -53,3 +53,12 @@ def on_xla_stream(context: Any, device: torch.device) -> Iterator[None]:
             if torch.cuda.is_current_stream_capturing():
                 stack.enter_context(torch.cuda.use_mem_pool(_graph_pool(device), device))
         yield
+
+
+def gpu_count() -> int:
+    """Without starting CUDA or JAX."""
+    return torch.cuda.device_count()
+
+
+def torch_peak_bytes() -> int:
+    return torch.cuda.max_memory_reserved(torch_device()) if on_gpu() else 0

@@ -1,52 +1,66 @@
-"""One MoE layer as a JAX operation: dispatch, experts and combine, in one custom call."""
+"""One rank's MoE layer as custom calls: dispatch, experts and combine, forward and backward."""
 
-import functools
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import torch
-from jax.sharding import Mesh
-from jax.typing import ArrayLike
 
 from bridge import backend as backends
+from bridge.backward import Backward
 from bridge.exchange import Exchange, Identity
 from bridge.experts import Experts, in_checkpoint_order, sizes
-from bridge.primitive import custom_call
+from bridge.primitive import custom_call, shapes_of
 from bridge.spec import MoeSpec, Projection, Routed
+
+Weights = tuple[Projection, Projection]
+
+
+class Route(NamedTuple):
+    """What runs the experts, and how tokens reach them."""
+
+    backend: str
+    exchange: Exchange
 
 
 @dataclass(frozen=True)
 class _Layer:
-    """The torch side of the call."""
+    """The torch side."""
 
     spec: MoeSpec
-    backend: str
-    exchange: Exchange
+    route: Route
 
-    def __call__(
-        self,
-        results: tuple[torch.Tensor, tuple[torch.Tensor, ...]],
-        tokens: tuple[torch.Tensor, ...],
-        weights: tuple[Projection, Projection],
-    ) -> None:
-        out, scratch = results
-        delivery = self.exchange.dispatch(Routed(*tokens), out)
-        backends.kernel(self.backend).run(self.spec, delivery.tokens, weights, delivery.results, scratch)
-        self.exchange.combine(delivery, out)
+    def forward(self, results: Any, tokens: tuple[torch.Tensor, ...], weights: Weights) -> None:
+        (out, scratch), (backend, exchange) = results, self.route
+        delivery = exchange.dispatch(Routed(*tokens), self.spec.experts, out)
+        backends.kernel(backend).run(self.spec, delivery.tokens, weights, delivery.results, scratch)
+        exchange.combine(delivery, out)
+
+    def backward(self, results: Any, tokens: tuple[torch.Tensor, ...], weights: Weights) -> None:
+        (d_x, d_gates, received), (x, ids, gates, d_out), exchange = results, tokens, self.route.exchange
+        delivery = exchange.dispatch(Routed(x, ids, gates), self.spec.experts, d_x)
+        rows = *delivery.tokens, exchange.dispatch(Routed(d_out, ids, gates), self.spec.experts, d_x).tokens.x
+        d_slots = self._recomputed(rows, weights).to_tokens(delivery.results)
+        d_gates.copy_(exchange.combine(delivery, d_x, d_slots))
+        for target, source in zip(received, rows, strict=False):
+            target.copy_(source)
+
+    def weight_gradients(self, results: Weights, rows: tuple[torch.Tensor, ...], weights: Weights) -> None:
+        self._recomputed(rows, weights).to_weights(*results)
+
+    def _recomputed(self, rows: tuple[torch.Tensor, ...], weights: Weights) -> Backward:
+        return Backward(self.spec, backends.kernel(self.route.backend), Routed(*rows[:3]), weights, rows[3])
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "exchange"))
-def _moe(
-    x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts, backend: str, exchange: Exchange
-) -> jax.Array:
-    if backend == "torch":
+def _layer(route: Route, x: jax.Array, ids: jax.Array, experts: Experts) -> tuple[_Layer, Weights]:
+    if route.backend == "torch":
         experts = in_checkpoint_order(experts)
     count, hidden, intermediate = sizes(experts)
     spec = MoeSpec(
-        tokens=exchange.rows(len(x)),
+        tokens=route.exchange.ranks * len(x),
         top_k=ids.shape[1],
         experts=count,
+        ranks=route.exchange.ranks,
         hidden=hidden,
         intermediate=intermediate,
         dtype=x.dtype,
@@ -54,59 +68,33 @@ def _moe(
         alpha=experts.alpha,
         limit=experts.limit,
     )
-    kernel, weights = backends.kernel(backend), (experts.gate_up, experts.down)
+    return _Layer(spec, route), (experts.gate_up, experts.down)
+
+
+def forward(route: Route, experts: Experts, tokens: tuple[jax.Array, ...]) -> jax.Array:
+    x, ids, gates = tokens
+    (layer, weights), kernel = _layer(route, x, ids, experts), backends.kernel(route.backend)
     # Scratch is a result, so that XLA keeps it for as long as a graph can replay into it.
-    results = jax.ShapeDtypeStruct(x.shape, x.dtype), kernel.scratch(spec)
+    results = shapes_of(x), kernel.scratch(layer.spec)
     if kernel.CAPTURABLE:
-        backends.warm_up(backend, spec, jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype), weights))
-    capture = kernel.CAPTURABLE and exchange.capturable
-    out, _ = custom_call(_Layer(spec, backend, exchange), results, (x, ids, gates), weights, capture=capture)
-    return out
+        backends.warm_up(route.backend, layer.spec, shapes_of(weights))
+    capture = kernel.CAPTURABLE and route.exchange.capturable
+    return custom_call(layer.forward, results, (x, ids, gates), weights, capture=capture)[0]
 
 
-def _check(x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> None:
-    _, hidden, _ = sizes(experts)
-    if x.shape[-1:] != (hidden,):
-        raise ValueError(f"x must be [..., {hidden}] for these experts, not {list(x.shape)}")
-    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1] or gates.shape != ids.shape:
-        raise ValueError(
-            f"for x {list(x.shape)}, expert_ids and gates must both be {list(x.shape[:-1])} + [top_k], "
-            f"not {list(ids.shape)} and {list(gates.shape)}"
-        )
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise ValueError(f"expert_ids must be integers, not {ids.dtype}")
-    if x.dtype not in (jnp.bfloat16, jnp.float32):
-        raise ValueError(f"x must be bfloat16 or float32, not {x.dtype}")
-    if experts.layout == "dense" and x.dtype != experts.down.weight.dtype:
-        raise ValueError(f"x is {x.dtype} but the experts are {experts.down.weight.dtype}")
+def backward(route: Route, experts: Experts, tokens: tuple[jax.Array, ...]) -> Any:
+    """From x, ids, gates and the result's gradient: the gradients of x and of the gates.
 
-
-def moe(
-    x: ArrayLike,
-    expert_ids: ArrayLike,
-    gates: ArrayLike,
-    experts: Experts,
-    backend: str = "auto",
-    mesh: Mesh | None = None,
-    exchange: str = "auto",
-) -> jax.Array:
-    """For each token, the sum over its experts of `gate * expert(x)`.
-
-    Args:
-        x: [..., hidden], bfloat16 or float32.
-        expert_ids: Integers [..., top_k]. An id of -1 is no expert, and its gate is ignored.
-        gates: [..., top_k].
-        experts: The weights.
-        backend: "ogs" (`matmul_ogs`, on a GPU), "torch" (plain PyTorch), or "auto" for the device's default.
-        mesh: None, or a mesh of one device.
-        exchange: How tokens move between ranks. On one rank they do not move.
+    With several ranks, also those four as this rank received them, so that `weight_gradients` need not communicate.
     """
-    x, ids, gates = jnp.asarray(x), jnp.asarray(expert_ids), jnp.asarray(gates, jnp.float32)
-    _check(x, ids, gates, experts)
-    backend = backends.resolve(backend)
-    if exchange != "auto" or (mesh is not None and mesh.size > 1):
-        raise ValueError('experts run on one device only: pass mesh=None and exchange="auto"')
-    if ids.size == 0:
-        return jnp.zeros_like(x)
-    rows = (array.reshape(-1, array.shape[-1]) for array in (x, ids.astype(jnp.int32), gates))
-    return _moe(*rows, experts, backend, Identity()).reshape(x.shape)
+    x, ids, gates, _ = tokens
+    (layer, weights), ranks = _layer(route, x, ids, experts), route.exchange.ranks
+    received = tuple(jax.ShapeDtypeStruct((ranks * len(x), each.shape[1]), each.dtype) for each in tokens if ranks > 1)
+    return custom_call(layer.backward, (*shapes_of((x, gates)), received), tokens, weights, capture=False)
+
+
+def weight_gradients(route: Route, experts: Experts, rows: tuple[jax.Array, ...]) -> Weights:
+    """Packed matrices get None."""
+    layer, weights = _layer(route._replace(exchange=Identity()), rows[0], rows[1], experts)
+    trainable = tuple(each if each.scales is None else Projection(None, None, each.bias) for each in weights)
+    return custom_call(layer.weight_gradients, shapes_of(trainable), rows, weights, capture=False)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import torch
 
 from bridge import dlpack
-from bridge.primitive import torch_call
+from bridge.call import torch_call
 from bridge.spec import MXFP4_GROUP
 
 logger = logging.getLogger(__name__)

@@ -11,14 +11,17 @@ import jax
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from triton_kernels.matmul_ogs import FnSpecs, FusedActivation, PrecisionConfig, matmul_ogs
 from triton_kernels.matmul_ogs_details import opt_flags
 from triton_kernels.routing import ExptData, GatherIndx, RoutingData
 from triton_kernels.swiglu import swiglu_fn
 from triton_kernels.tensor import FP4, Storage, Tensor, convert_layout, wrap_torch_tensor
 from triton_kernels.tensor_details import layout
+from triton_kernels.tensor_details.layout_details.hopper_scale import unswizzle_mxfp4_scale_hopper
+from triton_kernels.tensor_details.layout_details.hopper_value import mxfp4_to_bf16_triton
 
-from bridge import triton_routing
+from bridge import plain, triton_routing
 from bridge.spec import MXFP4_GROUP, MoeSpec, Projection, Routed
 
 CAPTURABLE = True
@@ -87,9 +90,40 @@ def unswizzle(out: tuple[torch.Tensor, ...], values: torch.Tensor, scales: torch
             flat.copy_(storage.layout.unswizzle_data(storage.data)[0].mT[:outputs, : flat.shape[1]])
 
 
+@triton.jit
+def _unpack_hopper(values, scales, out, scale_row, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, WARPS: tl.constexpr):  # type: ignore[no-untyped-def]
+    # One tile of 32 outputs a warp by 64 inputs, decoded as `matmul_ogs` decodes it.
+    row, column = tl.program_id(0), tl.program_id(1)
+    packed = row * 8 * WARPS + tl.arange(0, 8 * WARPS)[:, None]
+    codes = tl.load(values + packed * 2 * INPUTS + column * 128 + tl.arange(0, 128), packed < OUTPUTS // 4)
+    factors = tl.load(
+        scales + (row * WARPS + tl.arange(0, WARPS)[:, None]) * scale_row + column * 64 + tl.arange(0, 64)
+    )
+    tile = mxfp4_to_bf16_triton(codes, unswizzle_mxfp4_scale_hopper(factors, 1, WARPS), 1)
+    outputs = row * 32 * WARPS + tl.arange(0, 32 * WARPS)[:, None]
+    tl.store(out + outputs * INPUTS + column * 64 + tl.arange(0, 64), tile, outputs < OUTPUTS)
+
+
+def matrix(projection: Projection, inputs: int, dtype: torch.dtype, expert: int) -> torch.Tensor:
+    weight, scales, bias = projection
+    if scales is None:
+        return weight[expert]
+    outputs, own = bias.shape[1], slice(expert, expert + 1)
+    scale_layout = _templates(1, outputs, inputs)[1].storage.layout
+    if not isinstance(scale_layout, layout.HopperMXScaleLayout):
+        blocks = weight.new_empty((1, outputs, inputs // MXFP4_GROUP, 16))
+        factors = weight.new_empty(blocks.shape[:3])
+        unswizzle((blocks, factors), weight[own], scales[own])
+        return plain.unpack(blocks[0], factors[0], dtype).T
+    out, warps = weight.new_empty((outputs, inputs), dtype=dtype), scale_layout.num_warps
+    grid = triton.cdiv(outputs, 32 * warps), inputs // _ALIGN
+    _unpack_hopper[grid](weight[own], scales[own], out, scales.stride(1), outputs, inputs, warps, num_warps=warps)
+    return out.T
+
+
 def _block_m(spec: MoeSpec) -> int:
     """Rows in a tile. An expert that spills into a second tile is unpacked twice, so leave room above the mean."""
-    mean = spec.tokens * spec.top_k / spec.experts
+    mean = spec.tokens * spec.top_k / (spec.experts * spec.ranks)
     return min(128, max(16, triton.next_power_of_2(int(mean * 1.5))))
 
 

@@ -2,6 +2,8 @@
 
 import functools
 from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import torch
@@ -11,6 +13,39 @@ from bridge.spec import MoeSpec, Projection, Routed
 CAPTURABLE = False  # It reads the routing on the host.
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class ByExpert(NamedTuple):
+    """The slots that have an expert, sorted by it. A slot is one (token, expert) pair."""
+
+    slots: torch.Tensor
+    tokens: torch.Tensor
+    ids: torch.Tensor
+    counts: dict[int, int]
+
+    @classmethod
+    def sort(cls, ids: torch.Tensor, experts: int) -> "ByExpert":
+        ordered, slots = ids.flatten().sort(stable=True)
+        ordered, slots = ordered[ordered != -1], slots[ordered != -1]
+        counts = Counter(ordered.tolist())
+        for expert in counts:
+            if not 0 <= expert < experts:
+                raise ValueError(f"expert id {expert} is neither -1 nor one of the {experts} experts")
+        return cls(slots, slots // ids.shape[1], ordered, counts)
+
+    def split(self, left: torch.Tensor, right: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        sizes = list(self.counts.values())
+        return zip(self.counts, left.split(sizes), right.split(sizes), strict=True)
+
+    def multiply(self, rows: torch.Tensor, matrix: Callable[[int], torch.Tensor], width: int) -> torch.Tensor:
+        out = rows.new_empty((len(rows), width))
+        for expert, own, result in self.split(rows, out):
+            torch.mm(own, matrix(expert), out=result)
+        return out
+
+    def sum_into(self, out: torch.Tensor, rows: torch.Tensor) -> None:
+        """Each token's rows, added in float32."""
+        out.copy_(rows.new_zeros(out.shape, dtype=torch.float32).index_add_(0, self.tokens, rows.float()))
 
 
 @functools.cache
@@ -26,21 +61,16 @@ def unpack(blocks: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> to
     return values.mul_(torch.exp2(scales.float() - 127).to(dtype)[..., None]).flatten(-2)
 
 
+def matrix(projection: Projection, inputs: int, dtype: torch.dtype, expert: int) -> torch.Tensor:
+    weight, scales, _ = projection
+    return weight[expert] if scales is None else unpack(weight[expert], scales[expert], dtype).T
+
+
 def swiglu(gate_up: torch.Tensor, alpha: float, limit: float | None) -> torch.Tensor:
     gate, up = gate_up[..., ::2], gate_up[..., 1::2]
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return gate * torch.sigmoid(alpha * gate) * (up + 1)
-
-
-def _project(x: torch.Tensor, projection: Projection, ids: torch.Tensor, counts: dict[int, int]) -> torch.Tensor:
-    """Multiply rows that are sorted by expert, and add the bias in float32. One expert is unpacked at a time."""
-    weight, scales, bias = projection
-    out, sizes = x.new_empty((len(x), bias.shape[1])), list(counts.values())
-    for expert, rows, result in zip(counts, x.split(sizes), out.split(sizes), strict=True):
-        matrix = weight[expert] if scales is None else unpack(weight[expert], scales[expert], x.dtype).T
-        torch.mm(rows, matrix, out=result)
-    return out + bias[ids]
 
 
 def scratch(spec: MoeSpec) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -54,15 +84,11 @@ def run(
     out: torch.Tensor,
     scratch: tuple[torch.Tensor, ...],
 ) -> None:
-    ids, slots = tokens.ids.flatten().sort(stable=True)
-    ids, slots = ids[ids != -1], slots[ids != -1]
-    counts = Counter(ids.tolist())
-    for expert in counts:
-        if not 0 <= expert < spec.experts:
-            raise ValueError(f"expert id {expert} is neither -1 nor one of the {spec.experts} experts")
+    order, (gate_up, down) = ByExpert.sort(tokens.ids, spec.experts), weights
 
-    rows = slots // spec.top_k
-    gate_up, down = weights
-    hidden = swiglu(_project(tokens.x[rows], gate_up, ids, counts), spec.alpha, spec.limit)
-    weighted = _project(hidden.to(out.dtype), down, ids, counts) * tokens.gates.flatten()[slots, None]
-    out.copy_(weighted.new_zeros(out.shape).index_add_(0, rows, weighted))
+    def project(rows: torch.Tensor, projection: Projection) -> torch.Tensor:
+        of_expert = functools.partial(matrix, projection, rows.shape[1], out.dtype)
+        return order.multiply(rows.to(out.dtype), of_expert, projection.bias.shape[1]) + projection.bias[order.ids]
+
+    hidden = swiglu(project(tokens.x[order.tokens], gate_up), spec.alpha, spec.limit)
+    order.sum_into(out, project(hidden, down) * tokens.gates.flatten()[order.slots, None])

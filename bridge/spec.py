@@ -14,9 +14,10 @@ MXFP4_GROUP = 32  # Values that share a scale.
 
 @dataclass(frozen=True, kw_only=True)
 class MoeSpec:
-    tokens: int
+    tokens: int  # The rows that this rank may receive.
     top_k: int
-    experts: int
+    experts: int  # On this rank.
+    ranks: int
     hidden: int
     intermediate: int
     dtype: np.dtype
@@ -57,3 +58,6 @@ class Kernel(Protocol):
         out: torch.Tensor,
         scratch: tuple[torch.Tensor, ...],
     ) -> None: ...
+
+    def matrix(self, projection: Projection, inputs: int, dtype: torch.dtype, expert: int) -> torch.Tensor:
+        """One expert's matrix, unpacked, as [inputs, outputs]."""

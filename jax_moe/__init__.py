@@ -4,17 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jax_moe import distributed
     from jax_moe.llm import LLM
     from jax_moe.loader import load
     from jax_moe.params import SamplingParams
+    from jax_moe.saving import save
 
-__all__ = ["LLM", "SamplingParams", "load"]
+__all__ = ["LLM", "SamplingParams", "distributed", "load", "save"]
 
-_HOMES = {"LLM": "llm", "SamplingParams": "params", "load": "loader"}
+_HOMES = {"LLM": "llm", "SamplingParams": "params", "load": "loader", "save": "saving"}
 
 
 def __getattr__(name: str) -> Any:
     # JAX and torch take seconds to import, which `jax-moe --help` and a check of the input should not wait for.
+    if name == "distributed":
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

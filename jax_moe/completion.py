@@ -1,5 +1,6 @@
 """A request's tokens as text: decoded as they come, and cut at a stop string."""
 
+import numpy as np
 from tokenizers.decoders import DecodeStream
 
 from jax_moe.engine.request import Request
@@ -41,7 +42,10 @@ class Completion:
         total = None if logprobs is None else sum(each[t].logprob for each, t in zip(logprobs, tokens, strict=True))
         reason = "stop" if self.stop_string else request.finish_reason
         stop_token = tokens[-1] if tokens[-1] in (request.params.stop_token_ids or ()) else None
-        return CompletionOutput(index, self.text, tokens, total, logprobs, reason, self.stop_string or stop_token)
+        routing = np.stack(request.routed_experts) if request.routed_experts else None
+        return CompletionOutput(
+            index, self.text, tokens, total, logprobs, reason, self.stop_string or stop_token, routing
+        )
 
     def decoded(self, positions: list[dict[int, Logprob]]) -> list[dict[int, Logprob]]:
         if self._tokenizer.available:

@@ -17,7 +17,7 @@ class Job(NamedTuple):
     params: SamplingParams
 
 
-def _check(engine: Engine, job: Job) -> None:
+def check(engine: Engine, job: Job) -> None:
     try:
         engine.check(job.prompt.token_ids)
         if job.params.stop and not engine.tokenizer.available:
@@ -36,35 +36,34 @@ def _output(index: int, job: Job, choices: list[Completion]) -> RequestOutput:
 def generate(
     engine: Engine, jobs: Sequence[Job], *, progress: bool, on_text: Callable[[int, str], None] | None = None
 ) -> Generator[tuple[int, RequestOutput], None, None]:
-    """Yields each job's index and result as it finishes. `on_text` gets a job's index and its text as it comes."""
-    for job in jobs:
-        _check(engine, job)
-    if jobs:
-        engine.compile_for([(len(job.prompt.token_ids), job.params) for job in jobs], progress)
+    """Yields each job's index and result as it finishes. `on_text` gets a job's index and its text as it comes.
+
+    The jobs must have passed `check`.
+    """
+    engine.compile_for([(len(job.prompt.token_ids), job.params) for job in jobs], progress)
 
     unstarted = iter(enumerate(jobs))
     live: dict[Request, tuple[int, Completion]] = {}
     choices: dict[int, list[Completion]] = {}
     try:
         while True:
-            # A short queue is enough to fill a step, and keeps memory flat however many jobs there are.
-            while len(engine.scheduler.waiting) < engine.limits.tiles and (entry := next(unstarted, None)):
+            while engine.hungry and (entry := next(unstarted, None)):
                 index, (_, prompt, params) = entry
                 requests = [engine.add(prompt.token_ids, params, choice) for choice in range(params.n)]
                 choices[index] = [Completion(request, engine.tokenizer) for request in requests]
                 live |= {completion.request: (index, completion) for completion in choices[index]}
-            if not engine.busy:
+            if (advanced := engine.step()) is None:
                 return
-            for request in engine.step():
+            for request in advanced:
                 index, completion = live[request]
                 if (text := completion.advance()) and on_text:
                     on_text(index, text)
                 if completion.stop_string:
-                    engine.scheduler.finish(request, "stop")
+                    engine.finish(request, "stop")
                 if request.finish_reason:
                     del live[request]
                     if not any(choice.request in live for choice in choices[index]):
                         yield index, _output(index, jobs[index], choices.pop(index))
     finally:
         for request in live:
-            engine.scheduler.finish(request, "abort")
+            engine.finish(request, "abort")

@@ -5,7 +5,7 @@ a window has one ring for each sequence, at the sequence's seat: position p is k
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +61,10 @@ class Cache:
     max_length: int = field(metadata={"static": True})
 
 
+def valid_tokens(groups: tuple[Rows, ...]) -> jax.Array:
+    return jnp.concatenate([rows.valid.reshape(-1) for rows in groups])
+
+
 def pool_shapes(config: ModelConfig, pages: int, page_size: int, seats: int) -> list[tuple[int, ...]]:
     head = config.num_kv_heads, config.head_dim
     # cuDNN reads a ring as a page, and takes only pages whose size is a power of two.
@@ -70,9 +74,11 @@ def pool_shapes(config: ModelConfig, pages: int, page_size: int, seats: int) -> 
     ]
 
 
-def allocate(config: ModelConfig, dtype: DTypeLike, pages: int, page_size: int, seats: int) -> tuple[Pool, ...]:
+def allocate(
+    config: ModelConfig, dtype: DTypeLike, pages: int, page_size: int, seats: int, device: Any = None
+) -> tuple[Pool, ...]:
     shapes = pool_shapes(config, pages, page_size, seats)
-    return tuple(Pool(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for shape in shapes)
+    return tuple(Pool(*(jnp.zeros(shape, dtype, device=device) for _ in Pool._fields)) for shape in shapes)
 
 
 def _slots(rows: Rows, window: int | None, pool: Pool) -> jax.Array:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
@@ -30,6 +31,8 @@ class LLM:
         model: A folder, a hub id, or a model from `jax_moe.load`, whose weights are shared.
         dtype: As for `jax_moe.load`.
         backend: As for `jax_moe.load`.
+        mesh: As for `jax_moe.load`. Each process then has its own requests, and all must make every call.
+        exchange: As for `jax_moe.load`.
         seed: Seeds the requests that have no seed of their own. None differs from run to run.
         max_model_len: The most tokens in a request, prompt included. By default, the model's context length or what
             the cache holds, whichever is less.
@@ -38,6 +41,7 @@ class LLM:
         kv_cache_bytes: By default, what JAX has free on a GPU, and up to 1 GiB on a CPU.
         block_size: Tokens in a page of the cache.
         enforce_eager: Run without CUDA graphs. Decode is then many times slower.
+        enable_return_routed_experts: Give each completion its `routed_experts`, for `Model.logprobs` to replay.
     """
 
     def __init__(
@@ -46,6 +50,8 @@ class LLM:
         *,
         dtype: DTypeLike | None = None,
         backend: str = "auto",
+        mesh: Mesh | None = None,
+        exchange: str = "auto",
         seed: int | None = 0,
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
@@ -53,6 +59,7 @@ class LLM:
         kv_cache_bytes: int | None = None,
         block_size: int = Options.block_size,
         enforce_eager: bool = False,
+        enable_return_routed_experts: bool = False,
     ) -> None:
         options = Options(
             max_model_len=max_model_len,
@@ -61,11 +68,14 @@ class LLM:
             kv_cache_bytes=kv_cache_bytes,
             block_size=block_size,
             enforce_eager=enforce_eager,
+            enable_return_routed_experts=enable_return_routed_experts,
         )
         if not isinstance(model, Model):
-            model = load(model, dtype, backend)
-        elif dtype is not None or backend != "auto":
-            raise ValueError("a loaded model has its dtype and backend already: pass them to jax_moe.load")
+            model = load(model, dtype, backend, mesh, exchange=exchange)
+        elif dtype is not None or {backend, exchange} != {"auto"} or mesh not in (None, model._mesh):
+            raise ValueError(
+                "a loaded model has its dtype, backend, mesh and exchange already: pass them to jax_moe.load"
+            )
         self._engine = Engine(model, options, seed)
         self._lock = threading.Lock()
 
@@ -91,14 +101,40 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Reply to one conversation or a list of them, through the checkpoint's chat template."""
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        several = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
         conversations = [{"messages": each} for each in (messages if several else [messages])]
         variables = {"tools": tools, **(chat_template_kwargs or {})}
         return self._run(conversations, sampling_params, use_tqdm, **variables)
 
+    def update_weights(self, model: Model) -> None:
+        """Generate with `model`'s weights from now on, its `nnx.LoRA` adapters merged in. Nothing compiles."""
+        with self._lock:
+            self._engine.update_weights(model)
+
+    def sleep(self) -> None:
+        """Free the KV cache, to leave room for training. The weights stay."""
+        with self._lock:
+            self._engine.sleep()
+
+    def wake_up(self) -> None:
+        """Allocate the KV cache again."""
+        with self._lock:
+            self._engine.wake_up()
+
     def _run(
         self, prompts: Sequence[Mapping[str, Any]], params: Params, progress: bool, /, **variables: Any
     ) -> list[RequestOutput]:
+        with self._lock:
+            with self._engine.team.together():
+                jobs = self._jobs(prompts, params, variables)
+            with closing(generation.generate(self._engine, jobs, progress=progress)) as finished:
+                bar = tqdm(finished, "Generating", len(jobs), unit="prompt", disable=None if progress else True)
+                results = dict(iter(bar))
+        return [results[index] for index in range(len(jobs))]
+
+    def _jobs(
+        self, prompts: Sequence[Mapping[str, Any]], params: Params, variables: dict[str, Any]
+    ) -> list[generation.Job]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
         if len(params) != len(prompts):
@@ -112,11 +148,8 @@ class LLM:
             except ValueError as error:
                 raise ValueError(f"prompt {index}: {error}") from None
             jobs.append(generation.Job(f"prompt {index}", prompt, settings))
-
-        with self._lock, closing(generation.generate(self._engine, jobs, progress=progress)) as finished:
-            bar = tqdm(finished, "Generating", len(jobs), unit="prompt", disable=None if progress else True)
-            results = dict(iter(bar))
-        return [results[index] for index in range(len(jobs))]
+            generation.check(self._engine, jobs[-1])
+        return jobs
 
 
 def _plain(value: Any) -> Any:

@@ -6,19 +6,22 @@ import jax
 import psutil
 
 # JAX holds the weights, the cache and all scratch. The rest is for CUDA's contexts and graphs, and for torch.
-_JAX_SHARE = "0.9"
+_JAX_SHARE = 0.9
+_CONTEXT_SHARE = 0.04  # What each further process on the same card takes beside its part.
 _USER_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _GPU_SPARE = 0.05  # Of what is free: the allocator cannot fill every gap.
 _CPU_CACHE = 1 << 30  # The host's memory is shared with other programs, so the default stays small.
 
 
-def share_device() -> None:
+def share_device(processes: int = 1) -> None:
     """Raise JAX's share from its default of 75%, in which 120b does not fit one 80 GB card.
 
     This has no effect once JAX has started, or if the user has chosen a share.
     """
     if not any(name in os.environ for name in _USER_SETTINGS):
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = _JAX_SHARE
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = (
+            f"{(_JAX_SHARE - _CONTEXT_SHARE * (processes - 1)) / processes:.3f}"
+        )
 
 
 def cache_budget(working_bytes: int) -> int:

@@ -1,6 +1,7 @@
 """What generation returns. Names follow vLLM's."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass
@@ -19,6 +20,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None  # "stop" or "length".
     stop_reason: int | str | None  # Which of the request's own stop tokens or strings ended it.
+    routed_experts: Any = None  # int32 [prompt and new tokens but the last, layers, top_k], if the LLM returns them.
 
 
 @dataclass

@@ -9,6 +9,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from flax import nnx
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -32,6 +33,19 @@ ORIGINAL_NAMES = {
     "experts.gate_up_proj_": "mlp1_weight.",
     "experts.down_proj_bias": "mlp2_bias",
     "experts.down_proj_": "mlp2_weight.",
+}
+OUR_NAMES = {
+    "model.embed_tokens.weight": "embedding",
+    "lm_head": "head",
+    "model.norm.weight": "norm.scale",
+    "model.layers": "blocks",
+    "input_layernorm.weight": "attention.norm.scale",
+    "post_attention_layernorm.weight": "moe.norm.scale",
+    "self_attn": "attention",
+    "o_proj": "out",
+    "mlp": "moe",
+    "_proj_bias": ".bias",
+    "_proj": ".weight",
 }
 
 
@@ -152,3 +166,30 @@ def write_granite(folder, **changes):
     _randomise(model)
     model.save_pretrained(folder)
     return model
+
+
+def gradients_of(oracle, ids, lengths):
+    """Of the summed log-probabilities of the real tokens, under the names of our model's parameters."""
+    oracle.zero_grad()
+    ids = torch.tensor(ids, device=oracle.device).long()
+    scores = oracle(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+    sum(row[: length - 1].sum() for row, length in zip(scores, lengths, strict=True)).backward()
+    theirs = {name: parameter.grad.float().cpu().numpy() for name, parameter in oracle.named_parameters()}
+    for name in [name for name in theirs if "q_proj" in name]:
+        fused = np.concatenate([theirs.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"])
+        theirs[name.replace("q_proj", "qkv")] = fused
+    for old, new in OUR_NAMES.items():
+        theirs = {name.replace(old, new): gradient for name, gradient in theirs.items()}
+    return theirs
+
+
+def by_name(state):
+    return {".".join(map(str, path)): variable[...] for path, variable in nnx.to_flat_state(state)}
+
+
+def routing_of(oracle, ids):
+    """[batch, time, layers, top_k]"""
+    with torch.no_grad():
+        routers = oracle(torch.tensor(ids).long(), output_router_logits=True).router_logits
+    chosen = [logits.topk(oracle.config.num_experts_per_tok).indices.reshape(*ids.shape, -1) for logits in routers]
+    return torch.stack(chosen, dim=2).int().numpy()

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -57,3 +58,14 @@ def narrow_model(narrow):
     import jax_moe
 
     return jax_moe.load(narrow.dense)
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """Four layers of the 20b shape."""
+    from jax_moe.bench import seeded
+
+    folder = tmp_path_factory.mktemp("wide")
+    seeded.write(folder, "20b", layers=4)
+    yield folder
+    shutil.rmtree(folder)

@@ -1,9 +1,13 @@
 """Running Python in a process of its own."""
 
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -24,3 +28,24 @@ def script(code, *args, **options):
     result = python("-c", textwrap.dedent(code), *args, **options)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def job(ranks, args, env=lambda rank: {}, timeout=600):
+    """Run `python args(rank)` for each rank at once. Returns each one's exit code and output."""
+    with ExitStack() as stack:
+        processes, logs = [], [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(ranks)]
+        for rank, log in enumerate(logs):
+            command, variables = [sys.executable, *map(str, args(rank))], environment(OMP_NUM_THREADS="1", **env(rank))
+            processes.append(stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, env=variables)))
+            stack.callback(processes[-1].kill)
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and any(process.poll() is None for process in processes):
+            time.sleep(0.05)
+        for log in logs:
+            log.seek(0)
+        return [process.poll() for process in processes], [log.read() for log in logs]

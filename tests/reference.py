@@ -48,6 +48,15 @@ class Layer:
             self.forward(tensor(x), tensor(ids), tensor(gates), *self.matrices, *map(tensor, self.biases)).cpu().numpy()
         )
 
+    def gradients(self, x, ids, gates, d_out):
+        """Of x, the gates, both matrices and both biases."""
+        leaves = [
+            each.clone().requires_grad_()
+            for each in (*map(tensor, (x, gates)), *self.matrices, *map(tensor, self.biases))
+        ]
+        out = self.forward(leaves[0], tensor(ids), *leaves[1:])
+        return [each.cpu().numpy() for each in torch.autograd.grad(out, leaves, tensor(d_out))]
+
     def forward(self, x, ids, gates, gate_up, down, gate_up_bias, down_bias):
         alpha, limit = self.activation.get("alpha", 1.702), self.activation.get("limit", 7) or float("inf")
         out = torch.zeros_like(x)
@@ -64,3 +73,7 @@ def worst_row_error(got, want):
     got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
     assert got.shape == want.shape
     return np.max(np.linalg.norm(got - want, axis=-1) / np.maximum(np.linalg.norm(want, axis=-1), 1e-9))
+
+
+def relative_error(got, want):
+    return worst_row_error(np.ravel(got), np.ravel(want))

@@ -1,7 +1,6 @@
 """What only a GPU can show: real `matmul_ogs` at full width, CUDA graphs, and the memory checker."""
 
 import gc
-import shutil
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +16,9 @@ import bridge
 import jax_moe
 from bridge.experts import in_checkpoint_order
 from jax_moe import LLM, SamplingParams
-from jax_moe.bench import seeded
 
 pytestmark = pytest.mark.gpu
 GREEDY = SamplingParams(temperature=0, max_tokens=240, ignore_eos=True)
-
-
-@pytest.fixture(scope="module")
-def wide(tmp_path_factory):
-    """Four layers of the 20b shape."""
-    folder = tmp_path_factory.mktemp("wide")
-    seeded.write(folder, "20b", layers=4)
-    yield folder
-    shutil.rmtree(folder)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ parts and the sink are merged by their log-sum-exp.
 import functools
 import itertools
 from types import ModuleType
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,17 @@ from jax_moe.kv_cache import Pool, Rows
 
 def kernels(dtype: jnp.dtype) -> ModuleType:
     return cudnn if jax.default_backend() == "gpu" and dtype == jnp.bfloat16 else xla
+
+
+@jax.custom_jvp
+def _without_gradient(arrays: Any) -> Any:
+    return arrays
+
+
+@_without_gradient.defjvp
+def _refuse(primals: Any, tangents: Any) -> NoReturn:
+    # cuDNN drops the gradient of the log-sum-exp, so merged parts would give wrong ones in silence.
+    raise NotImplementedError("attention over the cache has no gradient: differentiate model() or model.logprobs()")
 
 
 def _split(x: jax.Array, groups: tuple[Rows, ...]) -> list[jax.Array]:
@@ -49,6 +61,8 @@ def attend(
     q: jax.Array, kv: Pool, sinks: jax.Array, groups: tuple[Rows, ...], pool: Pool | None, window: int | None
 ) -> tuple[jax.Array, Pool | None]:
     """Attention for q [tokens, heads, dim], and the pool with `kv` added. The tokens are the groups' rows, in order."""
+    if pool is not None:
+        q, kv, sinks, pool = _without_gradient((q, kv, sinks, pool))
     queries = _split(q, groups)
     own = [Pool(*pair) for pair in zip(_split(kv.keys, groups), _split(kv.values, groups), strict=True)]
 
@@ -63,13 +77,16 @@ def attend(
 
     outs = []
     for index, (rows, query) in enumerate(zip(groups, queries, strict=True)):
-        if pool is not None and rows.width == 1:
+        if pool is None:
+            outs.append(kernels(q.dtype).whole(query, own[index], sinks, window).reshape(-1, *q.shape[1:]))
+            continue
+        if rows.width == 1:
             parts = [_over_pool(query, pool, rows, rows.start + rows.count, window)]
         else:
             parts = [kernels(q.dtype).causal(query, own[index], window)]
             if index in before:
                 parts.append(_over_window(query, before[index], rows.start))
-            elif pool is not None:
+            else:
                 parts.append(_over_pool(query, pool, rows, rows.start, window))
         outs.append(merge(parts, sinks).out.astype(q.dtype).reshape(-1, *q.shape[1:]))
     return jnp.concatenate(outs), pool

@@ -4,14 +4,29 @@ The public `jax.nn.dot_product_attention` has no pages, and rounds the log-sum-e
 would move a sink's weight by 13%.
 """
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
-from jax_moe.attention.partial import NOTHING, Partial
+from jax_moe.attention.partial import NOTHING, Partial, merge
 from jax_moe.kv_cache import Pool
 
 _LENGTH_ALIGN = 16  # cuDNN has no kernel for some very short or odd lengths.
+
+
+def _settings(q: jax.Array, mask_type: fused.MaskType, has_bias: bool, window: int | None) -> dict[str, Any]:
+    return {
+        "scale": q.shape[-1] ** -0.5,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (has_bias, False),
+        "mask_type": mask_type,
+        "layout": fused.AttentionLayout.BTNH.value,
+        "sliding_window_length": window if window and window < q.shape[1] else None,
+    }
 
 
 def _attend(
@@ -31,13 +46,7 @@ def _attend(
     out, lse = fused._dot_product_attention(
         *(q, kv.keys, kv.values, unused if bias is None else bias),
         *(q_lengths, kv_lengths, unused, unused, table, table),
-        scale=q.shape[-1] ** -0.5,
-        seed=0,
-        dropout_rate=0.0,
-        variadic_args=(bias is not None, False),
-        mask_type=mask_type,
-        layout=fused.AttentionLayout.BTNH.value,
-        sliding_window_length=window,
+        **_settings(q, mask_type, bias is not None, window),
         cudnn_version=fused.check_cudnn_version(),
         return_residual=True,
     )
@@ -60,9 +69,38 @@ def masked(q: jax.Array, kv: Pool, mask: jax.Array) -> Partial:
 
 
 def causal(q: jax.Array, kv: Pool, window: int | None) -> Partial:
-    length = q.shape[1]
-    window = window if window and window < length else None
-    return _unpad(_attend(_pad(q), jax.tree.map(_pad, kv), fused.MaskType.CAUSAL, window=window), length)
+    return _unpad(_attend(_pad(q), jax.tree.map(_pad, kv), fused.MaskType.CAUSAL, window=window), q.shape[1])
+
+
+def _whole_and_saved(q: jax.Array, kv: Pool, sinks: jax.Array, window: int | None) -> tuple[jax.Array, Any]:
+    out, lse = merge([_attend(q, kv, fused.MaskType.CAUSAL, window=window)], sinks)
+    return out.astype(q.dtype), (q, kv, sinks, out.astype(q.dtype), lse)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _whole(q: jax.Array, kv: Pool, sinks: jax.Array, window: int | None) -> jax.Array:
+    return _whole_and_saved(q, kv, sinks, window)[0]
+
+
+def _whole_gradients(window: int | None, saved: Any, d_out: jax.Array) -> Any:
+    """cuDNN rebuilds the weights from the log-sum-exp. Given the one that counts the sink, its gradients are exact."""
+    q, kv, sinks, out, lse = saved
+    d_q, d_keys, d_values, *_ = fused._dot_product_attention_bwd_rule(
+        **_settings(q, fused.MaskType.CAUSAL, False, window),
+        is_training=True,
+        return_residual=False,
+        res=(q, *kv, *[jnp.zeros(0, q.dtype)] * 7, lse.swapaxes(1, 2), out),
+        grad_output=d_out,
+    )
+    d_sinks = -jnp.exp(sinks - lse) * (out.astype(jnp.float32) * d_out).sum(-1)
+    return d_q, Pool(d_keys, d_values), d_sinks.sum((0, 1)).astype(sinks.dtype)
+
+
+_whole.defvjp(_whole_and_saved, _whole_gradients)
+
+
+def whole(q: jax.Array, kv: Pool, sinks: jax.Array, window: int | None) -> jax.Array:
+    return _whole(_pad(q), jax.tree.map(_pad, kv), sinks, window)[:, : q.shape[1]]
 
 
 def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Partial:

@@ -28,12 +28,18 @@ def causal(q: jax.Array, kv: Pool, window: int | None) -> Partial:
     block = min(length, _QUERY_BLOCK)
     blocks = jnp.pad(q, ((0, 0), (0, -length % block), (0, 0), (0, 0))).reshape(rows, -1, block, *q.shape[2:])
 
+    @jax.checkpoint
     def attend(index: jax.Array) -> Partial:
         distance = index * block + jnp.arange(block)[:, None] - jnp.arange(length)
         return masked(blocks[:, index], kv, ((distance >= 0) & (distance < (window or length)))[None])
 
     parts = jax.lax.map(attend, jnp.arange(blocks.shape[1]))
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length], parts)
+
+
+def whole(q: jax.Array, kv: Pool, sinks: jax.Array, window: int | None) -> jax.Array:
+    """All of attention, for sequences that have no past. The one kernel that has a gradient."""
+    return merge([causal(q, kv, window)], sinks).out.astype(q.dtype)
 
 
 def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Partial:
@@ -45,6 +51,6 @@ def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Par
         mask = index * size + jnp.arange(size) < lengths[:, None, None]
         return merge([total, masked(q, kv, mask)])
 
-    empty = Partial(jnp.zeros(q.shape, jnp.float32), jnp.full(q.shape[:-1], NOTHING, jnp.float32))
+    empty = Partial(jnp.zeros_like(q, jnp.float32), jnp.full_like(q[..., 0], NOTHING, jnp.float32))
     # The loop follows the longest row, not the table, which is as wide as the context.
     return jax.lax.fori_loop(0, (jnp.max(lengths) + size - 1) // size, add_page, empty)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jax_moe.bench.hardware import Ceilings
 from jax_moe.bench.layer import expert_weights
@@ -25,6 +26,9 @@ def _floor(model: Model, ceilings: Ceilings, positions: np.ndarray, requests: in
     dense = layers * config.hidden_size * (sum(config.qkv_sizes) + config.qkv_sizes[0] + config.num_experts)
     head = config.vocab_size * config.hidden_size
     packed = model.blocks[0].moe.experts.layout != "dense"
+    if model._mesh is not None:  # A rank reads only its own experts, whichever rank's tokens chose them.
+        ranks = model._mesh.size
+        experts_used = config.num_experts * (1 - (1 - experts_used / config.num_experts) ** ranks) / ranks
     experts = layers * expert_weights(config)
     keys = sum(np.minimum(positions + 1, window or config.context_length) for window in config.windows)
 
@@ -35,7 +39,7 @@ def _floor(model: Model, ceilings: Ceilings, positions: np.ndarray, requests: in
 
 
 def _measure(llm: LLM, model: Model, case: Case, ceilings: Ceilings) -> dict[str, Any]:
-    generator, config = np.random.default_rng(0), model.config
+    generator, config = np.random.default_rng(llm._engine.team.rank), model.config
 
     def seconds(new_tokens: int) -> float:
         prompts = generator.integers(0, config.vocab_size, (case.requests, case.prompt)).tolist()
@@ -63,12 +67,16 @@ def _measure(llm: LLM, model: Model, case: Case, ceilings: Ceilings) -> dict[str
     }
 
 
-def rows(source: str, cases: Sequence[str], ceilings: Ceilings, dtype: str, backend: str) -> Iterator[dict[str, Any]]:
+def rows(
+    source: str, cases: Sequence[str], ceilings: Ceilings, dtype: str, backend: str, mesh: Mesh | None, exchange: str
+) -> Iterator[dict[str, Any]]:
+    """With a mesh, every rank runs each case on prompts of its own, and the figures are those of one rank."""
     checkpoint = Checkpoint(source)
-    model = build(checkpoint, dtype, backend)
+    model = build(checkpoint, dtype, backend, mesh, exchange)
     llm = LLM(model)
     common = {
-        "weights_GB": round(sum(leaf.nbytes for leaf in jax.tree.leaves(model)) / 1e9, 2),
+        "ranks": llm._engine.team.size,
+        "weights_GB": round(sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(model)) / 1e9, 2),
         "weights": "seeded" if checkpoint.seeded else "trained",
     }
     for name in cases:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_moe.distributed.team import Solo
+
 _SAMPLE_SECONDS = 0.03
 _SAMPLES = 5
 
@@ -29,7 +31,7 @@ class Ceilings(NamedTuple):
         }
 
 
-def seconds_per_call(step: Callable[[Any], Any], state: Any) -> float:
+def seconds_per_call(step: Callable[[Any], Any], state: Any, team: Solo | None = None) -> float:
     """The median time of `state = step(state)`, with calls queued back to back, after it has compiled and captured."""
 
     def timed(calls: int) -> float:
@@ -41,7 +43,7 @@ def seconds_per_call(step: Callable[[Any], Any], state: Any) -> float:
         return (time.perf_counter() - start) / calls
 
     timed(2)
-    calls = max(1, round(_SAMPLE_SECONDS / timed(1)))
+    (calls,) = (team or Solo()).most(max(1, round(_SAMPLE_SECONDS / timed(1))))
     return statistics.median(timed(calls) for _ in range(_SAMPLES))
 
 

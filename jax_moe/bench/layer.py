@@ -15,6 +15,7 @@ from bridge import marlin
 from jax_moe.bench import seeded
 from jax_moe.bench.hardware import Ceilings, seconds_per_call
 from jax_moe.config import ModelConfig
+from jax_moe.distributed.team import Solo
 
 logger = logging.getLogger(__name__)
 
@@ -52,13 +53,15 @@ def ragged_layer(x: jax.Array, ids: jax.Array, gates: jax.Array, weights: tuple[
     return jnp.einsum("tk,tkh->th", gates.astype(x.dtype), rows[jnp.argsort(order)].reshape(*ids.shape, -1))
 
 
-def _dense_weights(config: ModelConfig) -> tuple[jax.Array, ...]:
+def dense_weights(config: ModelConfig) -> tuple[jax.Array, ...]:
     experts, hidden, inner = config.num_experts, config.hidden_size, config.intermediate_size
     shapes = (experts, hidden, 2 * inner), (experts, inner, hidden)
     return tuple(jax.random.normal(jax.random.key(0), shape, jnp.bfloat16) * shape[1] ** -0.5 for shape in shapes)
 
 
-def _microseconds(layer: Layer, weights: Sequence[Any], routes: Sequence[np.ndarray], width: int) -> float | None:
+def microseconds(
+    layer: Layer, weights: Sequence[Any], routes: Sequence[np.ndarray], width: int, team: Solo | None = None
+) -> float | None:
     @functools.partial(jax.jit, donate_argnums=0)
     def chain(x: jax.Array, routes: list[jax.Array], gates: jax.Array, weights: Sequence[Any]) -> jax.Array:
         for call, ids in enumerate(routes):
@@ -68,13 +71,24 @@ def _microseconds(layer: Layer, weights: Sequence[Any], routes: Sequence[np.ndar
     tokens, top_k = routes[0].shape
     x = jax.device_put(np.random.default_rng(0).standard_normal((tokens, width), np.float32).astype(jnp.bfloat16))
     operands = jax.device_put((list(routes), np.full((tokens, top_k), 1 / top_k, np.float32)))
+    return unless_out_of_memory(
+        lambda: round(seconds_per_call(lambda x: chain(x, *operands, weights), x, team) / len(routes) * 1e6, 1)
+    )
+
+
+def unless_out_of_memory(measure: Callable[[], float]) -> float | None:
     try:
-        return round(seconds_per_call(lambda x: chain(x, *operands, weights), x) / len(routes) * 1e6, 1)
+        return measure()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        logger.warning("One implementation ran out of memory at %d tokens", tokens)
+        logger.warning("One implementation ran out of memory")
         return None
+
+
+def even_routes(config: ModelConfig, tokens: int, seed: int = 0) -> list[np.ndarray]:
+    draws = np.random.default_rng(seed).random((_CALLS, tokens, config.num_experts))
+    return list(draws.argsort()[..., : config.top_k].astype(np.int32))
 
 
 def rows(
@@ -82,15 +96,12 @@ def rows(
 ) -> Iterator[dict[str, Any]]:
     experts, hidden = config.num_experts, config.hidden_size
     ours = [seeded_experts(config, seed, backend) for seed in range(_WEIGHT_SETS)]
-    dense = [_dense_weights(config)]
+    dense = [dense_weights(config)]
     peer = marlin.Marlin(experts, hidden, config.intermediate_size) if marlin.load(marlin_library) else None
     peer_weights = [peer.seeded_weights(seed) for seed in range(_WEIGHT_SETS)] if peer else []
 
-    generator = np.random.default_rng(0)
     for tokens in token_counts:
-        routes = [
-            generator.random((tokens, experts)).argsort()[:, : config.top_k].astype(np.int32) for _ in range(_CALLS)
-        ]
+        routes = even_routes(config, tokens)
         used = float(np.mean([len(np.unique(ids)) for ids in routes]))
         weights = expert_weights(config)
         yield {
@@ -100,8 +111,8 @@ def rows(
             "floor_us": round(
                 ceilings.floor(used * weights * _MXFP4_BYTES, 2 * tokens * config.top_k * weights) * 1e6, 1
             ),
-            "jax_moe_us": _microseconds(functools.partial(bridge.moe, backend=backend), ours, routes, hidden),
-            "marlin_us": _microseconds(peer, peer_weights, routes, peer.hidden) if peer else None,
-            "pure_jax_us": _microseconds(ragged_layer, dense, routes[:2], hidden),
+            "jax_moe_us": microseconds(functools.partial(bridge.moe, backend=backend), ours, routes, hidden),
+            "marlin_us": microseconds(peer, peer_weights, routes, peer.hidden) if peer else None,
+            "pure_jax_us": microseconds(ragged_layer, dense, routes[:2], hidden),
             "weights": "seeded",
         }

@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 
 from jax_moe.bench.shapes import SHAPES
 from jax_moe.checkpoint import huggingface
-from jax_moe.checkpoint.canonical import Shape, is_packed
+from jax_moe.checkpoint.canonical import Shape, groups, is_packed
 from jax_moe.checkpoint.settings import Settings
-from jax_moe.checkpoint.tensors import INDEX
+from jax_moe.checkpoint.tensors import shard_name, write_index
 from jax_moe.config import ModelConfig
 
 logger = logging.getLogger(__name__)
@@ -77,10 +77,12 @@ def write(folder: Path, shape: str, layers: int | None = None) -> None:
     """One shard for each layer. The same arguments give the same bytes."""
     if folder.exists() and any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty")
-    groups: dict[str, dict[str, Shape]] = {}
-    for name, recipe in huggingface.layout(config(shape, layers), packed=True).items():
-        groups.setdefault(".".join(name.split(".")[:2]), {}).update(recipe.parts)
-    shards = {f"model-{n:05}-of-{len(groups):05}.safetensors": parts for n, parts in enumerate(groups.values(), 1)}
+    recipes = huggingface.layout(config(shape, layers), packed=True)
+    pieces = groups(recipes).values()
+    shards = {
+        shard_name(number, len(pieces)): {part: s for name in names for part, s in recipes[name].parts.items()}
+        for number, names in enumerate(pieces, 1)
+    }
     total = sum(math.prod(s) * (1 if is_packed(name) else 2) for parts in shards.values() for name, s in parts.items())
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -93,7 +95,6 @@ def write(folder: Path, shape: str, layers: int | None = None) -> None:
 
     with ThreadPoolExecutor(_WRITERS) as pool:
         list(tqdm(pool.map(write_shard, shards), "Writing", len(shards), unit="shard", disable=None))
-    weight_map = {name: file for file, parts in shards.items() for name in parts}
-    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2))
+    write_index(folder, {name: file for file, parts in shards.items() for name in parts}, total)
     # Last, so that an interrupted folder does not load.
     (folder / "config.json").write_text(json.dumps(_settings(shape, layers), indent=2))

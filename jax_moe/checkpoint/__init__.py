@@ -1,17 +1,16 @@
 """Checkpoints on disk. Each format is a module with `fields`, for the config, and `recipes`, for the weights."""
 
 import os
-from collections.abc import Iterator
 from types import ModuleType
 
-import jax
-import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from jax_moe.checkpoint import granite, huggingface, original
-from jax_moe.checkpoint.canonical import Recipe, is_packed
+from jax_moe.checkpoint import granite, huggingface, orbax, original
+from jax_moe.checkpoint.canonical import Recipe, shapes
 from jax_moe.checkpoint.settings import Settings
 from jax_moe.checkpoint.source import locate
-from jax_moe.checkpoint.tensors import Tensors
+from jax_moe.checkpoint.tensors import Safetensors
+from jax_moe.checkpoint.weights import Weights
 from jax_moe.config import ModelConfig
 from jax_moe.tokenizer import Tokenizer
 
@@ -20,7 +19,7 @@ _HARMONY_VOCAB_SIZE = 201088
 _HARMONY_STOPS = {199999, 200002, 200012}
 
 
-def _format(settings: Settings) -> ModuleType:
+def format_of(settings: Settings) -> ModuleType:
     if quantization := settings.section("quantization_config").values:
         method = quantization.get("quant_method")
         if method != "mxfp4":
@@ -35,52 +34,41 @@ def _format(settings: Settings) -> ModuleType:
     settings.refuse(f"architecture {kind!r} is not supported, only gpt_oss and granitemoe")
 
 
-class Weights:
-    """The canonical tree, read one tensor at a time. Every name, shape and dtype is checked before any is read."""
-
-    def __init__(self, recipes: dict[str, Recipe], tensors: Tensors, dtype: jnp.dtype) -> None:
-        self._recipes, self._tensors, self._dtype = recipes, tensors, dtype
-        for name, recipe in self._recipes.items():
-            for part, shape in recipe.parts.items():
-                tensors.check(part, shape, is_packed(name))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._recipes)
-
-    def __len__(self) -> int:
-        return len(self._recipes)
-
-    def __getitem__(self, name: str) -> jax.Array:
-        parts, make = self._recipes[name]
-        tensor = make(*(self._tensors.read(part, self._dtype) for part in parts))
-        return tensor if is_packed(name) else jnp.asarray(tensor, self._dtype)
-
-
 class Checkpoint:
     """A checkpoint's config and tokenizer. Its weights are not touched, or downloaded, until they are asked for."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.name = os.fspath(source)
         self._source = locate(source)
-        self._settings = Settings.read(self._source.folder / "config.json")
-        self._format = _format(self._settings)
-        fields = self._format.fields(self._settings)
+        self.folder = self._source.folder
+        self.is_orbax = orbax.is_one(self.folder)
+        self.settings = Settings.read(self.folder / "config.json")
+        self.format = format_of(self.settings)
+        fields = self.format.fields(self.settings)
         try:
             self.config = ModelConfig(**fields)
         except ValueError as error:
-            self._settings.refuse(str(error))
-        self.seeded = "jax_moe_seeded" in self._settings.values
-        self.tokenizer = Tokenizer.read(self._source.folder, self._stop_ids())
+            self.settings.refuse(str(error))
+        self.seeded = "jax_moe_seeded" in self.settings.values
+        self.tokenizer = Tokenizer.read(self.folder, self._stop_ids())
 
     def _stop_ids(self) -> frozenset[int]:
-        ids = self._settings.token_ids("eos_token_id")
-        if (path := self._source.folder / "generation_config.json").is_file():
+        ids = self.settings.token_ids("eos_token_id")
+        if (path := self.folder / "generation_config.json").is_file():
             ids |= Settings.read(path).token_ids("eos_token_id")
         if self.config.vocab_size == _HARMONY_VOCAB_SIZE:
             ids |= _HARMONY_STOPS
         return frozenset(ids)
 
-    def weights(self, dtype: jnp.dtype) -> Weights:
-        self._source.fetch_weights()
-        tensors = Tensors(self._source.folder)
-        return Weights(self._format.recipes(self._settings, self.config, tensors), tensors, dtype)
+    def weights(self, dtype: DTypeLike | None, experts: range | None = None) -> Weights:
+        """In `dtype`, or else as stored; with those experts, or else all."""
+        self._source.fetch_weights(self.is_orbax)
+        tensors = orbax.Arrays(self.folder) if self.is_orbax else Safetensors(self.folder)
+        # The tensors decide: unpacked fine-tunes often keep the quantization_config of their base.
+        packed = any(name.endswith("blocks") for name in tensors.stored)
+        recipes = self.format.recipes(self.settings, self.config, packed)
+        if self.is_orbax:  # Stored in the canonical layout already.
+            recipes = {
+                name: Recipe({name: s}, fold=recipes[name].fold) for name, s in shapes(self.config, packed).items()
+            }
+        return Weights(recipes, tensors, dtype, experts)

@@ -1,6 +1,6 @@
 """The one tree of weights that every format yields, and the recipes that make it from stored tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,11 +12,17 @@ Shape = tuple[int, ...]
 MXFP4_GROUP = 32
 
 
+def _same(tensor: jax.Array) -> jax.Array:
+    return tensor
+
+
 class Recipe(NamedTuple):
-    """`make` gets the stored `parts`, in order and in the compute dtype, and returns one canonical tensor."""
+    """How one canonical tensor relates to the stored `parts`. `make` and its inverse `split` only rearrange."""
 
     parts: dict[str, Shape]
-    make: Callable[..., jax.Array] = lambda tensor: tensor
+    make: Callable[..., jax.Array] = _same
+    split: Callable[[jax.Array], Sequence[jax.Array]] = lambda tensor: [tensor]
+    fold: Callable[[jax.Array], jax.Array] = _same  # Multiplies in a constant of the architecture. It rounds.
 
 
 def constant(shape: Shape, value: float) -> Recipe:
@@ -54,3 +60,17 @@ def layer_shapes(config: ModelConfig, packed: bool) -> dict[str, Shape]:
             shapes[f"experts.{name}"] = experts, inputs, outputs
         shapes[f"experts.{name}_bias"] = experts, outputs
     return shapes
+
+
+def shapes(config: ModelConfig, packed: bool) -> dict[str, Shape]:
+    layer = layer_shapes(config, packed)
+    layers = {f"layers.{index}.{name}": shape for index in range(len(config.windows)) for name, shape in layer.items()}
+    return model_shapes(config) | layers
+
+
+def groups(names: Iterable[str]) -> dict[str, list[str]]:
+    """The pieces in which checkpoints are written, so that no more than one is in memory: a layer, or a table."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        found.setdefault(".".join(name.split(".")[:2]), []).append(name)
+    return found

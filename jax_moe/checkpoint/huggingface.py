@@ -1,12 +1,12 @@
 """GPT-OSS in Hugging Face's layout, with MXFP4 or unquantised experts."""
 
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
 
 from jax_moe.checkpoint.canonical import Recipe, constant, layer_shapes, model_shapes
 from jax_moe.checkpoint.settings import MAX_LAYERS, Settings
-from jax_moe.checkpoint.tensors import Tensors
 from jax_moe.config import ModelConfig, Yarn
 
 MODEL_NAMES = {"embedding": "model.embed_tokens.weight", "norm": "model.norm.weight", "head": "lm_head.weight"}
@@ -87,6 +87,7 @@ def qkv_parts(config: ModelConfig, layer: int, kind: str) -> dict[str, tuple[int
 
 
 def layout(config: ModelConfig, packed: bool) -> dict[str, Recipe]:
+    ends = list(itertools.accumulate(config.qkv_sizes[:2]))
     tree = {name: Recipe({MODEL_NAMES[name]: shape}) for name, shape in model_shapes(config).items()}
     for layer in range(len(config.windows)):
         for name, shape in layer_shapes(config, packed).items():
@@ -94,16 +95,12 @@ def layout(config: ModelConfig, packed: bool) -> dict[str, Recipe]:
                 recipe = Recipe({f"model.layers.{layer}.{LAYER_NAMES[name]}": shape})
             else:
                 parts = qkv_parts(config, layer, "weight" if name == "qkv" else "bias")
-                recipe = Recipe(parts, lambda *qkv: jnp.concatenate(qkv))
+                recipe = Recipe(parts, lambda *qkv: jnp.concatenate(qkv), lambda qkv: jnp.split(qkv, ends))
             tree[f"layers.{layer}.{name}"] = recipe
     return tree
 
 
-def recipes(settings: Settings, config: ModelConfig, tensors: Tensors) -> dict[str, Recipe]:
-    # The tensors decide: unpacked fine-tunes often keep the quantization_config of their base.
-    packed = "model.layers.0.mlp.experts.gate_up_proj" not in tensors and (
-        "model.layers.0.mlp.experts.gate_up_proj_blocks" in tensors or "quantization_config" in settings.values
-    )
+def recipes(settings: Settings, config: ModelConfig, packed: bool) -> dict[str, Recipe]:
     tree = layout(config, packed)
     if settings.get("tie_word_embeddings", kind=bool, default=False):
         tree["head"] = tree["embedding"]
@@ -112,3 +109,44 @@ def recipes(settings: Settings, config: ModelConfig, tensors: Tensors) -> dict[s
         for layer in range(len(config.windows)):
             tree |= {f"layers.{layer}.{name}": constant(shapes[name], 0) for name in ("qkv_bias", "out_bias")}
     return tree
+
+
+def common_settings(config: ModelConfig) -> dict[str, Any]:
+    """The inverse of `common_fields`, in the older spelling, which both versions of `transformers` read."""
+    yarn = config.yarn and {
+        "rope_type": "yarn",
+        "factor": config.yarn.factor,
+        "original_max_position_embeddings": config.yarn.original_length,
+        "beta_fast": config.yarn.beta_fast,
+        "beta_slow": config.yarn.beta_slow,
+        "truncate": config.yarn.truncate,
+        **({"attention_factor": config.yarn.attention_factor} if config.yarn.attention_factor else {}),
+    }
+    return {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_hidden_layers": len(config.windows),
+        "num_attention_heads": config.num_heads,
+        "num_key_value_heads": config.num_kv_heads,
+        "head_dim": config.head_dim,
+        "num_local_experts": config.num_experts,
+        "num_experts_per_tok": config.top_k,
+        "max_position_embeddings": config.context_length,
+        "rms_norm_eps": config.norm_eps,
+        "rope_theta": config.rope_theta,
+        "rope_scaling": yarn or {"rope_type": "default"},
+        "tie_word_embeddings": False,
+    }
+
+
+def settings_of(config: ModelConfig, packed: bool) -> dict[str, Any]:
+    return common_settings(config) | {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "layer_types": ["sliding_attention" if window else "full_attention" for window in config.windows],
+        "sliding_window": max(window or 1 for window in config.windows),
+        "swiglu_alpha": config.swiglu_alpha,
+        "swiglu_limit": config.swiglu_limit,
+        **({"quantization_config": {"quant_method": "mxfp4"}} if packed else {}),
+    }

@@ -4,7 +4,6 @@ from typing import Any
 
 from jax_moe.checkpoint.canonical import Recipe, layer_shapes, model_shapes
 from jax_moe.checkpoint.settings import MAX_LAYERS, Settings
-from jax_moe.checkpoint.tensors import Tensors
 from jax_moe.config import ModelConfig, Yarn
 
 _MODEL_NAMES = {"embedding": "embedding.weight", "norm": "norm.scale", "head": "unembedding.weight"}
@@ -52,7 +51,7 @@ def fields(settings: Settings) -> dict[str, Any]:
     }
 
 
-def recipes(settings: Settings, config: ModelConfig, tensors: Tensors) -> dict[str, Recipe]:
+def recipes(settings: Settings, config: ModelConfig, packed: bool) -> dict[str, Recipe]:
     tree = {name: Recipe({_MODEL_NAMES[name]: shape}) for name, shape in model_shapes(config).items()}
     for layer in range(len(config.windows)):
         for name, shape in layer_shapes(config, packed=True).items():

@@ -13,10 +13,10 @@ class Source:
     folder: Path
     hub_id: str | None = None
 
-    def fetch_weights(self) -> None:
+    def fetch_weights(self, orbax: bool) -> None:
         if self.hub_id:
             # The folder is named after its commit, which keeps the weights and the config together.
-            _download(self.hub_id, ["*.safetensors"], revision=self.folder.name)
+            _download(self.hub_id, ["weights/*" if orbax else "*.safetensors"], revision=self.folder.name)
 
 
 def locate(source: str | os.PathLike[str]) -> Source:
@@ -44,7 +44,8 @@ def _download(hub_id: str, patterns: list[str], revision: str | None = None) -> 
 
     try:
         # Subfolders hold the same weights again, in other layouts.
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        ignored = [] if "/" in patterns[0] else ["*/*"]
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
         reason = " ".join(str(error).split())[:300]
         raise OSError(f"{hub_id} is not a folder here, and downloading it failed: {reason}") from error

@@ -1,5 +1,7 @@
-"""The tensors in a folder of safetensors files."""
+"""The tensors of a checkpoint, read in slabs; and the safetensors files that hold them."""
 
+import abc
+import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from jax_moe.checkpoint.settings import Settings
@@ -51,20 +55,13 @@ def _shards(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-class Tensors:
+class Tensors(abc.ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.stored: dict[str, Stored] = {}
-        for path in _shards(folder):
-            with _opened(path) as file:
-                for name in file.offset_keys():
-                    if name in self.stored:
-                        raise ValueError(f"tensor {name} is in both {self.stored[name].path} and {path}")
-                    view = file.get_slice(name)
-                    self.stored[name] = Stored(path, tuple(view.get_shape()), view.get_dtype())
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.stored
+    @abc.abstractmethod
+    def _rows(self, name: str, rows: slice) -> np.ndarray: ...
 
     def check(self, name: str, shape: tuple[int, ...], packed: bool) -> None:
         if name not in self.stored:
@@ -75,13 +72,38 @@ class Tensors:
         if dtype not in (allowed := ("U8",) if packed else _FLOATS):
             raise ValueError(f"{path}: tensor {name} is {dtype}, not {' or '.join(allowed)}")
 
-    def read(self, name: str, dtype: jnp.dtype) -> jax.Array:
-        """The tensor on the default device, in `dtype` unless it is packed."""
-        path, shape, stored = self.stored[name]
-        step = max(1, _SLAB // math.prod(shape[1:]))
+    def read(self, name: str, dtype: DTypeLike | None, rows: range | None) -> jax.Array:
+        """Those rows of the tensor, or all, on the default device. It is cast to `dtype` unless it is packed."""
+        _, shape, stored = self.stored[name]
+        rows, step = rows or range(shape[0]), max(1, _SLAB // math.prod(shape[1:]))
         slabs = []
-        for first in range(0, shape[0], step):
-            with _opened(path) as file:  # Closing unmaps the pages that were read.
-                slab = jax.device_put(file.get_slice(name)[first : min(first + step, shape[0])])
-            slabs.append((slab if stored == "U8" else slab.astype(dtype)).block_until_ready())
+        for first in rows[::step]:
+            slab = jax.device_put(self._rows(name, slice(first, min(first + step, rows.stop))))
+            slabs.append((slab if stored == "U8" or dtype is None else slab.astype(dtype)).block_until_ready())
         return jnp.concatenate(slabs) if len(slabs) > 1 else slabs[0]
+
+
+class Safetensors(Tensors):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        for path in _shards(folder):
+            with _opened(path) as file:
+                for name in file.offset_keys():
+                    if name in self.stored:
+                        raise ValueError(f"tensor {name} is in both {self.stored[name].path} and {path}")
+                    view = file.get_slice(name)
+                    self.stored[name] = Stored(path, tuple(view.get_shape()), view.get_dtype())
+
+    def _rows(self, name: str, rows: slice) -> np.ndarray:
+        with _opened(self.stored[name].path) as file:  # Closing unmaps the pages that were read.
+            return file.get_slice(name)[rows]
+
+
+def shard_name(number: int, count: int) -> str:
+    return f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def write_index(folder: Path, weight_map: dict[str, str], total_bytes: int) -> None:
+    (folder / INDEX).write_text(
+        json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2)
+    )

@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jax_moe.cli import bench, generate
+from jax_moe.cli import bench, convert, generate, parity
 
-_COMMANDS = {"generate": generate, "bench": bench}
+_COMMANDS = {"generate": generate, "convert": convert, "parity": parity, "bench": bench}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -21,16 +21,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _log_to_stderr() -> None:
+def _log_to_stderr(quiet: bool) -> None:
     for package in ("jax_moe", "bridge"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
-        logger.setLevel(logging.INFO)
+        logger.setLevel(logging.ERROR if quiet else logging.INFO)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    _log_to_stderr()
+    argv = sys.argv[1:] if argv is None else argv
+    args = _parser().parse_args(argv, argparse.Namespace(argv=argv))
+    _log_to_stderr(quiet=bool(getattr(args, "process_id", None)))
     try:
         _COMMANDS[args.command].run(args)
     except KeyboardInterrupt:

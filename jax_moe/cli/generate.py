@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jax_moe import prompts
-from jax_moe.cli import flags, inputs
+from jax_moe.cli import flags, inputs, ranks
 from jax_moe.cli.inputs import Input
 from jax_moe.cli.printer import JsonPrinter, TextPrinter
 from jax_moe.cli.results import ResultFile
 from jax_moe.params import SamplingParams
 
 if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
     from jax_moe.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="input i, counted from 0, samples with this seed + i, or its own")
     flags.add_model_flags(parser)
     flags.add_engine_flags(parser)
+    ranks.add_flags(parser)
 
 
 def _read_inputs(args: argparse.Namespace) -> list[Input]:
@@ -65,46 +68,72 @@ def _encode(item: Input, checkpoint: "Checkpoint") -> prompts.Prompt:
 
 
 def _generate(
-    args: argparse.Namespace, checkpoint: "Checkpoint", todo: dict[int, Input], on_text: Callable[[int, str], None]
+    args: argparse.Namespace,
+    mesh: "Mesh | None",
+    checkpoint: "Checkpoint",
+    todo: dict[int, Input],
+    on_text: Callable[[int, str], None],
 ) -> Iterator[tuple[int, dict[str, Any]]]:
+    """On a mesh, rank 0 has all the inputs, and the other ranks come here with none."""
     from jax_moe import generation, loader
+    from jax_moe.distributed.team import team_of
+    from jax_moe.engine import fleet
     from jax_moe.engine.core import Engine
 
     jobs = [generation.Job(item.name, _encode(item, checkpoint), item.params) for item in todo.values()]
-    options, indices = flags.engine_options(args), list(todo)
-    engine = Engine(loader.build(checkpoint, args.dtype, args.backend), options, seed=None)
+    options, indices, team = flags.engine_options(args), list(todo), team_of(mesh)
+    if team.most(len(jobs)) == (0,):
+        return
+    model = loader.build(checkpoint, args.dtype, args.backend, mesh, args.exchange)
+    engine = (fleet.Leader if team.size > 1 and team.rank == 0 else Engine)(model, options, seed=None)
+    if team.rank > 0:
+        fleet.follow(engine)
+        return
+    for each in jobs:
+        generation.check(engine, each)
     finished = generation.generate(engine, jobs, progress=True, on_text=lambda job, text: on_text(indices[job], text))
     for job, output in finished:
         index, choice = indices[job], output.outputs[0]
         result = {"text": choice.text, "token_ids": choice.token_ids, "finish_reason": choice.finish_reason}
         yield index, {"id": todo[index].fields.get("id"), **result}
+    if isinstance(engine, fleet.Leader):
+        engine.dismiss()
 
 
 def run(args: argparse.Namespace) -> None:
-    items = _read_inputs(args)
-    with ExitStack() as stack:
-        file = stack.enter_context(closing(ResultFile(args.output, items, args.resume))) if args.output else None
-        saved = file.saved() if file else {}
-        if saved:
-            logger.info("%s already has %d of the %d results", args.output, len(saved), len(items))
+    if (count := ranks.local_ranks(args)) > 1:
+        if args.input is None or args.input.is_file():  # A pipe can be read only once, by rank 0.
+            _read_inputs(args)
+        ranks.launch(args.argv, count)
+        return
+    with ranks.joined(args) as mesh, ExitStack() as stack:
+        leads = mesh is None or mesh.devices.flat[0] in mesh.local_devices
+        items, file = _read_inputs(args) if leads else [], None
+        if leads and args.output:
+            file = stack.enter_context(closing(ResultFile(args.output, items, args.resume)))
+        _answer(args, mesh, items, file)
 
-        from tqdm.auto import tqdm
 
-        from jax_moe.checkpoint import Checkpoint
+def _answer(args: argparse.Namespace, mesh: "Mesh | None", items: list[Input], file: ResultFile | None) -> None:
+    from tqdm.auto import tqdm
 
-        checkpoint = Checkpoint(args.model)
-        quiet = file is not None and not args.json
-        printer = JsonPrinter() if args.json else TextPrinter(len(items) > 1, checkpoint.tokenizer.available)
-        if not quiet:
-            for index, result in saved.items():
-                printer.result(index, result)
+    from jax_moe.checkpoint import Checkpoint
 
-        if todo := {index: item for index, item in enumerate(items) if index not in saved}:
-            results = _generate(args, checkpoint, todo, (lambda index, text: None) if quiet else printer.text)
-            for index, result in tqdm(results, "Generating", len(todo), delay=1, disable=None if quiet else True):
-                if file:
-                    file.append(index, result)
-                if not quiet:
-                    printer.result(index, result)
+    checkpoint, saved = Checkpoint(args.model), file.saved() if file else {}
+    if saved:
+        logger.info("%s already has %d of the %d results", args.output, len(saved), len(items))
+    quiet = file is not None and not args.json
+    printer = JsonPrinter() if args.json else TextPrinter(len(items) > 1, checkpoint.tokenizer.available)
+    if not quiet:
+        for index, result in saved.items():
+            printer.result(index, result)
+
+    todo = {index: item for index, item in enumerate(items) if index not in saved}
+    results = _generate(args, mesh, checkpoint, todo, (lambda index, text: None) if quiet else printer.text)
+    for index, result in tqdm(results, "Generating", len(todo), delay=1, disable=None if quiet else True):
         if file:
-            file.sort()
+            file.append(index, result)
+        if not quiet:
+            printer.result(index, result)
+    if file:
+        file.sort()

@@ -1,14 +1,20 @@
 """The engine's loop: plan and launch the next step, then read the last one while the device works."""
 
+import dataclasses
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
+from jax_moe import lora, sharding
+from jax_moe.distributed.team import team_of
 from jax_moe.engine import batch
+from jax_moe.engine.limits import Bucket
 from jax_moe.engine.request import Request
 from jax_moe.engine.runner import Flight, Runner, mode_of
-from jax_moe.engine.scheduler import Row, Scheduler
+from jax_moe.engine.scheduler import Plan, Row, Scheduler
 from jax_moe.engine.sizing import Options, choose_limits
 from jax_moe.engine.steps import NOT_FINITE, Mode
 from jax_moe.model import Model
@@ -31,24 +37,55 @@ def _logprobs(scores: Any, at: Any, token: int, count: int) -> dict[int, Logprob
     return {token: Logprob(float(scores.logprob[at]), int(scores.rank[at])), **others}
 
 
+def _own_weights(model: Model) -> Model:
+    return sharding.own_part(lora.merged(model), model._mesh)
+
+
 class Engine:
-    """Tokens in, tokens out. One thread at a time may use it."""
+    """Tokens in, tokens out. One thread at a time may use it. On a mesh, all ranks step in lockstep, busy or not."""
 
     def __init__(self, model: Model, options: Options, seed: int | None) -> None:
-        self.config, self.tokenizer = model.config, model._tokenizer
-        self.limits = choose_limits(model, options)
+        self.config, self.tokenizer, self.team = model.config, model._tokenizer, team_of(model._mesh)
+        self.team.check_same("other limits", dataclasses.asdict(options))
+        weights = _own_weights(model)
+        with self.team.together(), jax.set_mesh(None):
+            self.limits = choose_limits(weights, options)
+            self._runner = Runner(weights, self.limits, options)
+            self._runner.allocate()
+        # Free memory differs between ranks, but any of them must be able to take any request.
+        self.limits = self._runner.limits = dataclasses.replace(
+            self.limits, context=-self.team.most(-self.limits.context)[0]
+        )
         self.scheduler = Scheduler(self.limits)
         self.counters = Counters()
-        self._runner = Runner(model, self.limits, capture=not options.enforce_eager)
-        self._seeds = random.Random(seed)
+        self._seeds = random.Random(None if seed is None else f"{seed}/{self.team.rank}")
         self._flight: Flight | None = None
-        self._broken = False
+        self._asleep = False
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._flight)
 
+    @property
+    def hungry(self) -> bool:
+        """A short queue is enough to fill a step, and keeps memory flat however many prompts there are."""
+        return len(self.scheduler.waiting) < self.limits.tiles
+
+    def update_weights(self, model: Model) -> None:
+        self._runner.set_weights(_own_weights(model))
+
+    def sleep(self) -> None:
+        self._drop_everything()
+        self._asleep = True
+
+    def wake_up(self) -> None:
+        self._asleep = False
+        with jax.set_mesh(None):
+            self._runner.allocate()
+
     def check(self, prompt: Sequence[int]) -> None:
+        if self._asleep:
+            raise ValueError("the LLM is asleep: call wake_up() first")
         context = self.limits.context
         if context <= len(prompt) < self.config.context_length:
             raise ValueError(
@@ -60,40 +97,67 @@ class Engine:
         """Queue one completion of a prompt that has passed `check`."""
         seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + choice
         request = Request.new(prompt, params, seed, self.limits.context, self.tokenizer.stop_ids)
-        self.scheduler.add(request)
+        self.submit(request)
         return request
+
+    def submit(self, request: Request) -> None:
+        self.scheduler.add(request)
+
+    def finish(self, request: Request, reason: str) -> None:
+        self.scheduler.finish(request, reason)
 
     def compile_for(self, work: Sequence[tuple[int, SamplingParams]], progress: bool) -> None:
         """Compile what these prompt lengths and settings are likely to need. Anything else compiles when it is met."""
-        requests = sum(params.n for _, params in work)
-        tiles = sum(-(-length // self.limits.tile) * params.n for length, params in work)
+        requests, tiles = self.team.most(
+            sum(params.n for _, params in work),
+            sum(-(-length // self.limits.tile) * params.n for length, params in work),
+        )
         buckets = self.limits.buckets(requests, tiles)
-        if tiles <= self.limits.tiles and requests <= self.limits.seats:  # The first step takes every prompt.
+        if 0 < tiles <= self.limits.tiles and requests <= self.limits.seats:  # The first step takes every prompt.
             buckets = [bucket for bucket in buckets if not bucket.tiles] + [self.limits.bucket(0, tiles)]
         settings = {params for _, params in work}
-        modes: set[Mode] = {mode_of(settings), *(mode_of([params]) for params in settings)}
-        self._runner.compile(buckets, modes, progress)
+        self._compile(buckets, {mode_of(settings), *(mode_of([params]) for params in settings)}, progress)
 
-    def step(self) -> list[Request]:
-        """Returns the requests that got a token. If the step fails, every request is dropped and the error raised."""
-        if self._broken:  # Not done at the failure, when its traceback still held the old cache.
-            self._runner.reset()
-            self._broken = False
+    def _compile(self, buckets: list[Bucket], modes: set[Mode], progress: bool) -> None:
+        # Together, since a rank that launched while another compiled could run into DeepEP's timeout.
+        with self.team.together(), jax.set_mesh(None):
+            if buckets:
+                self._runner.allocate()
+                self._runner.compile(buckets, modes, progress and self.team.rank == 0)
+
+    def step(self) -> list[Request] | None:
+        """Returns the requests that got a token, or None if no rank had anything left to do.
+
+        If the step fails, every request is dropped and the error is raised. With several ranks, the job ends.
+        """
         try:
-            plan = self.scheduler.schedule()
-            previous, self._flight = self._flight, self._runner.launch(plan) if any(plan) else None
-            return self._land(previous) if previous else []
-        except BaseException:
+            busy, plan = self.busy, self.scheduler.schedule()
+            anyone_busy, decodes, tiles = self.team.most(busy, *map(len, plan))
+            previous, self._flight = self._flight, None
+            if decodes or tiles:
+                self._flight = self._launch(plan, self.limits.bucket(decodes, tiles))
+            return self._land(previous) if previous else [] if anyone_busy else None
+        except BaseException as error:
+            self.team.abort(error)
             self._drop_everything()
             raise
 
+    def _launch(self, plan: Plan, bucket: Bucket) -> Flight:
+        if not self._runner.is_compiled(bucket):
+            self._compile([bucket], set(), progress=False)
+        with jax.set_mesh(None):  # The caller's mesh would make these arrays global.
+            self._runner.allocate()
+            return self._runner.launch(plan, bucket)
+
     def _land(self, flight: Flight) -> list[Request]:
-        sampled, prompt_scores = self._runner.collect(flight)
-        if not flight.plan.tiles:
+        sampled, prompt_scores, expert_ids = self._runner.collect(flight)
+        if not flight.bucket.tiles:
             self.counters.steps += 1
             self.counters.experts_used += float(sampled.experts_used)
         for index, row in enumerate(flight.plan.tiles):
             self._keep_prompt_logprobs(row, index, prompt_scores)
+        if expert_ids is not None:
+            self._keep_routing(flight, expert_ids)
 
         advanced, tokens = [], sampled.tokens.tolist()
         for index, (request, _, _, samples) in batch.placed(flight.plan, flight.bucket):
@@ -116,7 +180,17 @@ class Engine:
             at = tile, position - row.start
             request.prompt_logprobs.append(_logprobs(scores, at, request.tokens[position + 1], count))
 
+    def _keep_routing(self, flight: Flight, expert_ids: Any) -> None:
+        decodes = flight.bucket.decodes
+        for index, (request, start, length, _) in batch.placed(flight.plan, flight.bucket):
+            if not request.finish_reason:
+                first = index if index < decodes else decodes + (index - decodes) * self.limits.tile
+                known = len(request.routed_experts) - start  # Some are, after a preemption.
+                request.routed_experts.extend(expert_ids[first + known : first + length].copy())
+
     def _drop_everything(self) -> None:
+        """Also the device's buffers: a step that fails takes the donated ones with it."""
         for request in (*self.scheduler.running, *self.scheduler.waiting):
             request.finish_reason = request.finish_reason or "abort"
-        self.scheduler, self._flight, self._broken = Scheduler(self.limits), None, True
+        self.scheduler, self._flight = Scheduler(self.limits), None
+        self._runner.release()

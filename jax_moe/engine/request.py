@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from jax_moe.outputs import Logprob
 from jax_moe.params import SamplingParams
@@ -26,6 +27,7 @@ class Request:
     finish_reason: str | None = None
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)  # From the second token on.
+    routed_experts: list[Any] = field(default_factory=list)  # An array [layers, top_k] for each position.
 
     @classmethod
     def new(

@@ -15,10 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
+from bridge.primitive import shapes_of
 from jax_moe import kv_cache
 from jax_moe.engine import batch, steps
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.scheduler import Plan
+from jax_moe.engine.sizing import Options
 from jax_moe.engine.steps import Hidden, Mode, Sampled
 from jax_moe.model import Model
 from jax_moe.params import SamplingParams
@@ -34,6 +36,7 @@ class Flight(NamedTuple):
     upload: jax.Array  # Held, so that what is allocated at each launch does not depend on timing.
     sampled: Sampled
     prompt_scores: Scores | None
+    expert_ids: jax.Array | None
 
 
 def mode_of(requests: Iterable[SamplingParams]) -> Mode:
@@ -44,10 +47,6 @@ def mode_of(requests: Iterable[SamplingParams]) -> Mode:
             filtered |= params.top_k > 0 or params.top_p < 1
         logprobs |= params.logprobs is not None
     return Mode(random, filtered, logprobs)
-
-
-def _zeros(shapes: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype)), shapes)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -63,9 +62,10 @@ def _forward(tree: Any, limits: Limits, bucket: Bucket, weights: Any, inbox: Any
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=(7, 8), keep_unused=True)
 def _sample(
-    tree: Any, limits: Limits, bucket: Bucket, mode: Mode, head: Any, inbox: Any, hidden: Any, last: Any, _: Any
+    static: Any, limits: Limits, bucket: Bucket, mode: Mode, head: Any, inbox: Any, hidden: Any, last: Any, _: Any
 ) -> Any:
-    return steps.sample(tree.unflatten(head), batch.unpack(inbox, bucket, limits), hidden, last, mode)
+    config, tree = static
+    return steps.sample(config, tree.unflatten(head), batch.unpack(inbox, bucket, limits), hidden, last, mode)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -80,22 +80,39 @@ _CAPTURED, _UNCAPTURED = (
 
 
 class Runner:
-    def __init__(self, model: Model, limits: Limits, capture: bool) -> None:
+    """Its model is one rank's part, on one device."""
+
+    def __init__(self, model: Model, limits: Limits, options: Options) -> None:
         self.limits, self._config, self._dtype = limits, model.config, model.dtype
+        self._device = jax.local_devices()[0]
         self._weights, self._tree = jax.tree.flatten(model)
         self._head, self._head_tree = jax.tree.flatten(model.head)
-        self._forward = _CAPTURED if capture else _UNCAPTURED
+        self._forward = _UNCAPTURED if options.enforce_eager else _CAPTURED
+        self._returns_routing = options.enable_return_routed_experts
         self._compiled: set[tuple[Bucket, Mode | None]] = set()
-        self.reset()
+        self.release()
 
-    def reset(self) -> None:
-        """Allocate everything anew: a step that fails takes its donated buffers with it."""
-        limits = self.limits
-        self._pools: tuple[kv_cache.Pool, ...] = ()  # Two caches would not fit.
-        self._pools = kv_cache.allocate(self._config, self._dtype, limits.pages, limits.page_size, limits.seats)
-        self._last_tokens = jnp.zeros(limits.seats, jnp.int32)
+    def release(self) -> None:
+        """Give up all device memory but the weights."""
+        self._pools: tuple[kv_cache.Pool, ...] = ()
         self._buffers: dict[Bucket, tuple[jax.Array, Hidden]] = {}
         self._spare_results: dict[tuple[Bucket, bool], list[Sampled]] = {}
+
+    def allocate(self) -> None:
+        if not self._pools:
+            sizes = self.limits.pages, self.limits.page_size, self.limits.seats
+            self._pools = kv_cache.allocate(self._config, self._dtype, *sizes, self._device)
+            self._last_tokens = self._zeros((self.limits.seats,), np.int32)
+
+    def set_weights(self, model: Model) -> None:
+        """Nothing compiles, since weights are operands."""
+        weights = jax.tree.leaves(model)
+        if model.config != self._config or shapes_of(weights) != shapes_of(self._weights):
+            raise ValueError("the new weights differ from the LLM's in architecture, dtype, backend or number of ranks")
+        self._weights, self._head = weights, jax.tree.leaves(model.head)
+
+    def is_compiled(self, bucket: Bucket) -> bool:
+        return (bucket, None) in self._compiled
 
     def compile(self, buckets: list[Bucket], modes: Iterable[Mode], progress: bool) -> None:
         """Compile ahead, on all cores. A new executable also evicts the others' graphs, so it is best done at once."""
@@ -110,24 +127,24 @@ class Runner:
                 bar.update()
         self._compiled.update(jobs)
 
-    def launch(self, plan: Plan) -> Flight:
-        bucket = self.limits.bucket(len(plan.decodes), len(plan.tiles))
+    def launch(self, plan: Plan, bucket: Bucket) -> Flight:
         mode = mode_of(row.request.params for rows in plan for row in rows)
         inbox, hidden = self._buffers_of(bucket)
         spares = self._spares(bucket, mode)
 
-        upload = jax.device_put(batch.pack(plan, bucket, self.limits, self._config.vocab_size))
+        upload = jax.device_put(batch.pack(plan, bucket, self.limits, self._config.vocab_size), self._device)
         inbox = _overwrite(inbox, upload)
         hidden, self._pools = self._forward(*self._forward_args(bucket, inbox, hidden))
         self._buffers[bucket] = inbox, hidden
         sampled, self._last_tokens = _sample(*self._sample_args(bucket, mode, inbox, hidden, spares.pop()))
         for array in jax.tree.leaves(sampled):
             array.copy_to_host_async()
-        return Flight(plan, bucket, mode, upload, sampled, self._score_prompts(plan, bucket, hidden))
+        expert_ids = jnp.copy(hidden.expert_ids) if self._returns_routing else None
+        return Flight(plan, bucket, mode, upload, sampled, self._score_prompts(plan, bucket, hidden), expert_ids)
 
-    def collect(self, flight: Flight) -> tuple[Any, Any]:
-        """Wait for a step. Returns its `Sampled` and its prompts' `Scores`, as NumPy arrays."""
-        results = jax.tree.map(np.array, (flight.sampled, flight.prompt_scores))
+    def collect(self, flight: Flight) -> tuple[Any, Any, Any]:
+        """Wait for a step. Returns its `sampled`, `prompt_scores` and `expert_ids` as NumPy arrays."""
+        results = jax.tree.map(np.array, (flight.sampled, flight.prompt_scores, flight.expert_ids))
         self._spares(flight.bucket, flight.mode).append(flight.sampled)
         return results
 
@@ -150,14 +167,19 @@ class Runner:
         return self._tree, self.limits, bucket, self._weights, inbox, self._last_tokens, self._pools, hidden
 
     def _sample_args(self, bucket: Bucket, mode: Mode, inbox: jax.Array, hidden: Hidden, spare: Any) -> tuple[Any, ...]:
-        return self._head_tree, self.limits, bucket, mode, self._head, inbox, hidden, self._last_tokens, spare
+        static = self._config, self._head_tree
+        return static, self.limits, bucket, mode, self._head, inbox, hidden, self._last_tokens, spare
+
+    def _zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return jax.device_put(np.zeros(shape, dtype), self._device, may_alias=False)
 
     def _buffers_of(self, bucket: Bucket) -> tuple[jax.Array, Hidden]:
         if bucket not in self._buffers:
-            tokens = bucket.decodes + bucket.tiles * self.limits.tile
-            states = jax.device_put(np.zeros((tokens, self._config.hidden_size), self._dtype))
-            inbox = jax.device_put(np.zeros(batch.size(bucket, self.limits), np.int32))
-            self._buffers[bucket] = inbox, Hidden(states, jnp.zeros((), jnp.float32))
+            config, tokens = self._config, bucket.decodes + bucket.tiles * self.limits.tile
+            states = self._zeros((tokens, config.hidden_size), self._dtype)
+            expert_ids = self._zeros((tokens, len(config.windows), config.top_k), np.int32)
+            inbox = self._zeros((batch.size(bucket, self.limits),), np.int32)
+            self._buffers[bucket] = inbox, Hidden(states, expert_ids)
         return self._buffers[bucket]
 
     def _spares(self, bucket: Bucket, mode: Mode) -> list[Sampled]:
@@ -165,5 +187,5 @@ class Runner:
         key = bucket, mode.logprobs
         if key not in self._spare_results:
             shapes, _ = _sample.eval_shape(*self._sample_args(bucket, mode, *self._buffers_of(bucket), None))
-            self._spare_results[key] = [_zeros(shapes), _zeros(shapes)]
+            self._spare_results[key] = [jax.tree.map(lambda x: self._zeros(x.shape, x.dtype), shapes) for _ in range(2)]
         return self._spare_results[key]

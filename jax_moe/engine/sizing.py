@@ -27,6 +27,7 @@ class Options:
     kv_cache_bytes: int | None = None
     block_size: int = kv_cache.PAGE_SIZE
     enforce_eager: bool = False
+    enable_return_routed_experts: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_bytes"):

@@ -1,0 +1,64 @@
+"""Compare a model with `transformers`, layer by layer and on the logits. Fails if they differ."""
+
+import argparse
+import random
+
+from jax_moe.cli import flags
+
+_TEXT = (
+    "A mixture-of-experts model sends each token to a few of its many feed-forward networks. In 1991 the idea was a "
+    "way to divide a task among small learners; today it lets a model with 117 billion weights use 5 billion a token.\n"
+    "def route(logits, k):\n    return sorted(range(len(logits)), key=lambda i: -logits[i])[:k]\n"
+    "Der Zug nach München fährt um 7:45 Uhr ab. ¿Cuántos kilómetros hay entre Lima y Quito? 2 + 2 * 3 = 8.\n"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="a folder or a hub id")
+    parser.add_argument("--reference", help="the Hugging Face checkpoint that transformers runs; default: --model")
+    parser.add_argument("--tokens", type=int, default=300, metavar="N", help="default: 300, more than two windows")
+    parser.add_argument("--tolerance", type=float, help="of a layer's error; default: 0.001, or 0.05 in bfloat16")
+    flags.add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from bridge import oracle
+    from jax_moe import loader, parity
+    from jax_moe.checkpoint import Checkpoint, original
+
+    checkpoint, reference = Checkpoint(args.model), Checkpoint(args.reference or args.model)
+    config = checkpoint.config
+    if reference.is_orbax or reference.format is original:
+        raise ValueError(f"transformers cannot read {reference.name}: give its Hugging Face form as --reference")
+    if any(
+        getattr(config, name) != getattr(reference.config, name) for name in ("windows", "hidden_size", "vocab_size")
+    ):
+        raise ValueError(f"{checkpoint.name} and {reference.name} are not of the same architecture")
+    if not 1 <= args.tokens <= config.context_length:
+        raise ValueError(f"--tokens must be from 1 to {config.context_length}")
+    if reference.tokenizer.available:
+        text = reference.tokenizer.encode(_TEXT, whole_prompt=False)
+        tokens = (text * (args.tokens // len(text) + 1))[: args.tokens]
+    else:
+        tokens = random.Random(0).choices(range(config.vocab_size), k=args.tokens)
+
+    reference.weights(dtype=None)  # Fetches them, and names what is wrong with them.
+    # Theirs first, while JAX has not yet taken the device's memory.
+    theirs = oracle.trace(reference.folder, tokens, None if args.dtype == "auto" else args.dtype)
+    model = loader.build(checkpoint, args.dtype, args.backend)
+    tolerance = parity.TOLERANCES[model.dtype.name]
+    tolerance = tolerance if args.tolerance is None else tolerance._replace(error=args.tolerance)
+
+    print(f"{'part':<10}{'relative error':>16}{'largest error':>16}{'router flips':>16}")
+    parts = list(parity.parts(model, tokens, theirs))
+    for part in parts:
+        flips = "" if part.flips is None else f"{part.flips:.1%}"
+        print(f"{part.name:<10}{part.error:>16.2e}{part.largest_error:>16.2e}{flips:>16}")
+    whole = parity.whole(model, tokens, theirs)
+    print(f"logits: largest error {whole.largest_error:.2e}, KL {whole.kl:.2e}, top-1 agreement {whole.top_1:.1%}")
+    print(f"tolerance in {model.dtype}: error {tolerance.error:g}, flips {tolerance.flips:.0%}, KL {tolerance.kl:g}")
+    if first := next((part for part in parts if not part.within(tolerance)), None):
+        raise ValueError(f"{first.name} is the first part that differs from transformers")
+    if not whole.kl <= tolerance.kl:
+        raise ValueError("every part is within the tolerance, but the logits differ from those of transformers")
+    print("parity holds")

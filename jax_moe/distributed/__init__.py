@@ -1,0 +1,66 @@
+"""Several processes, each with one GPU, its own requests and its share of the experts."""
+
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from bridge import dlpack, group, rendezvous
+from jax_moe import memory
+from jax_moe.distributed.team import everyone
+
+__all__ = ["initialize"]
+
+logger = logging.getLogger(__name__)
+
+_AXIS = "experts"
+_HEARTBEAT_SECONDS = 40  # For a host that vanishes without closing its connections. JAX's default is 100.
+
+
+def initialize(
+    coordinator_address: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    local_device_ids: int | Sequence[int] | None = None,
+    **options: Any,
+) -> Mesh:
+    """Start or join a job, and return its mesh: one axis, with one device of each process.
+
+    The arguments are those of `jax.distributed.initialize`, which finds them itself under SLURM and Open MPI. Either
+    JAX's job or torch's may be running already. Without `local_device_ids`, the processes of a host take its GPUs in
+    turn. From here on, a rank that dies or raises an uncaught exception ends all the others.
+    """
+    if not jax.distributed.is_initialized():
+        if torch_job := group.torch_job():
+            process_id, num_processes = torch_job
+            coordinator_address = coordinator_address or group.address_from_torch()
+        address = coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS", "")
+        if rendezvous.is_loopback(address.rpartition(":")[0]):
+            options.setdefault("coordinator_bind_address", address)  # JAX would listen on every interface.
+        options.setdefault("heartbeat_timeout_seconds", _HEARTBEAT_SECONDS)
+        jax.distributed.initialize(coordinator_address, num_processes, process_id, local_device_ids, **options)
+        _take_a_gpu()
+
+    mesh = Mesh(np.array(sorted(jax.devices(), key=lambda device: device.process_index)), (_AXIS,))
+    group.axis_of(mesh)
+    everyone()
+    return mesh
+
+
+def _take_a_gpu() -> None:
+    """Before JAX's backend starts, or it would take every GPU of the host, and most of the memory of each."""
+    host, rank = (socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")), rendezvous.rank()
+    hosts = [tuple(each) for each in rendezvous.share("hosts", host)]
+    gpus = 0 if jax.config.values["jax_platforms"] == "cpu" else dlpack.gpu_count()
+    if gpus and jax.config.values["jax_cuda_visible_devices"] == "all":
+        jax.config.update("jax_cuda_visible_devices", str(hosts[:rank].count(host) % gpus))
+    card = [*host, jax.config.values["jax_cuda_visible_devices"]]
+    sharers = rendezvous.share("cards", card).count(card)
+    if gpus and sharers > 1:
+        logger.warning("Rank %d is one of %d on its GPU: they take turns, which is correct but slow", rank, sharers)
+    memory.share_device(sharers)
