@@ -1,4 +1,4 @@
-"""The `ogs` backend: experts through `matmul_ogs`. Only this file imports `triton_kernels`."""
+"""The `ogs` backend: experts through `matmul_ogs`. Only this file and `triton_hopper` import `triton_kernels`."""
 
 import dataclasses
 import functools
@@ -11,17 +11,14 @@ import jax
 import numpy as np
 import torch
 import triton
-import triton.language as tl
 from triton_kernels.matmul_ogs import FnSpecs, FusedActivation, PrecisionConfig, matmul_ogs
 from triton_kernels.matmul_ogs_details import opt_flags
 from triton_kernels.routing import ExptData, GatherIndx, RoutingData
 from triton_kernels.swiglu import swiglu_fn
 from triton_kernels.tensor import FP4, Storage, Tensor, convert_layout, wrap_torch_tensor
 from triton_kernels.tensor_details import layout
-from triton_kernels.tensor_details.layout_details.hopper_scale import unswizzle_mxfp4_scale_hopper
-from triton_kernels.tensor_details.layout_details.hopper_value import mxfp4_to_bf16_triton
 
-from bridge import plain, triton_routing
+from bridge import plain, triton_hopper, triton_routing
 from bridge.spec import MXFP4_GROUP, MoeSpec, Projection, Routed
 
 CAPTURABLE = True
@@ -29,12 +26,22 @@ CAPTURABLE = True
 _WARPS = 8  # Part of the scales' layout on Hopper, where it also fixes the tile's width at 32 columns a warp.
 _ALIGN = 64  # Hopper's swizzle mixes this many inputs, so the kernel cannot mask a part of them.
 _SCALE_ALIGN = 8  # The kernel reads swizzled scales unmasked, up to the end of its last block of inputs.
+_FEW_SLOTS = 4  # Up to here, the kernels of `triton_hopper` are faster.
+_PARTS = 5, 9  # Into which they split the inputs of the two products, at most.
 _FLAGS_LOCK = threading.Lock()  # `matmul_ogs` takes its options from a global.
+
+
+def _warps(outputs: int) -> int:
+    return _WARPS if outputs > 128 else 4  # A narrow matrix never gets the wide tile.
+
+
+def _on_hopper() -> bool:
+    return torch.cuda.get_device_capability()[0] == 9
 
 
 def _swizzle(blocks: torch.Tensor, scales: torch.Tensor) -> tuple[Tensor, Tensor]:
     values, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
-    warps = _WARPS if blocks.shape[1] > 128 else 4  # A narrow matrix never gets the wide tile.
+    warps = _warps(blocks.shape[1])
     factors, factor_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=warps)
     scales = torch.nn.functional.pad(scales, (0, -scales.shape[-1] % _SCALE_ALIGN))
     return (
@@ -90,35 +97,27 @@ def unswizzle(out: tuple[torch.Tensor, ...], values: torch.Tensor, scales: torch
             flat.copy_(storage.layout.unswizzle_data(storage.data)[0].mT[:outputs, : flat.shape[1]])
 
 
-@triton.jit
-def _unpack_hopper(values, scales, out, scale_row, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, WARPS: tl.constexpr):  # type: ignore[no-untyped-def]
-    # One tile of 32 outputs a warp by 64 inputs, decoded as `matmul_ogs` decodes it.
-    row, column = tl.program_id(0), tl.program_id(1)
-    packed = row * 8 * WARPS + tl.arange(0, 8 * WARPS)[:, None]
-    codes = tl.load(values + packed * 2 * INPUTS + column * 128 + tl.arange(0, 128), packed < OUTPUTS // 4)
-    factors = tl.load(
-        scales + (row * WARPS + tl.arange(0, WARPS)[:, None]) * scale_row + column * 64 + tl.arange(0, 64)
-    )
-    tile = mxfp4_to_bf16_triton(codes, unswizzle_mxfp4_scale_hopper(factors, 1, WARPS), 1)
-    outputs = row * 32 * WARPS + tl.arange(0, 32 * WARPS)[:, None]
-    tl.store(out + outputs * INPUTS + column * 64 + tl.arange(0, 64), tile, outputs < OUTPUTS)
-
-
 def matrix(projection: Projection, inputs: int, dtype: torch.dtype, expert: int) -> torch.Tensor:
     weight, scales, bias = projection
     if scales is None:
         return weight[expert]
     outputs, own = bias.shape[1], slice(expert, expert + 1)
-    scale_layout = _templates(1, outputs, inputs)[1].storage.layout
-    if not isinstance(scale_layout, layout.HopperMXScaleLayout):
+    if not _on_hopper():
         blocks = weight.new_empty((1, outputs, inputs // MXFP4_GROUP, 16))
         factors = weight.new_empty(blocks.shape[:3])
         unswizzle((blocks, factors), weight[own], scales[own])
         return plain.unpack(blocks[0], factors[0], dtype).T
-    out, warps = weight.new_empty((outputs, inputs), dtype=dtype), scale_layout.num_warps
-    grid = triton.cdiv(outputs, 32 * warps), inputs // _ALIGN
-    _unpack_hopper[grid](weight[own], scales[own], out, scales.stride(1), outputs, inputs, warps, num_warps=warps)
+    out = weight.new_empty((outputs, inputs), dtype=dtype)
+    triton_hopper.unpack(weight[expert], scales[expert], _warps(outputs), out)
     return out.T
+
+
+def _few_tokens(spec: MoeSpec) -> bool:
+    return spec.layout == "ogs" and spec.tokens * spec.top_k <= _FEW_SLOTS * spec.ranks and _on_hopper()
+
+
+def _parts(inputs: int, most: int) -> int:
+    return max(parts for parts in range(1, most + 1) if inputs // triton_hopper.STEP % parts == 0)
 
 
 def _block_m(spec: MoeSpec) -> int:
@@ -147,6 +146,12 @@ def scratch(spec: MoeSpec) -> tuple[jax.ShapeDtypeStruct, ...]:
     if spec.layout == "ogs" and spec.dtype.name != "bfloat16":
         raise ValueError(f'the ogs backend multiplies MXFP4 weights by bfloat16, not {spec.dtype}: use backend="torch"')
     slots = spec.tokens * spec.top_k
+    if _few_tokens(spec):
+        return (
+            jax.ShapeDtypeStruct((slots, _parts(spec.hidden, _PARTS[0]), 2 * spec.intermediate), np.float32),
+            jax.ShapeDtypeStruct((slots, spec.intermediate), spec.dtype),
+            jax.ShapeDtypeStruct((slots, _parts(spec.intermediate, _PARTS[1]), spec.hidden), np.float32),
+        )
     tiles = RoutingData(None, None, spec.experts, spec.top_k).n_blocks(slots, _block_m(spec))
     routing = (spec.experts, spec.experts + 1, spec.experts + 1, tiles, slots, slots)
     return (
@@ -172,16 +177,24 @@ def run(
     scratch: tuple[torch.Tensor, ...],
 ) -> None:
     """Four launches and no allocation, so a graph that records them touches only XLA's memory."""
+    gate_up, down = weights
+    if _few_tokens(spec):
+        before, hidden, rows = scratch
+        triton_hopper.product(tokens.x, tokens.ids, gate_up, _warps(2 * spec.intermediate), before)
+        triton_hopper.activate(before, spec.alpha, spec.limit, hidden)
+        triton_hopper.product(hidden, tokens.ids, down, _warps(spec.hidden), rows)
+        triton_routing.sum_slots(rows, None, tokens, spec.experts, out)
+        return
+
     hidden, rows, *indices = scratch
     order, block_m = triton_routing.Sorted(*indices), _block_m(spec)
     tiles = ExptData(order.counts, order.first_row, {block_m: order.first_tile}, {block_m: order.tiles})
     routing = RoutingData(None, order.counts, spec.experts, spec.top_k, tiles)
     gather = GatherIndx(order.slot_of_row, order.row_of_slot)
     swiglu = FusedActivation(FnSpecs("swiglu", swiglu_fn, ("alpha", "limit")), (spec.alpha, spec.limit), 2)
-    gate_up, down = weights
 
     triton_routing.sort_by_expert(tokens.ids, block_m, order)
     with _flags(spec):
         _matmul(tokens.x, gate_up, routing, hidden, gather_indx=gather, fused_activation=swiglu)
         _matmul(hidden, down, routing, rows)
-    triton_routing.sum_slots(rows, tokens.ids, tokens.gates, order, out)
+    triton_routing.sum_slots(rows[:, None], order.row_of_slot, tokens, spec.experts, out)

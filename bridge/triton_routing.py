@@ -10,6 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
+from bridge.spec import Routed
+
 _SUM_BLOCK = 1024
 
 
@@ -79,6 +81,7 @@ def _sum(
     out,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    PARTS: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -89,8 +92,10 @@ def _sum(
         slot = token * TOP_K + k
         expert = tl.load(ids + slot)
         used = (expert >= 0) & (expert < EXPERTS)
-        row = tl.load(row_of_slot + slot).to(tl.int64)
-        values = tl.load(rows + row * HIDDEN + columns, used & (columns < HIDDEN), 0.0).to(tl.float32)
+        row = slot if row_of_slot is None else tl.load(row_of_slot + slot).to(tl.int64)
+        values = tl.zeros([BLOCK], tl.float32)
+        for part in tl.static_range(PARTS):
+            values += tl.load(rows + (row * PARTS + part) * HIDDEN + columns, used & (columns < HIDDEN), 0.0)
         # A graph cannot raise, so an id that names no expert poisons its token.
         unused = tl.where(expert == -1, 0.0, float("nan"))
         total += tl.where(used, tl.load(gates + slot), unused) * values
@@ -104,8 +109,11 @@ def sort_by_expert(ids: torch.Tensor, block_m: int, out: Sorted) -> None:
     _sort[(experts + 1,)](ids, *out, slots, len(out.tiles), experts, bins, block_m, block, num_warps=warps)
 
 
-def sum_slots(rows: torch.Tensor, ids: torch.Tensor, gates: torch.Tensor, routing: Sorted, out: torch.Tensor) -> None:
-    """out[token] = the sum of its gates times its rows, in float32; exactly zero where it has no expert."""
-    tokens, hidden = out.shape
-    grid = (tokens, triton.cdiv(hidden, _SUM_BLOCK))
-    _sum[grid](rows, ids, gates, routing.row_of_slot, out, len(routing.counts), ids.shape[1], hidden, _SUM_BLOCK)
+def sum_slots(
+    rows: torch.Tensor, row_of_slot: torch.Tensor | None, tokens: Routed, experts: int, out: torch.Tensor
+) -> None:
+    """out[token] = the sum of its gates times its `rows` [slots, parts, hidden]; exactly zero if it has no expert."""
+    (count, top_k), (_, parts, hidden) = tokens.ids.shape, rows.shape
+    block = _SUM_BLOCK if parts == 1 else _SUM_BLOCK // 8
+    grid = count, triton.cdiv(hidden, block)
+    _sum[grid](rows, tokens.ids, tokens.gates, row_of_slot, out, experts, top_k, parts, hidden, block)

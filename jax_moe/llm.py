@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+import tokenizers
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
@@ -105,6 +106,10 @@ class LLM:
         conversations = [{"messages": each} for each in (messages if several else [messages])]
         variables = {"tools": tools, **(chat_template_kwargs or {})}
         return self._run(conversations, sampling_params, use_tqdm, **variables)
+
+    def get_tokenizer(self) -> tokenizers.Tokenizer:
+        """The checkpoint's tokenizer. Like `generate`, it encodes the spelling of a control token as plain text."""
+        return self._engine.tokenizer.library
 
     def update_weights(self, model: Model) -> None:
         """Generate with `model`'s weights from now on, its `nnx.LoRA` adapters merged in. Nothing compiles."""

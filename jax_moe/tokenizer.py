@@ -41,7 +41,7 @@ class Tokenizer:
         return "tokenizer.json" in self.files
 
     @functools.cached_property
-    def _tokenizer(self) -> tokenizers.Tokenizer:
+    def library(self) -> tokenizers.Tokenizer:
         if not self.available:
             raise ValueError(f"{self.folder} has no tokenizer.json, so it takes prompt_token_ids but no text")
         try:
@@ -55,7 +55,7 @@ class Tokenizer:
 
     @functools.cached_property
     def control_tokens(self) -> dict[str, int]:
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self.library.get_added_tokens_decoder()
         return {token.content: token_id for token_id, token in added.items() if token.special}
 
     @functools.cached_property
@@ -72,11 +72,11 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text has a lone surrogate at character {error.start}") from None
-        return self._tokenizer.encode(text, add_special_tokens=whole_prompt).ids
+        return self.library.encode(text, add_special_tokens=whole_prompt).ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        return self.library.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def decode_step(self, stream: DecodeStream, token: int) -> str:
         """The text that one more token completes; none while a character is still in pieces."""
-        return stream.step(self._tokenizer, token) or ""
+        return stream.step(self.library, token) or ""

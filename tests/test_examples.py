@@ -24,3 +24,19 @@ def test_chat(example, narrow):
 def test_decode_loop(example, narrow):
     want = [greedy_of(narrow.oracle, prompt, 8) for prompt in ([11, 22, 33, 44], [55, 66])]
     assert json.loads(example("decode_loop.py", narrow.mxfp4)) == want
+
+
+def test_lora(example, narrow, tmp_path):
+    printed = dict(line.split(": ", 1) for line in example("lora.py", narrow.mxfp4, tmp_path / "out").splitlines())
+    assert float(printed["held-out loss after"]) < 0.8 * float(printed["held-out loss before"])
+    assert printed["before"] != printed["after"] == printed["restored"]
+
+
+def test_own_model(example):
+    first, last = map(float, example("own_model.py").removeprefix("loss: ").split(" -> "))
+    assert last < first / 4
+
+
+def test_torch_in_jit(example):
+    # Factorials, and the digamma function at 1, 2 and 5.
+    assert json.loads(example("torch_in_jit.py")) == [1, 1, 24, -0.5772, 0.4228, 1.5061]

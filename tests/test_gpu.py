@@ -138,6 +138,9 @@ def test_logits_are_as_close_to_float32_as_those_of_transformers(wide):
         logits, cache = model.step(ids[:, position, None], cache)
         stepped.append(logits)
     for ours in (model(ids), np.concatenate(stepped, axis=1)):
+        print(
+            "logit error, ours and theirs:", *(np.linalg.norm(x - want) / np.linalg.norm(want) for x in (ours, theirs))
+        )
         assert np.linalg.norm(ours - want) < 1.5 * np.linalg.norm(theirs - want)
 
     # The engine's own path: tiles over pages, and then decode.
@@ -175,9 +178,11 @@ def test_compute_sanitizer_finds_nothing():
         for outputs in (5760, 2880):
             arrays += [generator.integers(0, 256, (4, outputs, 90, 16), np.uint8), np.full((4, outputs, 90), 120, "u1")]
         x, ids = np.ones((3, 2880), "bfloat16"), np.int32([[0, 1, 2, 3], [-1, 3, -1, -1], [-1] * 4])
-        print(np.float32(bridge.moe(x, ids, np.ones((3, 4), "f4"), bridge.Experts.mxfp4(*arrays))).any(axis=1))
+        experts = bridge.Experts.mxfp4(*arrays)
+        for rows in (np.arange(1), np.arange(9) % 3):  # Each of the two kernels.
+            print(np.float32(bridge.moe(x[rows], ids[rows], np.ones((len(rows), 4), "f4"), experts)).any(axis=1)[:3])
     """
     # With one allocation for each buffer, the checker knows where each ends.
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     output = script(code, prefix=sanitizer, XLA_PYTHON_CLIENT_ALLOCATOR="platform", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    assert "[ True  True False]" in output and "ERROR SUMMARY: 0 errors" in output
+    assert "[ True]\n[ True  True False]" in output and "ERROR SUMMARY: 0 errors" in output

@@ -1,10 +1,14 @@
 """The trained Granite model against `transformers`."""
 
+import json
+
 import pytest
 import torch
 import transformers
+from processes import ROOT, python
 
 from jax_moe import LLM, SamplingParams
+from jax_moe.cli import main
 
 pytestmark = pytest.mark.granite
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -39,3 +43,24 @@ def test_32_greedy_tokens(want):
     )
     assert [(result.prompt_token_ids, result.outputs[0].token_ids) for result in results] == want
     assert results[0].outputs[0].text.startswith("The capital of France is Paris.")
+
+
+def test_two_ranks_give_the_same_tokens(want, tmp_path):
+    lines = [json.dumps({"prompt_token_ids": prompt}) + "\n" for prompt, _ in want]
+    (tmp_path / "in.jsonl").write_text("".join(lines))
+    flags = ["--input", tmp_path / "in.jsonl", "--json", "--temperature=0", "--max-tokens=32", "--max-num-seqs=4"]
+    result = python("-m", "jax_moe", "generate", "--model", GRANITE, *flags, "--data-parallel-size=2")
+    for line, (_, ids) in zip(result.stdout.splitlines(), want, strict=True):
+        assert json.loads(line)["token_ids"] == (ids[: ids.index(0) + 1] if 0 in ids else ids)
+
+
+def test_parity():
+    assert main(["parity", "--model", GRANITE]) == 0
+
+
+def test_lora_lowers_the_held_out_loss(tmp_path):
+    result = python(ROOT / "examples/lora.py", GRANITE, tmp_path / "tuned", 10)
+    print(result.stdout, result.stderr[-2000:])
+    printed = dict(line.split(": ", 1) for line in result.stdout.splitlines())
+    assert float(printed["held-out loss after"]) < float(printed["held-out loss before"]) / 2
+    assert printed["before"] != printed["after"] == printed["restored"]

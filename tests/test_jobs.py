@@ -8,7 +8,7 @@ import time
 
 import psutil
 import pytest
-from checkpoints import copy, greedy_of, tokens
+from checkpoints import RETURN, copy, greedy_of, tokens
 from processes import ROOT, environment, free_port, job, python
 from safetensors.torch import load_file, save_file
 
@@ -104,6 +104,7 @@ def test_results_come_back_in_input_order(command, narrow):
     result = python(*command(prompts, counts), "--json", "--data-parallel-size", 2)
     assert result.returncode == 0, result.stderr
     want = [greedy_of(narrow.oracle, *pair) for pair in zip(prompts, counts, strict=True)]
+    want = [ids[: ids.index(RETURN) + 1] if RETURN in ids else ids for ids in want]
     assert [json.loads(line)["token_ids"] for line in result.stdout.splitlines()] == want
 
 
@@ -117,7 +118,9 @@ def test_experts_that_do_not_divide(command):
 def test_a_job_that_is_cut_short(command, tmp_path, victim):
     out = tmp_path / "out.jsonl"
     args = [*command([[i % 200] for i in range(2000)], [30] * 2000), "--output", out, "--data-parallel-size", "2"]
-    with subprocess.Popen([sys.executable, *args], env=environment(), stderr=subprocess.PIPE, text=True) as launcher:
+    # A shell's background jobs, such as a CI run, inherit an ignored Ctrl-C.
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, *args], env=environment(), text=True, **options) as launcher:
         try:
             while launcher.poll() is None and not (out.exists() and out.stat().st_size):
                 time.sleep(0.02)

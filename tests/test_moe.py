@@ -50,8 +50,8 @@ def test_minus_one_is_no_expert_whatever_its_gate(layer, experts):
     assert worst_row_error(y, layer(x, [[2]], np.float32([[0.5]]))) < BFLOAT16_NOISE
 
 
-@pytest.mark.parametrize("empty", [[1], [0, 1, 2]])
-def test_a_row_without_experts_is_exactly_zero(layer, experts, empty, monkeypatch):
+@pytest.mark.parametrize(("count", "empty"), [(1, [0]), (37, [1]), (37, slice(None))])
+def test_a_row_without_experts_is_exactly_zero(layer, experts, count, empty, monkeypatch):
     kernel = bridge.backend.kernel(bridge.backend.resolve("auto"))
     run, calls = kernel.run, []
 
@@ -62,7 +62,7 @@ def test_a_row_without_experts_is_exactly_zero(layer, experts, empty, monkeypatc
         run(spec, tokens, weights, out, scratch)
 
     monkeypatch.setattr(kernel, "run", poisoned)
-    x, ids, gates = layer.inputs(3)
+    x, ids, gates = layer.inputs(count)
     ids[empty], x[empty] = -1, np.nan
     y = np.asarray(bridge.moe(x, ids, gates, experts), np.float32)
     assert calls

@@ -58,6 +58,8 @@ CASES = {
     "decode-1": Case(1, 900, 512),
     "decode-32": Case(32, 900, 512),
     "prefill": Case(16, 4000, 1),
+    "full-load": Case(1536, 1024, 1024),
+    "decode-long": Case(1, 32_000, 512),
     "long-prompt": Case(1, 100_000, 1),
 }
 DEFAULT_CASES = ("decode-1", "decode-32", "prefill")
