@@ -49,7 +49,9 @@ def ids_of(results):
 def contract(exchange, hidden=2880):
     from reference import Layer, relative_error, worst_row_error
 
-    layer = Layer.seeded(8, hidden, 64)
+    layer = Layer.seeded(8, hidden + -hidden % 64, 64)
+    layer.matrices = [layer.matrices[0][:, :hidden], layer.matrices[1][..., :hidden]]
+    layer.biases[1] = layer.biases[1][:, :hidden]
     experts = jax.tree.map(sharded, layer.experts() if hidden % 64 == 0 else layer.experts("dense", DTYPE))
     call = jax.jit(lambda *args: bridge.moe(*args, mesh=mesh, exchange=exchange))
     x, even, gates = layer.inputs(16 * RANKS, dtype=DTYPE)

@@ -31,7 +31,9 @@ def want():
     for question in QUESTIONS:
         messages = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        ids = model.generate(torch.tensor([prompt]), max_new_tokens=32, do_sample=False)
+        # Left alone, it takes the end-of-text tokens inside the prompt for padding.
+        everything = torch.ones((1, len(prompt)), dtype=torch.long)
+        ids = model.generate(torch.tensor([prompt]), attention_mask=everything, max_new_tokens=32, do_sample=False)
         pairs.append((prompt, ids[0, len(prompt) :].tolist()))
     return pairs
 

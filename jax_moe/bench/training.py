@@ -33,7 +33,8 @@ class _RaggedMoE(nnx.Module):
 
 
 def _seconds(model: Model, tokens: jax.Array) -> float:
-    graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
+    graph, state = nnx.split(model)
+    adapters, frozen = nnx.filter_state(state, nnx.LoRAParam), nnx.filter_state(state, nnx.Not(nnx.LoRAParam))
 
     @functools.partial(jax.jit, donate_argnums=0)
     def step(adapters: Any, frozen: Any, tokens: jax.Array) -> Any:
