@@ -97,24 +97,28 @@ def _write_safetensors(
     folder: Path, checkpoint: Checkpoint, settings: Settings, weights: Weights, progress: Callable[[], Any]
 ) -> None:
     recipes = format_of(settings).recipes(settings, checkpoint.config, weights.packed)
-    groups, total = canonical.groups(recipes), 0
+    groups, sizes = canonical.groups(recipes), []
     weight_map: dict[str, str] = {}
+
+    def parts_of(name: str) -> dict[str, np.ndarray]:
+        recipe, tensor = recipes[name], weights.unfolded(name)
+        if recipe.parts:
+            return dict(zip(recipe.parts, map(np.ascontiguousarray, recipe.split(tensor)), strict=True))
+        if not np.array_equal(tensor, recipe.make()):
+            raise ValueError(f"{name} was trained, but {settings.values['model_type']} has no place for it")
+        return {}
+
     for number, names in enumerate(groups.values(), 1):
-        shard: dict[str, np.ndarray] = {}
-        for name in names:
-            recipe, tensor = recipes[name], weights.unfolded(name)
-            if recipe.parts:
-                shard |= dict(zip(recipe.parts, map(np.ascontiguousarray, recipe.split(tensor)), strict=True))
-            elif not np.array_equal(tensor, recipe.make()):
-                raise ValueError(f"{name} was trained, but {settings.values['model_type']} has no place for it")
         # A tied head is its embedding again.
-        if shard := {part: array for part, array in shard.items() if part not in weight_map}:
+        shard = {part: array for name in names for part, array in parts_of(name).items() if part not in weight_map}
+        if shard:
             file = tensors.shard_name(number, len(groups))
             save_file(shard, folder / file, {"format": "pt"})
             weight_map |= dict.fromkeys(shard, file)
-            total += sum(array.nbytes for array in shard.values())
+            sizes += [array.nbytes for array in shard.values()]
+        del shard
         progress()
-    tensors.write_index(folder, weight_map, total)
+    tensors.write_index(folder, weight_map, sum(sizes))
 
 
 def _write_settings(folder: Path, settings: dict[str, Any], tokenizer: Tokenizer) -> None:

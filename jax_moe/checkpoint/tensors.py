@@ -72,15 +72,25 @@ class Tensors(abc.ABC):
         if dtype not in (allowed := ("U8",) if packed else _FLOATS):
             raise ValueError(f"{path}: tensor {name} is {dtype}, not {' or '.join(allowed)}")
 
-    def read(self, name: str, dtype: DTypeLike | None, rows: range | None) -> jax.Array:
-        """Those rows of the tensor, or all, on the default device. It is cast to `dtype` unless it is packed."""
-        _, shape, stored = self.stored[name]
+    def _slabs(self, name: str, rows: range | None) -> Iterator[tuple[slice, np.ndarray]]:
+        shape = self.stored[name].shape
         rows, step = rows or range(shape[0]), max(1, _SLAB // math.prod(shape[1:]))
-        slabs = []
         for first in rows[::step]:
-            slab = jax.device_put(self._rows(name, slice(first, min(first + step, rows.stop))))
-            slabs.append((slab if stored == "U8" or dtype is None else slab.astype(dtype)).block_until_ready())
+            span = slice(first, min(first + step, rows.stop))
+            yield span, self._rows(name, span)
+
+    def read(self, name: str, dtype: DTypeLike, rows: range | None) -> jax.Array:
+        """Those rows of the tensor, or all, on the default device. It is cast to `dtype` unless it is packed."""
+        dtype = "uint8" if self.stored[name].dtype == "U8" else dtype
+        slabs = [jax.device_put(slab).astype(dtype).block_until_ready() for _, slab in self._slabs(name, rows)]
         return jnp.concatenate(slabs) if len(slabs) > 1 else slabs[0]
+
+    def read_as_stored(self, name: str) -> np.ndarray:
+        """On the host, which never holds it twice."""
+        whole = np.empty(self.stored[name].shape, self._rows(name, slice(0, 1)).dtype)
+        for span, slab in self._slabs(name, None):
+            whole[span] = slab
+        return whole
 
 
 class Safetensors(Tensors):

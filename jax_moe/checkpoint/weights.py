@@ -37,6 +37,8 @@ class Weights:
         # The kernels add the experts' biases in float32.
         dtype = jnp.float32 if self.dtype and ".experts." in name and name.endswith("bias") else self.dtype
         if recipe.parts:
+            if dtype is None:
+                return recipe.make(*map(self._tensors.read_as_stored, recipe.parts))
             return recipe.make(*(self._tensors.read(part, dtype, rows) for part in recipe.parts))
         constant = recipe.make().astype(dtype or jnp.float32)
         return constant[rows.start : rows.stop] if rows else constant
