@@ -8,7 +8,7 @@ DEMO_MODEL := ibm-granite/granite-3.1-1b-a400m-instruct
 # The pin is the torch that the CPU tests are run with.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".[dev]"
 	touch $@
 
 demo: $(VENV)/installed

@@ -16,6 +16,8 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
+        if config.option.markexpr != "granite":  # The small models spend their time in LLVM, not in running.
+            os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 
 
 @pytest.hookimpl(tryfirst=True)
