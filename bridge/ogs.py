@@ -23,16 +23,11 @@ from bridge.spec import MXFP4_GROUP, MoeSpec, Projection, Routed
 
 CAPTURABLE = True
 
-_WARPS = 8  # Part of the scales' layout on Hopper, where it also fixes the tile's width at 32 columns a warp.
 _ALIGN = 64  # Hopper's swizzle mixes this many inputs, so the kernel cannot mask a part of them.
 _SCALE_ALIGN = 8  # The kernel reads swizzled scales unmasked, up to the end of its last block of inputs.
 _FEW_SLOTS = 4  # Up to here, the kernels of `triton_hopper` are faster.
-_PARTS = 5, 9  # Into which they split the inputs of the two products, at most.
+_PARTS = 4, 6  # Into which they split the inputs of the two products.
 _FLAGS_LOCK = threading.Lock()  # `matmul_ogs` takes its options from a global.
-
-
-def _warps(outputs: int) -> int:
-    return _WARPS if outputs > 128 else 4  # A narrow matrix never gets the wide tile.
 
 
 def _on_hopper() -> bool:
@@ -41,8 +36,7 @@ def _on_hopper() -> bool:
 
 def _swizzle(blocks: torch.Tensor, scales: torch.Tensor) -> tuple[Tensor, Tensor]:
     values, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
-    warps = _warps(blocks.shape[1])
-    factors, factor_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=warps)
+    factors, factor_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=triton_hopper.WARPS)
     scales = torch.nn.functional.pad(scales, (0, -scales.shape[-1] % _SCALE_ALIGN))
     return (
         convert_layout(wrap_torch_tensor(blocks.flatten(-2).mT, dtype=FP4), values, **value_options),
@@ -108,16 +102,12 @@ def matrix(projection: Projection, inputs: int, dtype: torch.dtype, expert: int)
         unswizzle((blocks, factors), weight[own], scales[own])
         return plain.unpack(blocks[0], factors[0], dtype).T
     out = weight.new_empty((outputs, inputs), dtype=dtype)
-    triton_hopper.unpack(weight[expert], scales[expert], _warps(outputs), out)
+    triton_hopper.unpack(weight[expert], scales[expert], out)
     return out.T
 
 
 def _few_tokens(spec: MoeSpec) -> bool:
     return spec.layout == "ogs" and spec.tokens * spec.top_k <= _FEW_SLOTS * spec.ranks and _on_hopper()
-
-
-def _parts(inputs: int, most: int) -> int:
-    return max(parts for parts in range(1, most + 1) if inputs // triton_hopper.STEP % parts == 0)
 
 
 def _block_m(spec: MoeSpec) -> int:
@@ -131,6 +121,8 @@ def _flags(spec: MoeSpec) -> Iterator[None]:
     # Splitting K, and Hopper's persistent kernel, would allocate.
     flags: dict[str, Any] = {"block_m": _block_m(spec), "split_k": 1}
     flags["is_persistent"] = spec.layout == "ogs" and torch.cuda.get_device_capability()[0] >= 10
+    if spec.layout == "ogs" and _on_hopper():  # Large tiles leave room for two blocks only with three stages.
+        flags["num_stages"] = 3 if flags["block_m"] >= 64 else 4
     with _FLAGS_LOCK:
         theirs = opt_flags._opt_flags_constraints
         opt_flags._opt_flags_constraints = flags
@@ -148,9 +140,9 @@ def scratch(spec: MoeSpec) -> tuple[jax.ShapeDtypeStruct, ...]:
     slots = spec.tokens * spec.top_k
     if _few_tokens(spec):
         return (
-            jax.ShapeDtypeStruct((slots, _parts(spec.hidden, _PARTS[0]), 2 * spec.intermediate), np.float32),
+            jax.ShapeDtypeStruct((slots, _PARTS[0], 2 * spec.intermediate), np.float32),
             jax.ShapeDtypeStruct((slots, spec.intermediate), spec.dtype),
-            jax.ShapeDtypeStruct((slots, _parts(spec.intermediate, _PARTS[1]), spec.hidden), np.float32),
+            jax.ShapeDtypeStruct((slots, _PARTS[1], spec.hidden), np.float32),
         )
     tiles = RoutingData(None, None, spec.experts, spec.top_k).n_blocks(slots, _block_m(spec))
     routing = (spec.experts, spec.experts + 1, spec.experts + 1, tiles, slots, slots)
@@ -180,9 +172,9 @@ def run(
     gate_up, down = weights
     if _few_tokens(spec):
         before, hidden, rows = scratch
-        triton_hopper.product(tokens.x, tokens.ids, gate_up, _warps(2 * spec.intermediate), before)
+        triton_hopper.product(tokens.x, tokens.ids, gate_up, before)
         triton_hopper.activate(before, spec.alpha, spec.limit, hidden)
-        triton_hopper.product(hidden, tokens.ids, down, _warps(spec.hidden), rows)
+        triton_hopper.product(hidden, tokens.ids, down, rows)
         triton_routing.sum_slots(rows, None, tokens, spec.experts, out)
         return
 
