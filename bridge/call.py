@@ -68,10 +68,6 @@ def _flat_body(fn: Callable[..., Any], in_tree: Any, out_tree: Any) -> Body:
     return body
 
 
-def _zeros(shapes: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
-    return [torch.zeros(each.shape, dtype=dlpack.torch_dtype(each.dtype), device=device) for each in shapes]
-
-
 def _batched(body: Body, results: Shapes, size: int, batched: Sequence[bool]) -> tuple[Body, Shapes]:
     def one(out: Tensors, inputs: Tensors) -> Tensors:
         with _OutAsCopy():
@@ -89,7 +85,7 @@ def _forward(body: Body, results: Shapes, capture: bool) -> Callable[..., list[j
     def call(*inputs: jax.Array) -> list[jax.Array]:
         if capture and dlpack.on_gpu():  # XLA may capture the very first call, where no library can start up.
             with torch.no_grad():
-                body(_zeros(results, dlpack.torch_device()), _zeros(inputs, dlpack.torch_device()))
+                body(dlpack.zeros(results, dlpack.torch_device()), dlpack.zeros(inputs, dlpack.torch_device()))
         return custom_call(body, list(results), inputs, capture=capture)
 
     @call.def_vmap
@@ -104,7 +100,7 @@ def _backward(body: Body, results: Shapes, wanted: Sequence[int]) -> Callable[..
 
     def gradients(out: Tensors, inputs: Tensors, cotangents: dict[int, torch.Tensor]) -> None:
         inputs = [x.detach().requires_grad_(index in wanted) for index, x in enumerate(inputs)]
-        outputs = _zeros(results, out[0].device)
+        outputs = dlpack.zeros(results, out[0].device)
         with torch.enable_grad(), _OutAsCopy():
             body(outputs, inputs)
         live = [index for index in cotangents if outputs[index].requires_grad]

@@ -1,7 +1,7 @@
 """XLA's buffers as torch tensors, and XLA's stream as torch's."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,6 +19,10 @@ def as_tensor(buffer: Any) -> torch.Tensor:
 
 def torch_dtype(dtype: DTypeLike) -> torch.dtype:
     return getattr(torch, np.dtype(dtype).name)
+
+
+def zeros(shapes: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
+    return [torch.zeros(each.shape, dtype=torch_dtype(each.dtype), device=device) for each in shapes]
 
 
 def on_gpu() -> bool:

@@ -20,17 +20,18 @@ from triton_kernels.tensor_details import layout
 
 from bridge import plain, triton_hopper, triton_routing
 from bridge.spec import MXFP4_GROUP, MoeSpec, Projection, Routed
+from bridge.triton_hopper import Tuning
 
 CAPTURABLE = True
 
 _ALIGN = 64  # Hopper's swizzle mixes this many inputs, so the kernel cannot mask a part of them.
 _SCALE_ALIGN = 8  # The kernel reads swizzled scales unmasked, up to the end of its last block of inputs.
-_FEW_SLOTS = 4  # Up to here, the kernels of `triton_hopper` are faster.
-_PARTS = 4, 6  # Into which they split the inputs of the two products.
+_FEW_SLOTS = 256  # Up to here, the kernels of `triton_hopper` are faster.
+_SWIZZLED_AT_ONCE = 4
 _FLAGS_LOCK = threading.Lock()  # `matmul_ogs` takes its options from a global.
 
 
-def _on_hopper() -> bool:
+def on_hopper() -> bool:
     return torch.cuda.get_device_capability()[0] == 9
 
 
@@ -74,9 +75,9 @@ def swizzled_shapes(experts: int, outputs: int, inputs: int) -> tuple[jax.ShapeD
 
 
 def swizzle(out: tuple[torch.Tensor, ...], blocks: torch.Tensor, scales: torch.Tensor) -> None:
-    # One expert at a time: the temporaries are several times the input, and JAX holds most of the memory.
-    for expert in range(len(blocks)):
-        own = slice(expert, expert + 1)
+    # A few experts at a time: the temporaries are several times the input, and JAX holds most of the memory.
+    for expert in range(0, len(blocks), _SWIZZLED_AT_ONCE):
+        own = slice(expert, expert + _SWIZZLED_AT_ONCE)
         for target, tensor in zip(out, _swizzle(blocks[own], scales[own]), strict=True):
             target[own] = _stored(tensor)
 
@@ -96,7 +97,7 @@ def matrix(projection: Projection, inputs: int, dtype: torch.dtype, expert: int)
     if scales is None:
         return weight[expert]
     outputs, own = bias.shape[1], slice(expert, expert + 1)
-    if not _on_hopper():
+    if not on_hopper():
         blocks = weight.new_empty((1, outputs, inputs // MXFP4_GROUP, 16))
         factors = weight.new_empty(blocks.shape[:3])
         unswizzle((blocks, factors), weight[own], scales[own])
@@ -106,8 +107,20 @@ def matrix(projection: Projection, inputs: int, dtype: torch.dtype, expert: int)
     return out.T
 
 
-def _few_tokens(spec: MoeSpec) -> bool:
-    return spec.layout == "ogs" and spec.tokens * spec.top_k <= _FEW_SLOTS * spec.ranks and _on_hopper()
+def _few_tokens(spec: MoeSpec) -> tuple[Tuning, Tuning] | None:
+    """How `triton_hopper` runs the two products, or None where `matmul_ogs` does."""
+    slots = spec.tokens * spec.top_k
+    if spec.layout != "ogs" or slots > _FEW_SLOTS or not on_hopper():
+        return None
+    # By the experts that this rank can expect to run: with few, smaller tiles fill the card.
+    busy = min(spec.experts, slots / spec.ranks)
+    if busy <= 4:
+        return Tuning(64, 256, 3), Tuning(128, 128, 3, parts=4)
+    if busy <= 16:
+        return Tuning(64, 256, 3), Tuning(128, 128, 4)
+    if slots <= 32:
+        return Tuning(128, 128, 3), Tuning(128, 128, 4, parts=1 if spec.experts <= 32 else 2)
+    return (Tuning(128, 128, 5), Tuning(64, 256, 3)) if busy <= 32 else (Tuning(128, 128, 4), Tuning(128, 128, 4))
 
 
 def _block_m(spec: MoeSpec) -> int:
@@ -121,7 +134,7 @@ def _flags(spec: MoeSpec) -> Iterator[None]:
     # Splitting K, and Hopper's persistent kernel, would allocate.
     flags: dict[str, Any] = {"block_m": _block_m(spec), "split_k": 1}
     flags["is_persistent"] = spec.layout == "ogs" and torch.cuda.get_device_capability()[0] >= 10
-    if spec.layout == "ogs" and _on_hopper():  # Large tiles leave room for two blocks only with three stages.
+    if spec.layout == "ogs" and on_hopper():  # Large tiles leave room for two blocks only with three stages.
         flags["num_stages"] = 3 if flags["block_m"] >= 64 else 4
     with _FLAGS_LOCK:
         theirs = opt_flags._opt_flags_constraints
@@ -138,16 +151,13 @@ def scratch(spec: MoeSpec) -> tuple[jax.ShapeDtypeStruct, ...]:
     if spec.layout == "ogs" and spec.dtype.name != "bfloat16":
         raise ValueError(f'the ogs backend multiplies MXFP4 weights by bfloat16, not {spec.dtype}: use backend="torch"')
     slots = spec.tokens * spec.top_k
-    if _few_tokens(spec):
-        return (
-            jax.ShapeDtypeStruct((slots, _PARTS[0], 2 * spec.intermediate), np.float32),
-            jax.ShapeDtypeStruct((slots, spec.intermediate), spec.dtype),
-            jax.ShapeDtypeStruct((slots, _PARTS[1], spec.hidden), np.float32),
-        )
+    hidden = jax.ShapeDtypeStruct((slots, spec.intermediate), spec.dtype)
+    if tunings := _few_tokens(spec):
+        return hidden, jax.ShapeDtypeStruct((slots, tunings[1].parts, spec.hidden), np.float32)
     tiles = RoutingData(None, None, spec.experts, spec.top_k).n_blocks(slots, _block_m(spec))
     routing = (spec.experts, spec.experts + 1, spec.experts + 1, tiles, slots, slots)
     return (
-        jax.ShapeDtypeStruct((slots, spec.intermediate), spec.dtype),
+        hidden,
         jax.ShapeDtypeStruct((slots, spec.hidden), spec.dtype),
         *(jax.ShapeDtypeStruct((size,), np.int32) for size in routing),
     )
@@ -168,14 +178,13 @@ def run(
     out: torch.Tensor,
     scratch: tuple[torch.Tensor, ...],
 ) -> None:
-    """Four launches and no allocation, so a graph that records them touches only XLA's memory."""
+    """Nothing is allocated, so a graph that records them touches only XLA's memory."""
     gate_up, down = weights
-    if _few_tokens(spec):
-        before, hidden, rows = scratch
-        triton_hopper.product(tokens.x, tokens.ids, gate_up, before)
-        triton_hopper.activate(before, spec.alpha, spec.limit, hidden)
-        triton_hopper.product(hidden, tokens.ids, down, rows)
-        triton_routing.sum_slots(rows, None, tokens, spec.experts, out)
+    if tunings := _few_tokens(spec):
+        hidden, rows = scratch
+        triton_hopper.product(tokens.x, tokens.ids, gate_up, hidden, tunings[0], (spec.alpha, spec.limit))
+        triton_hopper.product(hidden, tokens.ids, down, rows, tunings[1])
+        triton_routing.sum_slots(rows, None, tokens, spec.experts, out, early=True)
         return
 
     hidden, rows, *indices = scratch
@@ -189,4 +198,4 @@ def run(
     with _flags(spec):
         _matmul(tokens.x, gate_up, routing, hidden, gather_indx=gather, fused_activation=swiglu)
         _matmul(hidden, down, routing, rows)
-    triton_routing.sum_slots(rows[:, None], order.row_of_slot, tokens, spec.experts, out)
+    triton_routing.sum_slots(rows[:, None], order.row_of_slot, tokens, spec.experts, out, early=False)

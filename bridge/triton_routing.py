@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from bridge.spec import Routed
 
@@ -84,7 +85,10 @@ def _sum(
     PARTS: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    if EARLY:
+        gdc_wait()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
@@ -110,10 +114,11 @@ def sort_by_expert(ids: torch.Tensor, block_m: int, out: Sorted) -> None:
 
 
 def sum_slots(
-    rows: torch.Tensor, row_of_slot: torch.Tensor | None, tokens: Routed, experts: int, out: torch.Tensor
+    rows: torch.Tensor, row_of_slot: torch.Tensor | None, tokens: Routed, experts: int, out: torch.Tensor, early: bool
 ) -> None:
     """out[token] = the sum of its gates times its `rows` [slots, parts, hidden]; exactly zero if it has no expert."""
     (count, top_k), (_, parts, hidden) = tokens.ids.shape, rows.shape
-    block = _SUM_BLOCK if parts == 1 else _SUM_BLOCK // 8
+    block = _SUM_BLOCK // 4 if early else _SUM_BLOCK
     grid = count, triton.cdiv(hidden, block)
-    _sum[grid](rows, tokens.ids, tokens.gates, row_of_slot, out, experts, top_k, parts, hidden, block)
+    sizes = experts, top_k, parts, hidden, block
+    _sum[grid](rows, tokens.ids, tokens.gates, row_of_slot, out, *sizes, early, launch_pdl=early)

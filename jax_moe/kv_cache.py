@@ -1,7 +1,8 @@
 """Where keys and values are kept, and how a step's tokens map onto them.
 
 A layer with full attention has a pool of pages, and each sequence has a table of the pages that it owns. A layer with
-a window has one ring for each sequence, at the sequence's seat: position p is kept at p % window.
+a window has one ring for each sequence, at the sequence's seat: position p is kept at p % window. Further rings
+hold snapshots for the prefix cache.
 """
 
 from dataclasses import dataclass, field
@@ -14,10 +15,11 @@ from jax.typing import DTypeLike
 from jax_moe.config import ModelConfig
 
 PAGE_SIZE = 128
+NO_RING = 2**30  # Past any pool, so that a write to it is dropped.
 
 
 class Pool(NamedTuple):
-    """One layer's cache. Both are [pages or seats, slots, kv_heads, head_dim]."""
+    """One layer's cache. Both are [pages or rings, slots, kv_heads, head_dim]."""
 
     keys: jax.Array
     values: jax.Array
@@ -37,6 +39,9 @@ class Rows:
     seat: jax.Array  # [rows]
     pages: jax.Array  # [rows, pages]
     width: int = field(metadata={"static": True})
+    # [rows] each, with NO_RING for none: a snapshot to copy to the row's seat first, and one to save its window in.
+    restore: jax.Array | None = None
+    save: jax.Array | None = None
 
     @property
     def size(self) -> int:
@@ -65,19 +70,19 @@ def valid_tokens(groups: tuple[Rows, ...]) -> jax.Array:
     return jnp.concatenate([rows.valid.reshape(-1) for rows in groups])
 
 
-def pool_shapes(config: ModelConfig, pages: int, page_size: int, seats: int) -> list[tuple[int, ...]]:
+def pool_shapes(config: ModelConfig, pages: int, page_size: int, rings: int) -> list[tuple[int, ...]]:
     head = config.num_kv_heads, config.head_dim
     # cuDNN reads a ring as a page, and takes only pages whose size is a power of two.
     return [
-        (seats, 1 << (window - 1).bit_length(), *head) if window else (pages, page_size, *head)
+        (rings, 1 << (window - 1).bit_length(), *head) if window else (pages, page_size, *head)
         for window in config.windows
     ]
 
 
 def allocate(
-    config: ModelConfig, dtype: DTypeLike, pages: int, page_size: int, seats: int, device: Any = None
+    config: ModelConfig, dtype: DTypeLike, pages: int, page_size: int, rings: int, device: Any = None
 ) -> tuple[Pool, ...]:
-    shapes = pool_shapes(config, pages, page_size, seats)
+    shapes = pool_shapes(config, pages, page_size, rings)
     return tuple(Pool(*(jnp.zeros(shape, dtype, device=device) for _ in Pool._fields)) for shape in shapes)
 
 
@@ -99,6 +104,9 @@ def _slots(rows: Rows, window: int | None, pool: Pool) -> jax.Array:
 def write(pool: Pool, new: Pool, groups: tuple[Rows, ...], window: int | None) -> Pool:
     """Store the step's keys and values, which are [tokens, kv_heads, head_dim]."""
     page, place = jnp.concatenate([_slots(rows, window, pool) for rows in groups], axis=1)
+    if len(page) == 1:  # XLA turns a scatter of one row into a read, a select and a write, each a kernel.
+        page, place = jnp.append(page, len(pool.keys)), jnp.append(place, 0)
+        new = jax.tree.map(lambda tokens: jnp.broadcast_to(tokens, (2, *tokens.shape[1:])), new)
     # Indexing a reshaped pool instead would make XLA copy it.
     return jax.tree.map(lambda old, tokens: old.at[page, place].set(tokens, mode="drop"), pool, new)
 
@@ -118,3 +126,20 @@ def window_before(pool: Pool, new: Pool, rows: Rows, window: int) -> Pool:
         return jnp.where(positions[..., None, None] >= 0, before, 0)
 
     return jax.tree.map(read, pool, new)
+
+
+def restore_windows(pool: Pool, rows: Rows) -> Pool:
+    if rows.restore is None:
+        return pool
+    # Read before anything is written, or XLA would copy the rings.
+    pool, snapshots = jax.lax.optimization_barrier((pool, jax.tree.map(lambda rings: rings[rows.restore], pool)))
+    seats = jnp.where(rows.restore == NO_RING, NO_RING, rows.seat)
+    return jax.tree.map(lambda rings, saved: rings.at[seats].set(saved, mode="drop"), pool, snapshots)
+
+
+def save_windows(pool: Pool, new: Pool, rows: Rows, window: int) -> Pool:
+    """`new` is as for `window_before`. A row that is saved is full."""
+    if rows.save is None:
+        return pool
+    slots = rows.save[:, None], rows.positions[:, -window:] % window
+    return jax.tree.map(lambda rings, tokens: rings.at[slots].set(tokens[:, -window:], mode="drop"), pool, new)

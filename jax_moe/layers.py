@@ -1,6 +1,7 @@
 """The parts of one transformer block, as Flax NNX modules."""
 
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import bridge
+from bridge import router as fused_router
 from bridge.layer import Route
 from bridge.rules import on_this_rank
 from jax_moe.attention import attend
@@ -20,6 +22,23 @@ class Packed(nnx.Variable):
     """MXFP4 bytes: part of the model's state, but not a parameter."""
 
 
+def _linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None, dtype: DTypeLike | None) -> jax.Array:
+    # A GPU would otherwise round float32 inputs to TF32.
+    precision = "highest" if x.dtype == jnp.float32 else None
+    y = jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)
+    return y if bias is None else y + bias
+
+
+def _rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps) * scale).astype(x.dtype)
+
+
+def _choose(logits: jax.Array, valid: jax.Array, top_k: int) -> tuple[jax.Array, jax.Array]:
+    logits, ids = jax.lax.top_k(logits, top_k)
+    return jnp.where(valid[:, None], ids, -1), jax.nn.softmax(logits)
+
+
 class Linear(nnx.Module):
     """Keeps its weight as checkpoints do, [outputs, inputs], so that loading transposes nothing."""
 
@@ -29,10 +48,7 @@ class Linear(nnx.Module):
         self.bias = nnx.data(None if bias is None else nnx.Param(bias))
 
     def __call__(self, x: jax.Array, *, dtype: DTypeLike | None = None) -> jax.Array:
-        # A GPU would otherwise round float32 inputs to TF32.
-        precision = "highest" if x.dtype == jnp.float32 else None
-        y = jnp.einsum("...i,oi->...o", x, self.weight[...], precision=precision, preferred_element_type=dtype)
-        return y if self.bias is None else y + self.bias[...]
+        return _linear(x, self.weight[...], None if self.bias is None else self.bias[...], dtype)
 
 
 class RMSNorm(nnx.Module):
@@ -41,9 +57,27 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        normal = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (normal * self.scale[...]).astype(x.dtype)
+        return _rms_norm(x, self.scale[...], self.eps)
+
+
+def _as_sums(linear: nnx.Module, x: jax.Array) -> bool:
+    """For one token on a GPU, a plain sum reads a matrix as fast as a matrix kernel, and takes in its neighbours."""
+    return len(x) == 1 and isinstance(linear, Linear) and jax.default_backend() == "gpu"
+
+
+def _normed_row_times(x: jax.Array, norm: RMSNorm, linear: Any) -> jax.Array:
+    """`linear(norm(x))`. The norm's factor is left to the kernels that read the result."""
+    wide = x[0].astype(jnp.float32)
+    row, squares = jax.lax.optimization_barrier((wide * norm.scale[...], (wide * wide).sum()))
+    factor = jax.lax.rsqrt(squares / len(wide) + norm.eps)
+    return ((linear.weight[...] * row).sum(1) * factor + linear.bias[...])[None]
+
+
+def _plus_row_times(x: jax.Array, row: jax.Array, linear: Any) -> jax.Array:
+    """`x + linear(row)`. What is added goes inside the sum, since after it XLA would start another kernel."""
+    row = jax.lax.optimization_barrier(row).astype(jnp.float32)
+    rest = (x[0].astype(jnp.float32) + linear.bias[...]) / row.size
+    return (linear.weight[...] * row + rest[:, None]).sum(1).astype(x.dtype)[None]
 
 
 class Attention(nnx.Module):
@@ -57,12 +91,16 @@ class Attention(nnx.Module):
     def __call__(
         self, x: jax.Array, rotate: Rotation, groups: tuple[Rows, ...], pool: Pool | None
     ) -> tuple[jax.Array, Pool | None]:
+        """x plus its attention, and the pool with the new keys and values."""
+        qkv = _normed_row_times(x, self.norm, self.qkv) if _as_sums(self.qkv, x) else self.qkv(self.norm(x))
         # The casts undo a float32 adapter's promotion.
-        qkv = self.qkv(self.norm(x)).astype(x.dtype)
-        parts = jnp.split(qkv, list(itertools.accumulate(self.config.qkv_sizes[:2])), axis=-1)
+        parts = jnp.split(qkv.astype(x.dtype), list(itertools.accumulate(self.config.qkv_sizes[:2])), axis=-1)
         q, k, v = (part.reshape(len(x), -1, self.config.head_dim) for part in parts)
         heads, pool = attend(rotate(q), Pool(rotate(k), v), self.sinks[...], groups, pool, self.window)
-        return self.out(heads.reshape(len(x), -1)).astype(x.dtype), pool
+        heads = heads.reshape(len(x), -1)
+        if _as_sums(self.out, x):
+            return _plus_row_times(x, heads, self.out), pool
+        return x + self.out(heads).astype(x.dtype), pool
 
 
 class MoE(nnx.Module):
@@ -77,15 +115,27 @@ class MoE(nnx.Module):
 
     def __call__(self, x: jax.Array, valid: jax.Array, ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """The experts' output, and their ids [tokens, top_k]. Given `ids`, the router only weighs them."""
-        x = self.norm(x)
-        logits = self.router(x, dtype=jnp.float32)
-        if ids is None:
-            logits, ids = jax.lax.top_k(logits, self.top_k)
+        if ids is None and isinstance(self.router, Linear) and fused_router.applies(self.route.backend, x):
+            x, ids, gates = self._route_fused(x, valid)
+        elif ids is None:
+            x = self.norm(x)
+            ids, gates = _choose(self.router(x, dtype=jnp.float32), valid, self.top_k)
         else:
-            ids = jnp.where(valid[:, None], ids, 0)
-            logits = jnp.take_along_axis(logits, ids, axis=1, mode="fill", wrap_negative_indices=False)
-        ids = jnp.where(valid[:, None], ids, -1)
-        return on_this_rank(self.route, x, ids, jax.nn.softmax(logits), self.expert_arrays), ids
+            x, logits_at = self.norm(x), jnp.where(valid[:, None], ids, 0)
+            logits = self.router(x, dtype=jnp.float32)
+            logits = jnp.take_along_axis(logits, logits_at, axis=1, mode="fill", wrap_negative_indices=False)
+            ids, gates = jnp.where(valid[:, None], ids, -1), jax.nn.softmax(logits)
+        return on_this_rank(self.route, x, ids, gates, self.expert_arrays), ids
+
+    def _route_fused(self, x: jax.Array, valid: jax.Array) -> tuple[jax.Array, ...]:
+        eps, top_k = self.norm.eps, self.top_k
+
+        def plain(x: jax.Array, valid: jax.Array, scale: jax.Array, *matrix: jax.Array) -> tuple[jax.Array, ...]:
+            x = _rms_norm(x, scale, eps)
+            return x, *_choose(_linear(x, matrix[0], matrix[1], jnp.float32), valid, top_k)
+
+        weights = self.norm.scale, self.router.weight, self.router.bias
+        return fused_router.fused(plain, eps, top_k)(x, valid, *(each[...] for each in weights))
 
 
 class Block(nnx.Module):
@@ -96,7 +146,6 @@ class Block(nnx.Module):
         self, x: jax.Array, groups: tuple[Rows, ...], pool: Pool | None = None, expert_ids: jax.Array | None = None
     ) -> tuple[jax.Array, Pool | None, jax.Array]:
         positions = jnp.concatenate([rows.positions.reshape(-1) for rows in groups])
-        attended, pool = self.attention(x, rotation(self.attention.config, positions), groups, pool)
-        x = x + attended
+        x, pool = self.attention(x, rotation(self.attention.config, positions), groups, pool)
         mixed, expert_ids = self.moe(x, valid_tokens(groups), expert_ids)
         return x + mixed, pool, expert_ids

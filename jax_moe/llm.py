@@ -43,6 +43,7 @@ class LLM:
         block_size: Tokens in a page of the cache.
         enforce_eager: Run without CUDA graphs. Decode is then many times slower.
         enable_return_routed_experts: Give each completion its `routed_experts`, for `Model.logprobs` to replay.
+        enable_prefix_caching: Reuse the cache of a prompt's beginning, if an earlier prompt had the same.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class LLM:
         block_size: int = Options.block_size,
         enforce_eager: bool = False,
         enable_return_routed_experts: bool = False,
+        enable_prefix_caching: bool = True,
     ) -> None:
         options = Options(
             max_model_len=max_model_len,
@@ -70,6 +72,7 @@ class LLM:
             block_size=block_size,
             enforce_eager=enforce_eager,
             enable_return_routed_experts=enable_return_routed_experts,
+            enable_prefix_caching=enable_prefix_caching,
         )
         if not isinstance(model, Model):
             model = load(model, dtype, backend, mesh, exchange=exchange)

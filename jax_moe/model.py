@@ -101,11 +101,14 @@ def embed(model: Model, tokens: jax.Array, groups: tuple[Rows, ...]) -> jax.Arra
     return model.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
 
 
+_cached_block = jax.jit(Block.__call__)  # Traced once for all layers of a kind.
+
+
 def forward(model: Model, tokens: jax.Array, groups: tuple[Rows, ...], pools: tuple[Pool, ...]) -> Forward:
     """One rank's step over the cache, without the head. `tokens` is flat: the rows of each group in turn."""
     x, new_pools, expert_ids = embed(model, tokens, groups), [], []
     for block, old in zip(model.blocks, pools, strict=True):
-        x, pool, ids = block(x, groups, old)
+        x, pool, ids = _cached_block(block, x, groups, old)
         new_pools.append(pool)
         expert_ids.append(ids)
     return Forward(model.norm(x), cast(tuple[Pool, ...], tuple(new_pools)), jnp.stack(expert_ids, axis=1))

@@ -1,13 +1,14 @@
 """What a request asks of the sampler."""
 
-import math
 import numbers
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 1024
+_MAX_TEMPERATURE = sys.float_info.max  # An integer can be larger, and then no float holds it.
 
 
 def is_integer(value: Any) -> TypeGuard[int]:
@@ -30,6 +31,8 @@ class SamplingParams:
     Attributes:
         n: Completions for each prompt.
         temperature: Zero is greedy.
+        presence_penalty: Taken from the logit of each token that the completion has had.
+        frequency_penalty: The same, for each time that it has had it.
         top_p: Keep the fewest likeliest tokens whose probability adds up to this, after `top_k`.
         top_k: Keep this many likeliest tokens, and any that tie with the last. 0 and -1 keep all.
         seed: Makes the tokens independent of what else runs. Completion i uses `seed + i`.
@@ -37,13 +40,15 @@ class SamplingParams:
         stop_token_ids: Tokens that end the completion, beside the model's own.
         ignore_eos: Go on past the model's own stop tokens.
         max_tokens: None runs to the context length.
-        logprobs: Return each token's log-probability, before temperature and filters, and this many likeliest tokens'.
+        logprobs: Return each token's log-probability, as the model gives it, and this many likeliest tokens'.
         prompt_logprobs: The same for the prompt's tokens.
         skip_special_tokens: Leave control tokens out of the text.
     """
 
     n: int = 1
     temperature: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
     seed: int | None = None
@@ -66,10 +71,13 @@ class SamplingParams:
         ):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, *bounds)
-        if not _is_number(self.temperature) or not 0 <= self.temperature < math.inf:
+        if not _is_number(self.temperature) or not 0 <= self.temperature <= _MAX_TEMPERATURE:
             raise ValueError(f"temperature must be a number, zero or more, not {self.temperature!r:.80}")
         if not _is_number(self.top_p) or not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p!r:.80}")
+        for name in ("presence_penalty", "frequency_penalty"):
+            if not _is_number(value := getattr(self, name)) or not -2 <= value <= 2:
+                raise ValueError(f"{name} must be from -2 to 2, not {value!r:.80}")
 
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         if not all(isinstance(text, str) and text for text in stop):
@@ -78,3 +86,7 @@ class SamplingParams:
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
         for token in self.stop_token_ids or ():
             check_integer("a stop token id", token, 0)
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty)

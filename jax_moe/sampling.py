@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 GREEDY_BELOW = 1e-5  # A smaller temperature would overflow the logits.
 _DIGIT_BITS = 4
+_TOP_BLOCK = 128
 
 
 class Sampling(NamedTuple):
@@ -49,6 +50,10 @@ def truncate(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array
     return jnp.where(nucleus | (top_p[:, None] >= 1), logits, -jnp.inf)
 
 
+def penalise(logits: jax.Array, counts: jax.Array, presence: jax.Array, frequency: jax.Array) -> jax.Array:
+    return logits - presence[:, None] * (counts > 0) - frequency[:, None] * counts
+
+
 def sample(logits: jax.Array, settings: Sampling, *, random: bool, filtered: bool) -> jax.Array:
     """A token for each row. The flags skip work that no row needs, and change no row's token."""
     if random:
@@ -64,8 +69,17 @@ def sample(logits: jax.Array, settings: Sampling, *, random: bool, filtered: boo
     return jnp.argmax(logits, axis=-1).astype(jnp.int32)
 
 
+def _top(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """As `top_k`, which would sort each row. The largest values lie in the blocks that have the largest maxima."""
+    rows, size = values.shape
+    blocks = jnp.pad(values, ((0, 0), (0, -size % _TOP_BLOCK)), constant_values=-jnp.inf).reshape(rows, -1, _TOP_BLOCK)
+    _, best = jax.lax.top_k(blocks.max(axis=2), min(count, blocks.shape[1]))
+    top, at = jax.lax.top_k(jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(rows, -1), min(count, size))
+    return top, jnp.take_along_axis(best, at // _TOP_BLOCK, axis=1) * _TOP_BLOCK + at % _TOP_BLOCK
+
+
 def score(logits: jax.Array, tokens: jax.Array, count: int) -> Scores:
     logprobs = jax.nn.log_softmax(logits)
     chosen = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)
-    top, ids = jax.lax.top_k(logprobs, min(count, logits.shape[1]))
+    top, ids = _top(logprobs, count)
     return Scores(chosen[:, 0], 1 + (logprobs > chosen).sum(-1, dtype=jnp.int32), ids, top)

@@ -14,6 +14,7 @@ from reference import Layer, worst_row_error
 
 import bridge
 import jax_moe
+from bridge import router
 from bridge.experts import in_checkpoint_order
 from jax_moe import LLM, SamplingParams
 
@@ -58,6 +59,20 @@ def test_matmul_ogs_works_on_xlas_own_buffers_and_allocates_nothing(entries):
     arrays = {"x": x, "weight": experts.gate_up.weight, "out": y}
     assert entries[-1] == {name: array.unsafe_buffer_pointer() for name, array in arrays.items()}
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+
+
+@pytest.mark.parametrize(("count", "experts"), [(1, 32), (33, 128), (5, 6)])
+def test_the_fused_router_against_pytorch(count, experts):
+    torch.manual_seed(0)
+    x, scale, weight, bias = (torch.randn(s).bfloat16() for s in ((count, 2880), 2880, (experts, 2880), experts))
+    weight, valid = weight / 64, np.arange(count) != 2
+    normed = torch.nn.functional.rms_norm(x.float(), [2880], scale.float(), 1e-5)
+    arrays = [jnp.asarray(each.float().numpy(), jnp.bfloat16) for each in (x, scale, weight, bias)]
+    got_x, ids, gates = router.fused(None, 1e-5, 4)(arrays[0], jnp.asarray(valid), *arrays[1:])
+    np.testing.assert_allclose(np.float32(got_x), normed, rtol=2**-8)
+    top = (torch.tensor(np.float32(got_x)) @ weight.float().T + bias.float()).topk(4)
+    np.testing.assert_array_equal(ids, np.where(valid[:, None], top.indices, -1))
+    np.testing.assert_allclose(gates, top.values.softmax(1), atol=1e-5)
 
 
 def test_ogs_refuses_what_it_cannot_run():
@@ -179,7 +194,7 @@ def test_compute_sanitizer_finds_nothing():
             arrays += [generator.integers(0, 256, (4, outputs, 90, 16), np.uint8), np.full((4, outputs, 90), 120, "u1")]
         x, ids = np.ones((3, 2880), "bfloat16"), np.int32([[0, 1, 2, 3], [-1, 3, -1, -1], [-1] * 4])
         experts = bridge.Experts.mxfp4(*arrays)
-        for rows in (np.arange(1), np.arange(9) % 3):  # Each of the two kernels.
+        for rows in (np.arange(1), np.arange(9) % 3, np.arange(200) % 3):  # Each of the kernels.
             print(np.float32(bridge.moe(x[rows], ids[rows], np.ones((len(rows), 4), "f4"), experts)).any(axis=1)[:3])
     """
     # With one allocation for each buffer, the checker knows where each ends.

@@ -60,7 +60,79 @@ def test_the_same_alone_in_a_crowd_and_after_preemption(llm, cramped):
     before = cramped._engine.scheduler.preemptions
     assert ids_of(cramped.generate(PROMPTS, params)) == alone
     assert cramped._engine.scheduler.preemptions > before
-    assert len(cramped._engine.scheduler.pages.free) == 8
+    assert cramped._engine.scheduler.pages.free == 8
+
+
+def drain(engine):
+    while engine.step() is not None:
+        pass
+
+
+@pytest.mark.parametrize("shared", [7, 8, 11, 16, 21, 40])
+def test_a_prefix_hit_equals_a_cold_run(narrow, llm, shared):
+    """With tiles of 8 and a window of 6, the hits end inside the window of the first new token, and before it."""
+    first = tokens(40, seed=100 + shared).tolist()
+    prompt = first[:shared] + [255 - token for token in first[shared : shared + 3]]
+    llm.generate(first, like(GREEDY, max_tokens=9))
+    request = llm._engine.add(prompt, GREEDY)
+    drain(llm._engine)
+    assert request.cached == min(shared, 39) // 8 * 8
+    assert request.new_tokens == greedy_of(narrow.oracle, prompt, 20)
+
+
+def test_a_prefix_hit_at_the_published_window(tiny, model):
+    first, llm = tokens(400).tolist(), LLM(model, max_model_len=1024)
+    llm.generate(first, like(GREEDY, max_tokens=1))
+    prompts = [[*first[:length], 1, 2] for length in (128, 200, 390)]
+    requests = [llm._engine.add(prompt, like(GREEDY, max_tokens=2, logprobs=0)) for prompt in prompts]
+    drain(llm._engine)
+    assert [request.cached for request in requests] == [128, 128, 384]
+    for request in requests:
+        want = jax.nn.log_softmax(logits_of(tiny.oracle, [request.tokens])[0, -3:-1]).max(axis=1)
+        np.testing.assert_allclose([next(iter(each.values())).logprob for each in request.logprobs], want, atol=1e-4)
+
+
+def test_new_weights_clear_the_prefix_cache(narrow):
+    model = jax_moe.load(narrow.dense)
+    llm = LLM(model, **SMALL)
+    llm.generate(PROMPTS[5], GREEDY)
+    model.embedding[...] = model.embedding[...][::-1]
+    llm.update_weights(model)
+    request = llm._engine.add(PROMPTS[5], like(GREEDY, max_tokens=1))
+    drain(llm._engine)
+    assert request.cached == 0
+    assert request.new_tokens == greedy_of(narrow.oracle, [260 - token for token in PROMPTS[5]], 1)
+
+
+def test_penalties_count_only_new_tokens_even_after_preemption(narrow, llm, cramped, want):
+    def penalised(prompt):
+        new = []
+        for _ in range(20):
+            logits, counts = logits_of(narrow.oracle, [prompt + new])[0, -1], np.bincount(np.int32(new), minlength=261)
+            new.append(int((logits + 1.5 * (counts > 0) - 0.7 * counts).argmax()))
+        return new
+
+    params, expected = like(GREEDY, presence_penalty=-1.5, frequency_penalty=0.7), list(map(penalised, PROMPTS[2:7]))
+    assert expected != want[2:7]
+    for each in (llm, llm, cramped):
+        assert ids_of(each.generate(PROMPTS[2:7], params)) == expected
+
+
+def test_after_warming_up_nothing_compiles(narrow_model, want):
+    engine, compiled = LLM(narrow_model, **SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 8})._engine, []
+    engine.warm_up(progress=False)
+    kinds = [{}, {"logprobs": 1}, {"prompt_logprobs": 1}, {"temperature": 1, "top_k": 1}, {"presence_penalty": 1e-9}]
+
+    def listener(event, *args, **kwargs):
+        compiled.extend([kwargs] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    requests = [engine.add(prompt, like(GREEDY, **kind)) for prompt, kind in zip(PROMPTS, kinds, strict=False)]
+    drain(engine)
+    assert not compiled
+    jax.jit(lambda: 1)()
+    jax.monitoring.unregister_event_duration_listener(listener)
+    assert compiled and [request.new_tokens for request in requests] == want[:5]
 
 
 def test_seeds(llm):
@@ -190,8 +262,8 @@ def test_nan_weights_are_an_error_not_a_token(narrow):
         LLM(model, **SMALL).generate(PROMPTS[1], GREEDY)
 
 
-def test_windowed_layers_keep_only_their_window(llm):
-    windowed, full = llm._engine._runner._pools
+def test_windowed_layers_keep_only_their_window(narrow_model):
+    windowed, full = LLM(narrow_model, **SMALL, enable_prefix_caching=False)._engine._runner._pools
     assert windowed.keys.shape[:2] == (4, 8)
     assert full.keys.shape[:2] == (4 * 64 // 8, 8)
 

@@ -23,7 +23,7 @@ def experts(layer):
 
 
 @pytest.mark.parametrize("kind", ["mxfp4", "dense"])
-@pytest.mark.parametrize("tokens", [1, 37, 700])
+@pytest.mark.parametrize("tokens", [1, 3, 37, 700])
 def test_bfloat16_matches_float32_pytorch(layer, kind, tokens):
     inputs = layer.inputs(tokens)
     y = jax.jit(bridge.moe)(*inputs, layer.experts(kind))
@@ -42,6 +42,12 @@ def test_another_activation_and_top_k():
     layer = Layer.seeded(experts=5, alpha=1.0, limit=None)
     x, ids, gates = layer.inputs(20, top_k=3)
     assert worst_row_error(bridge.moe(x * 4, ids, gates, layer.experts()), layer(x * 4, ids, gates)) < BFLOAT16_NOISE
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_every_slot_on_two_experts(layer, experts, tokens):
+    x, ids, gates = layer.inputs(tokens)
+    assert worst_row_error(bridge.moe(x, ids % 2 * 31, gates, experts), layer(x, ids % 2 * 31, gates)) < BFLOAT16_NOISE
 
 
 def test_minus_one_is_no_expert_whatever_its_gate(layer, experts):

@@ -66,19 +66,27 @@ def attend(
     queries = _split(q, groups)
     own = [Pool(*pair) for pair in zip(_split(kv.keys, groups), _split(kv.values, groups), strict=True)]
 
-    before = {}
+    before: dict[int, Pool] = {}
     if pool is not None:
-        if window:
-            wide = [index for index, rows in enumerate(groups) if rows.width > 1]
-            before = {index: kv_cache.window_before(pool, own[index], groups[index], window) for index in wide}
-        if before:  # Read the rings before they are overwritten, or XLA would copy them.
-            before, kv = jax.lax.optimization_barrier((before, kv))
+        wide = {index: rows for index, rows in enumerate(groups) if rows.width > 1}
+        if window and wide:
+            for index, rows in wide.items():
+                pool = kv_cache.restore_windows(pool, rows)
+                before[index] = kv_cache.window_before(pool, own[index], rows, window)
+            # Read the rings before they are overwritten, or XLA would copy them.
+            before, kv, pool = jax.lax.optimization_barrier((before, kv, pool))
+            for index, rows in wide.items():
+                pool = kv_cache.save_windows(pool, own[index], rows, window)
         pool = kv_cache.write(pool, kv, groups, window)
 
     outs = []
     for index, (rows, query) in enumerate(zip(groups, queries, strict=True)):
         if pool is None:
             outs.append(kernels(q.dtype).whole(query, own[index], sinks, window).reshape(-1, *q.shape[1:]))
+            continue
+        if window and rows.size == 1:  # Launching cuDNN would take longer than XLA needs for the whole of it.
+            ring, length = Pool(*(each[rows.seat[0]] for each in pool)), jnp.minimum(rows.start + rows.count, window)
+            outs.append(xla.one_page(query[0, 0], ring, length[0], sinks)[None])
             continue
         if rows.width == 1:
             parts = [_over_pool(query, pool, rows, rows.start + rows.count, window)]

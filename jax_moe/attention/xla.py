@@ -54,3 +54,16 @@ def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Par
     empty = Partial(jnp.zeros_like(q, jnp.float32), jnp.full_like(q[..., 0], NOTHING, jnp.float32))
     # The loop follows the longest row, not the table, which is as wide as the context.
     return jax.lax.fori_loop(0, (jnp.max(lengths) + size - 1) // size, add_page, empty)
+
+
+def one_page(q: jax.Array, page: Pool, length: jax.Array, sinks: jax.Array) -> jax.Array:
+    """All of attention for one query [heads, dim] over the first `length` keys of a page: three kernels on a GPU."""
+    size, kv_heads, dim = page.keys.shape
+    # The sink is one more key, whose logit is made inside the sum like the others'.
+    keys, values = (jnp.pad(each, ((0, 1), (0, 0), (0, 0))).swapaxes(0, 1)[:, None] for each in page)
+    slot = jnp.arange(size + 1)[:, None]
+    unseen = jnp.where(slot == size, sinks.reshape(kv_heads, -1, 1, 1).astype(jnp.float32), NOTHING) / dim
+    products = q.reshape(kv_heads, -1, 1, dim).astype(jnp.float32) * dim**-0.5 * keys
+    logits = jax.lax.optimization_barrier(jnp.where(slot < length, products, unseen).sum(-1))
+    weights = jax.lax.optimization_barrier(jax.nn.softmax(logits))
+    return jnp.where(slot < length, weights[..., None] * values, 0)[:, :, :size].sum(2).reshape(q.shape).astype(q.dtype)

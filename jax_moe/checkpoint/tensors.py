@@ -3,10 +3,9 @@
 import abc
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,8 @@ from jax_moe.textfile import refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32")
+_DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "U8": np.uint8}
+_READERS = 4
 _SLAB = 1 << 26  # Elements read at once: the host never holds a large tensor whole.
 
 
@@ -28,11 +29,16 @@ class Stored(NamedTuple):
     dtype: str
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _contents(path: Path) -> dict[str, tuple[Stored, int]]:
+    """Each tensor, and where in the file it begins."""
     try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
+        with safe_open(path, framework="numpy"), path.open("rb") as file:  # The library checks the header.
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            return {
+                name: (Stored(path, tuple(entry["shape"]), entry["dtype"]), file.tell() + entry["data_offsets"][0])
+                for name, entry in header.items()
+                if name != "__metadata__"
+            }
     except SafetensorError as error:
         refuse_lfs_pointer(path)
         raise ValueError(f"{path} is cut off or is not a safetensors file: {error}") from None
@@ -72,41 +78,49 @@ class Tensors(abc.ABC):
         if dtype not in (allowed := ("U8",) if packed else _FLOATS):
             raise ValueError(f"{path}: tensor {name} is {dtype}, not {' or '.join(allowed)}")
 
-    def _slabs(self, name: str, rows: range | None) -> Iterator[tuple[slice, np.ndarray]]:
+    def _spans(self, name: str, rows: range | None) -> list[slice]:
         shape = self.stored[name].shape
         rows, step = rows or range(shape[0]), max(1, _SLAB // math.prod(shape[1:]))
-        for first in rows[::step]:
-            span = slice(first, min(first + step, rows.stop))
-            yield span, self._rows(name, span)
+        return [slice(first, min(first + step, rows.stop)) for first in rows[::step]]
 
     def read(self, name: str, dtype: DTypeLike, rows: range | None) -> jax.Array:
         """Those rows of the tensor, or all, on the default device. It is cast to `dtype` unless it is packed."""
         dtype = "uint8" if self.stored[name].dtype == "U8" else dtype
-        slabs = [jax.device_put(slab).astype(dtype).block_until_ready() for _, slab in self._slabs(name, rows)]
+
+        def upload(span: slice) -> jax.Array:
+            return jax.device_put(self._rows(name, span)).block_until_ready()
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            slabs = [slab.astype(dtype) for slab in pool.map(upload, self._spans(name, rows))]
         return jnp.concatenate(slabs) if len(slabs) > 1 else slabs[0]
 
     def read_as_stored(self, name: str) -> np.ndarray:
         """On the host, which never holds it twice."""
         whole = np.empty(self.stored[name].shape, self._rows(name, slice(0, 1)).dtype)
-        for span, slab in self._slabs(name, None):
-            whole[span] = slab
+        for span in self._spans(name, None):
+            whole[span] = self._rows(name, span)
         return whole
 
 
 class Safetensors(Tensors):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
+        self._offsets: dict[str, int] = {}
         for path in _shards(folder):
-            with _opened(path) as file:
-                for name in file.offset_keys():
-                    if name in self.stored:
-                        raise ValueError(f"tensor {name} is in both {self.stored[name].path} and {path}")
-                    view = file.get_slice(name)
-                    self.stored[name] = Stored(path, tuple(view.get_shape()), view.get_dtype())
+            for name, (stored, offset) in _contents(path).items():
+                if name in self.stored:
+                    raise ValueError(f"tensor {name} is in both {self.stored[name].path} and {path}")
+                self.stored[name], self._offsets[name] = stored, offset
 
     def _rows(self, name: str, rows: slice) -> np.ndarray:
-        with _opened(self.stored[name].path) as file:  # Closing unmaps the pages that were read.
-            return file.get_slice(name)[rows]
+        # The library's own reader holds the GIL, and takes a page fault for every 4 KiB.
+        path, shape, dtype = self.stored[name]
+        slab = np.empty((rows.stop - rows.start, *shape[1:]), _DTYPES[dtype])
+        with path.open("rb") as file:
+            file.seek(self._offsets[name] + rows.start * slab[0].nbytes)
+            if file.readinto(slab.view(np.uint8).data) != slab.nbytes:
+                raise ValueError(f"{path} was cut off while it was read")
+        return slab
 
 
 def shard_name(number: int, count: int) -> str:

@@ -20,10 +20,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--max-num-batched-tokens", type=int, metavar="N", help="prompt tokens in one step")
     group.add_argument("--kv-cache-bytes", type=int, metavar="N", help="default: sized from free memory")
     group.add_argument("--enforce-eager", action="store_true", help="run without CUDA graphs")
+    group.add_argument("--block-size", type=int, metavar="N", help="tokens in a page of the cache; default: 128")
+    group.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
 
 
 def engine_options(args: argparse.Namespace) -> "Options":
     from jax_moe.engine.sizing import Options
 
     names = [field.name for field in dataclasses.fields(Options)]
-    return Options(**{name: getattr(args, name) for name in names if name in args})
+    return Options(**{name: getattr(args, name) for name in names if getattr(args, name, None) is not None})

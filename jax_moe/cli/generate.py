@@ -78,14 +78,13 @@ def _generate(
     from jax_moe import generation, loader
     from jax_moe.distributed.team import team_of
     from jax_moe.engine import fleet
-    from jax_moe.engine.core import Engine
 
     jobs = [generation.Job(item.name, _encode(item, checkpoint), item.params) for item in todo.values()]
     options, indices, team = flags.engine_options(args), list(todo), team_of(mesh)
     if team.most(len(jobs)) == (0,):
         return
     model = loader.build(checkpoint, args.dtype, args.backend, mesh, args.exchange)
-    engine = (fleet.Leader if team.size > 1 and team.rank == 0 else Engine)(model, options, seed=None)
+    engine = fleet.engine_for(model, options, seed=None)
     if team.rank > 0:
         fleet.follow(engine)
         return

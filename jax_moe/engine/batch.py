@@ -8,16 +8,17 @@ import numpy as np
 
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.scheduler import Plan, Row
-from jax_moe.kv_cache import Rows
+from jax_moe.kv_cache import NO_RING, Rows
 from jax_moe.sampling import Sampling
 
 _HEADER = np.dtype(
     [
-        *((name, "i4") for name in ("start", "count", "seat", "samples", "top_k")),
-        *((name, "f4") for name in ("temperature", "top_p")),
+        *((name, "i4") for name in ("start", "count", "seat", "samples", "restore", "save", "prompt_length", "top_k")),
+        *((name, "f4") for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")),
         *((name, "u4") for name in ("seed_high", "seed_low")),
     ]
 )
+_HOTTEST = 1e30  # Within float32.
 
 
 class Batch(NamedTuple):
@@ -26,6 +27,7 @@ class Batch(NamedTuple):
     header: Any  # [rows, fields of _HEADER]
     pages: Any  # [rows, table width]
     tokens: Any  # [tiles, tile]. A decode's token is already on the device.
+    snapshots: bool
 
     def field(self, name: str) -> jax.Array:
         assert _HEADER.names is not None
@@ -35,8 +37,15 @@ class Batch(NamedTuple):
         start, count, seat = map(self.field, ("start", "count", "seat"))
         tiles, tile = self.tokens.shape
         decodes = len(self.header) - tiles
-        spans = [(slice(0, decodes), 1)] + ([(slice(decodes, None), tile)] if tiles else [])
-        return tuple(Rows(start[span], count[span], seat[span], self.pages[span], width) for span, width in spans)
+        groups = (Rows(start[:decodes], count[:decodes], seat[:decodes], self.pages[:decodes], 1),)
+        if not tiles:
+            return groups
+        rings = [self.field(name)[decodes:] for name in ("restore", "save") if self.snapshots]
+        return *groups, Rows(start[decodes:], count[decodes:], seat[decodes:], self.pages[decodes:], tile, *rings)
+
+    def inputs(self, last_tokens: jax.Array) -> jax.Array:
+        """The step's tokens, flat."""
+        return jnp.concatenate([last_tokens[self.groups()[0].seat], self.tokens.reshape(-1)])
 
     def sampling(self) -> Sampling:
         seed = jnp.stack([self.field("seed_high"), self.field("seed_low")], axis=1)
@@ -59,7 +68,7 @@ def unpack(packed: Any, bucket: Bucket, limits: Limits) -> Batch:
     for rows, columns in _shapes(bucket, limits):
         parts.append(packed[first : first + rows * columns].reshape(rows, columns))
         first += rows * columns
-    return Batch(*parts)
+    return Batch(parts[0], parts[1], parts[2], limits.snapshots > 0)
 
 
 def placed(plan: Plan, bucket: Bucket) -> list[tuple[int, Row]]:
@@ -67,16 +76,41 @@ def placed(plan: Plan, bucket: Bucket) -> list[tuple[int, Row]]:
     return [*enumerate(plan.decodes), *enumerate(plan.tiles, bucket.decodes)]
 
 
+def first_tokens(bucket: Bucket, tile: int) -> np.ndarray:
+    """Where each row begins among the step's tokens."""
+    return np.concatenate([np.arange(bucket.decodes), bucket.decodes + tile * np.arange(bucket.tiles)])
+
+
+def _header(row: Row, vocab_size: int) -> tuple[Any, ...]:
+    request, start, length, samples, restore, save = row
+    params, rings = request.params, (NO_RING if restore is None else restore, NO_RING if save is None else save)
+    return (
+        *(start, length, request.seat, samples, *rings, request.prompt_length),
+        params.top_k if params.top_k > 0 else vocab_size,
+        *(min(params.temperature, _HOTTEST), params.top_p, params.presence_penalty, params.frequency_penalty),
+        *divmod(request.seed, 2**32),
+    )
+
+
 def pack(plan: Plan, bucket: Bucket, limits: Limits, vocab_size: int) -> np.ndarray:
     packed = np.zeros(size(bucket, limits), np.int32)
     batch = unpack(packed, bucket, limits)
     header = batch.header.view(_HEADER)[:, 0]
-    for index, (request, start, length, samples) in placed(plan, bucket):
-        params = request.params
-        top_k = params.top_k if params.top_k > 0 else vocab_size
-        seed = divmod(request.seed, 2**32)
-        header[index] = start, length, request.seat, samples, top_k, params.temperature, params.top_p, *seed
-        batch.pages[index, : len(request.pages)] = request.pages
-    for index, (request, start, length, _) in enumerate(plan.tiles):
+    header["restore"] = header["save"] = NO_RING
+    for index, row in placed(plan, bucket):
+        header[index] = _header(row, vocab_size)
+        batch.pages[index, : len(row.request.pages)] = row.request.pages
+    for index, (request, start, length, *_) in enumerate(plan.tiles):
         batch.tokens[index, :length] = request.tokens[start : start + length]
     return packed
+
+
+def advance(packed: Any, bucket: Bucket) -> Any:
+    """Every row moved on by its count. While the same requests decode, that is the next step: no transfer is needed."""
+    width = _HEADER.itemsize // 4
+    starts, counts = (slice(column, bucket.decodes * width, width) for column in (0, 1))
+    if isinstance(packed, np.ndarray):
+        packed = packed.copy()
+        packed[starts] += packed[counts]
+        return packed
+    return packed.at[starts].add(packed[counts])

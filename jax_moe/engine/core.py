@@ -2,9 +2,10 @@
 
 import dataclasses
 import random
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -22,6 +23,9 @@ from jax_moe.outputs import Logprob
 from jax_moe.params import SamplingParams
 from jax_moe.prompts import check_token_ids
 
+# The common ones, and one that covers all others.
+_EVERY_MODE = {Mode(), Mode(True), Mode(True, filtered=True), Mode(True, logprobs=True), Mode(True, True, True, True)}
+
 
 @dataclass
 class Counters:
@@ -29,6 +33,14 @@ class Counters:
 
     steps: int = 0
     experts_used: float = 0.0  # The sum over the steps of the distinct experts in an average layer.
+
+
+class Status(NamedTuple):
+    running: int
+    waiting: int
+    used_pages: int  # Not those that only the prefix cache holds.
+    pages: int
+    preemptions: int
 
 
 def _logprobs(scores: Any, at: Any, token: int, count: int) -> dict[int, Logprob]:
@@ -48,23 +60,26 @@ class Engine:
         self.config, self.tokenizer, self.team = model.config, model._tokenizer, team_of(model._mesh)
         self.team.check_same("other limits", dataclasses.asdict(options))
         weights = _own_weights(model)
-        with self.team.together(), jax.set_mesh(None):
-            self.limits = choose_limits(weights, options)
-            self._runner = Runner(weights, self.limits, options)
-            self._runner.allocate()
+        with self.team.together():
+            limits = choose_limits(weights, options)
         # Free memory differs between ranks, but any of them must be able to take any request.
-        self.limits = self._runner.limits = dataclasses.replace(
-            self.limits, context=-self.team.most(-self.limits.context)[0]
-        )
+        self.limits = dataclasses.replace(limits, context=-self.team.most(-limits.context)[0])
+        self._runner = Runner(weights, self.limits, options)
+        self.wake_up()
         self.scheduler = Scheduler(self.limits)
         self.counters = Counters()
         self._seeds = random.Random(None if seed is None else f"{seed}/{self.team.rank}")
         self._flight: Flight | None = None
-        self._asleep = False
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._flight)
+
+    @property
+    def status(self) -> Status:
+        scheduler, pages = self.scheduler, self.limits.pages
+        queues = len(scheduler.running), len(scheduler.waiting)
+        return Status(*queues, pages - scheduler.pages.free, pages, scheduler.preemptions)
 
     @property
     def hungry(self) -> bool:
@@ -73,6 +88,9 @@ class Engine:
 
     def update_weights(self, model: Model) -> None:
         self._runner.set_weights(_own_weights(model))
+        if self._flight:  # Left by an interrupted call. Its buffers must come back.
+            self._runner.collect(self._flight)
+        self._drop_requests()  # And with them the prefixes that the old weights cached.
 
     def sleep(self) -> None:
         self._drop_everything()
@@ -118,12 +136,21 @@ class Engine:
         settings = {params for _, params in work}
         self._compile(buckets, {mode_of(settings), *(mode_of([params]) for params in settings)}, progress)
 
-    def _compile(self, buckets: list[Bucket], modes: set[Mode], progress: bool) -> None:
+    def warm_up(self, progress: bool, for_any_request: bool = True) -> None:
+        """Compile and capture every bucket, for any request or else for greedy ones, so that none waits for that."""
+        modes, buckets = _EVERY_MODE if for_any_request else {Mode()}, self.limits.buckets(sys.maxsize, sys.maxsize)
+        self._compile(buckets, modes, progress, scores=for_any_request)
+        with jax.set_mesh(None):
+            # Loading a sampler can evict the graphs, so the last round only captures.
+            for mode in (*modes, Mode()):
+                for bucket in buckets:
+                    self._runner.collect(self._runner.launch(Plan([], []), bucket, mode))
+
+    def _compile(self, buckets: list[Bucket], modes: set[Mode], progress: bool, scores: bool = False) -> None:
         # Together, since a rank that launched while another compiled could run into DeepEP's timeout.
         with self.team.together(), jax.set_mesh(None):
             if buckets:
-                self._runner.allocate()
-                self._runner.compile(buckets, modes, progress and self.team.rank == 0)
+                self._runner.compile(buckets, modes, progress and self.team.rank == 0, scores)
 
     def step(self) -> list[Request] | None:
         """Returns the requests that got a token, or None if no rank had anything left to do.
@@ -146,7 +173,6 @@ class Engine:
         if not self._runner.is_compiled(bucket):
             self._compile([bucket], set(), progress=False)
         with jax.set_mesh(None):  # The caller's mesh would make these arrays global.
-            self._runner.allocate()
             return self._runner.launch(plan, bucket)
 
     def _land(self, flight: Flight) -> list[Request]:
@@ -160,7 +186,7 @@ class Engine:
             self._keep_routing(flight, expert_ids)
 
         advanced, tokens = [], sampled.tokens.tolist()
-        for index, (request, _, _, samples) in batch.placed(flight.plan, flight.bucket):
+        for index, (request, _, _, samples, _, _) in batch.placed(flight.plan, flight.bucket):
             if not samples or request.finish_reason:
                 continue
             if tokens[index] == NOT_FINITE:
@@ -181,16 +207,18 @@ class Engine:
             request.prompt_logprobs.append(_logprobs(scores, at, request.tokens[position + 1], count))
 
     def _keep_routing(self, flight: Flight, expert_ids: Any) -> None:
-        decodes = flight.bucket.decodes
-        for index, (request, start, length, _) in batch.placed(flight.plan, flight.bucket):
+        firsts = batch.first_tokens(flight.bucket, self.limits.tile)
+        for index, (request, start, length, *_) in batch.placed(flight.plan, flight.bucket):
             if not request.finish_reason:
-                first = index if index < decodes else decodes + (index - decodes) * self.limits.tile
                 known = len(request.routed_experts) - start  # Some are, after a preemption.
-                request.routed_experts.extend(expert_ids[first + known : first + length].copy())
+                request.routed_experts.extend(expert_ids[firsts[index] + known : firsts[index] + length].copy())
 
-    def _drop_everything(self) -> None:
-        """Also the device's buffers: a step that fails takes the donated ones with it."""
+    def _drop_requests(self) -> None:
         for request in (*self.scheduler.running, *self.scheduler.waiting):
             request.finish_reason = request.finish_reason or "abort"
         self.scheduler, self._flight = Scheduler(self.limits), None
+
+    def _drop_everything(self) -> None:
+        """Also the device's buffers: a step that fails takes the donated ones with it."""
+        self._drop_requests()
         self._runner.release()

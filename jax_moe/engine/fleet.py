@@ -1,23 +1,26 @@
 """One front end for the engines of all ranks: rank 0 takes every request, and hands each to the least busy rank.
 
-Before each step the ranks swap mail. Rank 0 sends new requests and cancellations; the others send their new tokens.
+Before each step the ranks swap mail. Rank 0 sends new requests and cancellations; the others send their new tokens
+and their status.
 """
 
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from jax_moe.engine.core import Engine
+from jax_moe.distributed.team import team_of
+from jax_moe.engine.core import Engine, Status
 from jax_moe.engine.request import Request
 from jax_moe.engine.sizing import Options
 from jax_moe.model import Model
+from jax_moe.outputs import Logprob
 from jax_moe.params import SamplingParams
 
-_SAMPLING = ("temperature", "top_k", "top_p")
+_SAMPLING = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty", "logprobs", "prompt_logprobs")
 
 
 class Leader(Engine):
-    """Rank 0's engine. A request that runs elsewhere is mirrored here, without logprobs or routing."""
+    """Rank 0's engine. A request that runs elsewhere is mirrored here, without its routing."""
 
     def __init__(self, model: Model, options: Options, seed: int | None) -> None:
         super().__init__(model, options, seed)
@@ -26,6 +29,11 @@ class Leader(Engine):
         self._placed: dict[Request, tuple[int, int]] = {}  # Its rank and its number.
         self._load = [0] * self.team.size
         self._mail: list[list[Any]] = []
+        self._statuses = dict.fromkeys(range(1, self.team.size), Status(0, 0, 0, self.limits.pages, 0))
+
+    @property
+    def status(self) -> Status:
+        return Status(*map(sum, zip(super().status, *self._statuses.values(), strict=True)))
 
     @property
     def hungry(self) -> bool:
@@ -60,11 +68,13 @@ class Leader(Engine):
 
     def step(self) -> list[Request] | None:
         mail, self._mail, advanced = self._mail, [], []
-        for number, token, reason in itertools.chain(*filter(None, self.team.share(mail or None)[1:])):
-            if request := self._mirrors.get(number):
-                request.tokens.append(token)
-                request.finish_reason = reason
-                advanced.append(request)
+        for rank, news in enumerate(self.team.share(mail or None)[1:], 1):
+            status, *tokens = news or [self._statuses[rank]]
+            self._statuses[rank] = Status(*status)
+            for number, *fields in tokens:
+                if request := self._mirrors.get(number):
+                    _take_news(request, *fields)
+                    advanced.append(request)
         own = super().step()
         advanced += own or []
         for request in advanced:
@@ -87,13 +97,32 @@ def _settings(params: SamplingParams) -> dict[str, Any]:
     return {name: getattr(params, name) for name in _SAMPLING}
 
 
+def _news(request: Request) -> list[Any]:
+    """What a step added to the request. The first token brings what is known of the prompt."""
+    first = len(request.tokens) == request.prompt_length + 1
+    scores = [
+        [[(token, each.logprob, each.rank) for token, each in position.items()] for position in positions]
+        for positions in (request.logprobs[-1:], request.prompt_logprobs if first else [])
+    ]
+    return [request.tokens[-1], request.finish_reason, request.cached, *scores]
+
+
+def _take_news(request: Request, token: int, reason: str | None, cached: int, *scores: Any) -> None:
+    for mine, positions in zip((request.logprobs, request.prompt_logprobs), scores, strict=True):
+        mine += [{other: Logprob(logprob, rank) for other, logprob, rank in position} for position in positions]
+    request.tokens.append(token)
+    request.finish_reason, request.cached = reason, cached
+
+
 def follow(engine: Engine) -> None:
     """Run what the `Leader` sends, until it dismisses this rank."""
     requests: dict[int, Request] = {}
     numbers: dict[Request, int] = {}
     news: list[Any] = []
+    status = None
     while True:
-        mail, news = engine.team.share(news or None)[0] or [], []
+        changed, status = news or engine.status != status, engine.status
+        mail, news = engine.team.share([status, *news] if changed else None)[0] or [], []
         if mail and mail[0][0] == "dismiss":
             return
         if mail and mail[0][0] == "compile":
@@ -109,6 +138,12 @@ def follow(engine: Engine) -> None:
                 del numbers[requests[number]]
                 engine.finish(requests.pop(number), "abort")
         for request in engine.step() or []:
-            news.append((numbers[request], request.tokens[-1], request.finish_reason))
+            news.append((numbers[request], *_news(request)))
             if request.finish_reason:
                 del requests[numbers.pop(request)]
+
+
+def engine_for(model: Model, options: Options, seed: int | None) -> Engine:
+    """Rank 0's takes every request. The other ranks give theirs to `follow`."""
+    team = team_of(model._mesh)
+    return (Leader if team.size > 1 and team.rank == 0 else Engine)(model, options, seed)

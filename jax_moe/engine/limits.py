@@ -25,9 +25,15 @@ class Limits:
     seats: int  # Requests that can run at once.
     pages: int
     page_size: int
-    tile: int
+    tile: int  # Whole pages.
     tiles: int  # In one step.
     context: int  # One request of this length always fits the pages.
+    caches_prefixes: bool = False
+    snapshots: int = 0  # Rings beyond the seats'. A model that has windows and caches prefixes has some.
+
+    @property
+    def rings(self) -> int:
+        return self.seats + self.snapshots
 
     @property
     def table_width(self) -> int:

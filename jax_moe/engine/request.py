@@ -23,6 +23,8 @@ class Request:
     decoding: bool = False  # Whether its next input is the token last sampled at its seat.
     seat: int | None = None
     pages: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # Of its full pages.
+    cached: int = 0  # Prompt tokens that came from the prefix cache.
 
     finish_reason: str | None = None
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
@@ -36,6 +38,13 @@ class Request:
         max_length = min(context, len(prompt) + (params.max_tokens or context))
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
         return cls(list(prompt), len(prompt), params, seed % 2**64, max_length, stop_ids)
+
+    @property
+    def skippable(self) -> int:
+        """The positions that a cached prefix may cover. The rest must pass the device, to be scored or counted."""
+        if self.params.prompt_logprobs is not None:
+            return len(self.prompt_logprobs)
+        return (self.prompt_length if self.params.penalised else len(self.tokens)) - 1
 
     @property
     def new_tokens(self) -> list[int]:

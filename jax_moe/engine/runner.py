@@ -6,7 +6,8 @@ touches only buffers that live as long as the runner: each is a weight, or is do
 
 import functools
 import os
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from jax_moe.engine import batch, steps
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.scheduler import Plan
 from jax_moe.engine.sizing import Options
-from jax_moe.engine.steps import Hidden, Mode, Sampled
+from jax_moe.engine.steps import Hidden, Mode, Sampled, Seats
 from jax_moe.model import Model
 from jax_moe.params import SamplingParams
 from jax_moe.sampling import GREEDY_BELOW, Scores
@@ -33,20 +34,20 @@ class Flight(NamedTuple):
     plan: Plan
     bucket: Bucket
     mode: Mode
-    upload: jax.Array  # Held, so that what is allocated at each launch does not depend on timing.
     sampled: Sampled
     prompt_scores: Scores | None
     expert_ids: jax.Array | None
 
 
 def mode_of(requests: Iterable[SamplingParams]) -> Mode:
-    random = filtered = logprobs = False
+    random = filtered = logprobs = penalties = False
     for params in requests:
         if params.temperature >= GREEDY_BELOW:
             random = True
             filtered |= params.top_k > 0 or params.top_p < 1
         logprobs |= params.logprobs is not None
-    return Mode(random, filtered, logprobs)
+        penalties |= params.penalised
+    return Mode(random, filtered, logprobs, penalties)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -60,12 +61,13 @@ def _forward(tree: Any, limits: Limits, bucket: Bucket, weights: Any, inbox: Any
     return steps.forward(tree.unflatten(weights), batch.unpack(inbox, bucket, limits), last, pools)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=(7, 8), keep_unused=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=(5, 7, 8), keep_unused=True)
 def _sample(
-    static: Any, limits: Limits, bucket: Bucket, mode: Mode, head: Any, inbox: Any, hidden: Any, last: Any, _: Any
+    static: Any, limits: Limits, bucket: Bucket, mode: Mode, head: Any, inbox: Any, hidden: Any, seats: Seats, _: Any
 ) -> Any:
     config, tree = static
-    return steps.sample(config, tree.unflatten(head), batch.unpack(inbox, bucket, limits), hidden, last, mode)
+    results = steps.sample(config, tree.unflatten(head), batch.unpack(inbox, bucket, limits), hidden, seats, mode)
+    return batch.advance(inbox, bucket), *results
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -89,20 +91,27 @@ class Runner:
         self._head, self._head_tree = jax.tree.flatten(model.head)
         self._forward = _UNCAPTURED if options.enforce_eager else _CAPTURED
         self._returns_routing = options.enable_return_routed_experts
-        self._compiled: set[tuple[Bucket, Mode | None]] = set()
+        self._modes: dict[Bucket, set[Mode]] = {}  # Of the buckets that are compiled.
         self.release()
 
     def release(self) -> None:
         """Give up all device memory but the weights."""
         self._pools: tuple[kv_cache.Pool, ...] = ()
-        self._buffers: dict[Bucket, tuple[jax.Array, Hidden]] = {}
+        self._hidden: dict[Bucket, Hidden] = {}
         self._spare_results: dict[tuple[Bucket, bool], list[Sampled]] = {}
+        self._counts: jax.Array | None = None
+        self._uploads: deque[jax.Array] = deque()
+        self._in_inbox: np.ndarray = np.zeros(0)
 
     def allocate(self) -> None:
         if not self._pools:
-            sizes = self.limits.pages, self.limits.page_size, self.limits.seats
+            limits = self.limits
+            sizes = limits.pages, limits.page_size, limits.rings
             self._pools = kv_cache.allocate(self._config, self._dtype, *sizes, self._device)
-            self._last_tokens = self._zeros((self.limits.seats,), np.int32)
+            self._last_tokens = self._zeros((limits.seats,), np.int32)
+            size = batch.size(Bucket(limits.seats, limits.tiles), limits)
+            self._inbox, *uploads = (self._zeros((size,), np.int32) for _ in range(3))
+            self._uploads.extend(uploads)
 
     def set_weights(self, model: Model) -> None:
         """Nothing compiles, since weights are operands."""
@@ -112,35 +121,50 @@ class Runner:
         self._weights, self._head = weights, jax.tree.leaves(model.head)
 
     def is_compiled(self, bucket: Bucket) -> bool:
-        return (bucket, None) in self._compiled
+        return bucket in self._modes
 
-    def compile(self, buckets: list[Bucket], modes: Iterable[Mode], progress: bool) -> None:
+    def compile(self, buckets: list[Bucket], modes: Collection[Mode], progress: bool, scores: bool = False) -> None:
         """Compile ahead, on all cores. A new executable also evicts the others' graphs, so it is best done at once."""
-        jobs = [(bucket, mode) for mode in (None, *modes) for bucket in buckets if (bucket, mode) not in self._compiled]
+        self.allocate()
+        jobs: list[tuple[Any, tuple[Any, ...]]] = []
+        for bucket in reversed(buckets):  # The slowest first.
+            if bucket not in self._modes:
+                jobs.append((self._forward, self._forward_args(bucket)))
+            if scores and bucket.tiles:
+                jobs.append((_score_tiles, self._score_args(Plan([], []), bucket)))
+        for bucket in buckets:
+            for mode in set(modes) - self._modes.get(bucket, set()):
+                jobs.append((_sample, self._sample_args(bucket, mode, self._spares(bucket, mode)[0])))
         if not jobs:
             return
         bar = tqdm(total=len(jobs), desc="Compiling", unit="shape", disable=None if progress else True, leave=False)
         with bar, ThreadPoolExecutor(os.cpu_count()) as pool:
             # Tracing holds the GIL, so it stays on this thread while the others compile.
-            for future in [pool.submit(self._lower(*job).compile) for job in jobs]:
+            futures = [pool.submit(function.lower(*args).compile) for function, args in jobs]
+            for future in futures:
                 future.result()
                 bar.update()
-        self._compiled.update(jobs)
+        for bucket in buckets:
+            self._modes.setdefault(bucket, set()).update(modes)
 
-    def launch(self, plan: Plan, bucket: Bucket) -> Flight:
-        mode = mode_of(row.request.params for rows in plan for row in rows)
-        inbox, hidden = self._buffers_of(bucket)
-        spares = self._spares(bucket, mode)
+    def launch(self, plan: Plan, bucket: Bucket, mode: Mode | None = None) -> Flight:
+        self.allocate()
+        needed = mode or mode_of(row.request.params for rows in plan for row in rows)
+        mode = min((each for each in self._modes[bucket] if each.covers(needed)), key=sum, default=needed)
+        spare = self._spares(bucket, mode).pop()
 
-        upload = jax.device_put(batch.pack(plan, bucket, self.limits, self._config.vocab_size), self._device)
-        inbox = _overwrite(inbox, upload)
-        hidden, self._pools = self._forward(*self._forward_args(bucket, inbox, hidden))
-        self._buffers[bucket] = inbox, hidden
-        sampled, self._last_tokens = _sample(*self._sample_args(bucket, mode, inbox, hidden, spares.pop()))
+        self._send(batch.pack(plan, bucket, self.limits, self._config.vocab_size), bucket)
+        hidden, self._pools = self._forward(*self._forward_args(bucket))
+        self._hidden[bucket] = hidden
+        self._inbox, sampled, (self._last_tokens, counts) = _sample(*self._sample_args(bucket, mode, spare))
+        self._counts = counts if mode.penalties else self._counts
         for array in jax.tree.leaves(sampled):
             array.copy_to_host_async()
+
+        scored = any(row.request.params.prompt_logprobs is not None for row in plan.tiles)
+        prompt_scores = _score_tiles(*self._score_args(plan, bucket)) if scored else None
         expert_ids = jnp.copy(hidden.expert_ids) if self._returns_routing else None
-        return Flight(plan, bucket, mode, upload, sampled, self._score_prompts(plan, bucket, hidden), expert_ids)
+        return Flight(plan, bucket, mode, sampled, prompt_scores, expert_ids)
 
     def collect(self, flight: Flight) -> tuple[Any, Any, Any]:
         """Wait for a step. Returns its `sampled`, `prompt_scores` and `expert_ids` as NumPy arrays."""
@@ -148,44 +172,46 @@ class Runner:
         self._spares(flight.bucket, flight.mode).append(flight.sampled)
         return results
 
-    def _score_prompts(self, plan: Plan, bucket: Bucket, hidden: Hidden) -> Scores | None:
-        if all(row.request.params.prompt_logprobs is None for row in plan.tiles):
-            return None
+    def _send(self, packed: np.ndarray, bucket: Bucket) -> None:
+        if not np.array_equal(packed, self._in_inbox):
+            # Uploads have one size, and each takes the place of one that has landed, so the free memory never moves.
+            self._uploads.popleft().delete()
+            self._uploads.append(jax.device_put(np.pad(packed, (0, len(self._inbox) - len(packed))), self._device))
+            self._inbox = _overwrite(self._inbox, self._uploads[-1])
+        self._in_inbox = batch.advance(packed, bucket)
+
+    def _forward_args(self, bucket: Bucket) -> tuple[Any, ...]:
+        operands = self._weights, self._inbox, self._last_tokens, self._pools, self._hidden_of(bucket)
+        return self._tree, self.limits, bucket, *operands
+
+    def _sample_args(self, bucket: Bucket, mode: Mode, spare: Sampled | None) -> tuple[Any, ...]:
+        if mode.penalties and self._counts is None:
+            self._counts = jnp.zeros((self.limits.seats, self._config.vocab_size), jnp.int32, device=self._device)
+        seats = Seats(self._last_tokens, self._counts if mode.penalties else None)
+        static = (self._config, self._head_tree), self.limits, bucket, mode
+        return *static, self._head, self._inbox, self._hidden_of(bucket), seats, spare
+
+    def _score_args(self, plan: Plan, bucket: Bucket) -> tuple[Any, ...]:
         targets = np.zeros((bucket.tiles, self.limits.tile), np.int32)
-        for index, (request, start, length, _) in enumerate(plan.tiles):
+        for index, (request, start, length, *_) in enumerate(plan.tiles):
             following = request.tokens[start + 1 : start + 1 + length]
             targets[index, : len(following)] = following
-        return _score_tiles(self._head_tree, self._head, hidden, targets)
-
-    def _lower(self, bucket: Bucket, mode: Mode | None) -> jax.stages.Lowered:
-        buffers = self._buffers_of(bucket)
-        if mode is None:
-            return self._forward.lower(*self._forward_args(bucket, *buffers))
-        return _sample.lower(*self._sample_args(bucket, mode, *buffers, self._spares(bucket, mode)[0]))
-
-    def _forward_args(self, bucket: Bucket, inbox: jax.Array, hidden: Hidden) -> tuple[Any, ...]:
-        return self._tree, self.limits, bucket, self._weights, inbox, self._last_tokens, self._pools, hidden
-
-    def _sample_args(self, bucket: Bucket, mode: Mode, inbox: jax.Array, hidden: Hidden, spare: Any) -> tuple[Any, ...]:
-        static = self._config, self._head_tree
-        return static, self.limits, bucket, mode, self._head, inbox, hidden, self._last_tokens, spare
+        return self._head_tree, self._head, self._hidden_of(bucket), targets
 
     def _zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         return jax.device_put(np.zeros(shape, dtype), self._device, may_alias=False)
 
-    def _buffers_of(self, bucket: Bucket) -> tuple[jax.Array, Hidden]:
-        if bucket not in self._buffers:
+    def _hidden_of(self, bucket: Bucket) -> Hidden:
+        if bucket not in self._hidden:
             config, tokens = self._config, bucket.decodes + bucket.tiles * self.limits.tile
             states = self._zeros((tokens, config.hidden_size), self._dtype)
-            expert_ids = self._zeros((tokens, len(config.windows), config.top_k), np.int32)
-            inbox = self._zeros((batch.size(bucket, self.limits),), np.int32)
-            self._buffers[bucket] = inbox, Hidden(states, expert_ids)
-        return self._buffers[bucket]
+            self._hidden[bucket] = Hidden(states, self._zeros((tokens, len(config.windows), config.top_k), np.int32))
+        return self._hidden[bucket]
 
     def _spares(self, bucket: Bucket, mode: Mode) -> list[Sampled]:
         """Result buffers that no step in flight uses. There are two, as one step runs while the last is read."""
         key = bucket, mode.logprobs
         if key not in self._spare_results:
-            shapes, _ = _sample.eval_shape(*self._sample_args(bucket, mode, *self._buffers_of(bucket), None))
+            _, shapes, _ = _sample.eval_shape(*self._sample_args(bucket, Mode(logprobs=mode.logprobs), None))
             self._spare_results[key] = [jax.tree.map(lambda x: self._zeros(x.shape, x.dtype), shapes) for _ in range(2)]
         return self._spare_results[key]

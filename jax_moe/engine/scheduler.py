@@ -8,7 +8,7 @@ from collections import deque
 from typing import NamedTuple
 
 from jax_moe.engine.limits import Limits
-from jax_moe.engine.pages import Pages
+from jax_moe.engine.pages import Pages, Snapshots, extend_digests
 from jax_moe.engine.request import Request
 
 
@@ -17,6 +17,8 @@ class Row(NamedTuple):
     start: int
     length: int
     samples: bool  # Whether it ends at the request's last token, and so yields a new one.
+    restore: int | None = None  # The snapshot that its request's rings start from.
+    save: int | None = None  # The snapshot that keeps the window at its end.
 
 
 class Plan(NamedTuple):
@@ -28,6 +30,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pages = Pages(limits.pages, limits.page_size)
+        self._snapshots = Snapshots(range(limits.seats, limits.rings))
         self.free_seats = list(reversed(range(limits.seats)))
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()
@@ -38,7 +41,10 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         """Plan the next step, and count it as run."""
-        return Plan(self._decodes(), self._tiles())
+        plan = Plan(self._decodes(), self._tiles())
+        for row in plan.tiles:  # Only now: a step restores its snapshots before it saves any.
+            self._publish(row)
+        return plan
 
     def accept(self, request: Request, token: int) -> None:
         """Take a sampled token from the device."""
@@ -81,10 +87,17 @@ class Scheduler:
     def _tiles(self) -> list[Row]:
         rows: list[Row] = []
         request = next((request for request in self.running if not request.decoding), None)
-        while len(rows) < self.limits.tiles and (request := request or self._admit()):
+        while len(rows) < self.limits.tiles:
+            restore = None
+            if request is None:
+                if not self._can_admit():
+                    break
+                shared, restore = self._cached_prefix(self.waiting[0])
+                if (request := self._admit(shared)) is None:
+                    break
             length = min(self.limits.tile, len(request.tokens) - request.computed)
             last = request.computed + length == len(request.tokens)
-            rows.append(Row(request, request.computed, length, last))
+            rows.append(Row(request, request.computed, length, last, restore, self._ring_to_save(request, length)))
             request.computed += length
             if last:
                 request.decoding = True
@@ -92,17 +105,47 @@ class Scheduler:
                 request = None
         return rows
 
-    def _admit(self) -> Request | None:
-        if not self.waiting or not self.free_seats:
-            return None
+    def _can_admit(self) -> bool:
+        # A preempted request is computed again from its tokens, so the host must have them all.
+        return bool(self.waiting and self.free_seats and not self.waiting[0].pending)
+
+    def _admit(self, shared: list[int]) -> Request | None:
         request = self.waiting[0]
-        # A preempted request is computed again from its tokens, so the host must have them all. Pages for the whole
-        # prompt are taken now, or a half-done prompt could be preempted over and over.
-        if request.pending or not self.pages.grow(request.pages, len(request.tokens)):
+        # Pages for the whole prompt are taken now, or a half-done prompt could be preempted over and over.
+        if not self.pages.grow(request.pages, len(request.tokens), shared):
             return None
-        request.seat = self.free_seats.pop()
+        request.seat, request.computed = self.free_seats.pop(), len(shared) * self.pages.size
+        if len(request.tokens) == request.prompt_length:
+            request.cached = request.computed
         self.running.append(self.waiting.popleft())
         return request
+
+    def _cached_prefix(self, request: Request) -> tuple[list[int], int | None]:
+        """The pages of the most whole tiles that need not be computed, and the snapshot at their end."""
+        if not self.limits.caches_prefixes:
+            return [], None
+        extend_digests(request.digests, request.tokens, self.pages.size)
+        pages = self.pages.known(request.digests[: request.skippable // self.pages.size])
+        in_tile = self.limits.tile // self.pages.size
+        for count in range(len(pages) // in_tile * in_tile, 0, -in_tile):
+            ring = self._snapshots.find(request.digests[count - 1])
+            if ring is not None or not self.limits.snapshots:
+                return pages[:count], ring
+        return [], None
+
+    def _ring_to_save(self, request: Request, length: int) -> int | None:
+        if not self.limits.snapshots or length < self.limits.tile:
+            return None
+        digest = request.digests[(request.computed + length) // self.pages.size - 1]
+        return self._snapshots.take() if self._snapshots.find(digest) is None else None
+
+    def _publish(self, row: Row) -> None:
+        request, end = row.request, (row.start + row.length) // self.pages.size
+        if self.limits.caches_prefixes:
+            for index in range(row.start // self.pages.size, end):
+                self.pages.publish(request.pages[index], request.digests[index])
+        if row.save is not None:
+            self._snapshots.publish(row.save, request.digests[end - 1])
 
     def _unseat(self, request: Request) -> None:
         assert request.seat is not None

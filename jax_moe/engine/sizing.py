@@ -14,7 +14,9 @@ from jax_moe.params import check_integer
 logger = logging.getLogger(__name__)
 
 _MAX_POOL_ELEMENTS = 2**31 - 1  # Kernels index a pool with 32 bits.
-_LOGIT_COPIES = 6  # What the sampler holds at its worst, with filters and logprobs.
+_LOGIT_COPIES = 7  # What the sampler holds at its worst, with filters, penalties and logprobs.
+_PAGES_PER_SNAPSHOT = 8
+_MAX_SNAPSHOTS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class Options:
     block_size: int = kv_cache.PAGE_SIZE
     enforce_eager: bool = False
     enable_return_routed_experts: bool = False
+    enable_prefix_caching: bool = True
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_bytes"):
@@ -49,36 +52,41 @@ def choose_limits(model: Model, options: Options) -> Limits:
     config, page_size = model.config, options.block_size
     default_seats, default_tokens = (512, 4096) if jax.default_backend() == "gpu" else (16, 512)
     seats = options.max_num_seqs or default_seats
-    tile = max(page_size, *(window or 0 for window in config.windows))
+    tile = page_size * -(-max(window or 1 for window in config.windows) // page_size)
     tiles = max(1, (options.max_num_batched_tokens or default_tokens) // tile)
     context = options.max_model_len or config.context_length
     if context > config.context_length:
         raise ValueError(f"max_model_len {context} is more than the model's context length of {config.context_length}")
 
-    def cache_bytes(pages: int) -> int:
-        return 2 * model.dtype.itemsize * sum(map(math.prod, kv_cache.pool_shapes(config, pages, page_size, seats)))
+    def cache_bytes(pages: int, rings: int) -> int:
+        return 2 * model.dtype.itemsize * sum(map(math.prod, kv_cache.pool_shapes(config, pages, page_size, rings)))
 
+    page, ring = cache_bytes(1, 0), cache_bytes(0, 1)
     budget = options.kv_cache_bytes or memory.cache_budget(
         _working_bytes(model, max(seats + tiles, tile), tiles * tile)
     )
-    if budget < cache_bytes(1):
+    if budget < seats * ring + page:
         raise ValueError(
-            f"the KV cache needs at least {cache_bytes(1):,} bytes for {seats} requests, but has {max(budget, 0):,}: "
-            "lower max_num_seqs, or give it more memory"
+            f"the KV cache needs at least {seats * ring + page:,} bytes for {seats} requests, but has "
+            f"{max(budget, 0):,}: lower max_num_seqs, or give it more memory"
         )
-    pages = min(
-        (budget - cache_bytes(0)) // max(1, cache_bytes(1) - cache_bytes(0)),
-        seats * -(-context // page_size),
-        _MAX_POOL_ELEMENTS // (page_size * config.num_kv_heads * config.head_dim),
-    )
+    budget -= seats * ring
+    most = min(seats * -(-context // page_size), _MAX_POOL_ELEMENTS // (page_size * config.qkv_sizes[1]))
+    pages = min(most, budget // page) if page else most
     if context > pages * page_size:
         if options.max_model_len:
             raise ValueError(f"max_model_len is {context}, but the KV cache holds {pages * page_size} tokens")
         context = pages * page_size
-    logger.info(
-        "The KV cache holds %d tokens in %.1f GB; a request can have %d",
-        pages * page_size,
-        cache_bytes(pages) / 1e9,
-        context,
-    )
-    return Limits(seats=seats, pages=pages, page_size=page_size, tile=tile, tiles=tiles, context=context)
+
+    # A cached prefix has no routing to return.
+    caches, snapshots = options.enable_prefix_caching and not options.enable_return_routed_experts, 0
+    if caches and ring:  # Snapshots take only what the longest request leaves.
+        spare = budget - page * -(-context // page_size)
+        snapshots = min(max(4 * tiles, pages // _PAGES_PER_SNAPSHOT), _MAX_SNAPSHOTS, spare // ring)
+        pages = min(pages, (budget - snapshots * ring) // page) if page else pages
+        if not (caches := snapshots > 0):
+            logger.info("Prefix caching is off, since one request can fill the KV cache: lower max_model_len")
+    size = cache_bytes(pages, seats + snapshots) / 1e9
+    logger.info("The KV cache holds %d tokens in %.1f GB; a request can have %d", pages * page_size, size, context)
+    sizes = {"seats": seats, "pages": pages, "page_size": page_size, "tile": tile, "tiles": tiles, "context": context}
+    return Limits(**sizes, caches_prefixes=caches, snapshots=snapshots)

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_moe import model as models
 from jax_moe import sampling
 from jax_moe.config import ModelConfig
-from jax_moe.engine.batch import Batch
-from jax_moe.kv_cache import Pool
+from jax_moe.engine.batch import Batch, first_tokens
+from jax_moe.engine.limits import Bucket
+from jax_moe.kv_cache import Pool, valid_tokens
 from jax_moe.layers import Linear
 from jax_moe.params import MAX_LOGPROBS
 from jax_moe.sampling import Scores
@@ -20,14 +22,26 @@ NOT_FINITE = -1  # In place of a token whose logits are NaN.
 class Mode(NamedTuple):
     """The work that a step's rows need of the sampler."""
 
-    random: bool
-    filtered: bool
-    logprobs: bool
+    random: bool = False
+    filtered: bool = False
+    logprobs: bool = False
+    penalties: bool = False
+
+    def covers(self, other: "Mode") -> bool:
+        """More work changes no token."""
+        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
 
 
 class Hidden(NamedTuple):
     states: jax.Array  # [tokens, hidden]
     expert_ids: jax.Array  # [tokens, layers, top_k]
+
+
+class Seats(NamedTuple):
+    """What the sampler remembers of each running request."""
+
+    last_tokens: jax.Array  # [seats]
+    counts: jax.Array | None  # [seats, vocab], in the steps that have penalties.
 
 
 class Sampled(NamedTuple):
@@ -39,28 +53,44 @@ class Sampled(NamedTuple):
 def forward(
     model: models.Model, batch: Batch, last_tokens: jax.Array, pools: tuple[Pool, ...]
 ) -> tuple[Hidden, tuple[Pool, ...]]:
-    groups = batch.groups()
-    tokens = jnp.concatenate([last_tokens[groups[0].seat], batch.tokens.reshape(-1)])
-    states, pools, ids = models.forward(model, tokens, groups, pools)
+    states, pools, ids = models.forward(model, batch.inputs(last_tokens), batch.groups(), pools)
     return Hidden(states, ids), pools
 
 
+def _count_new_tokens(batch: Batch, last_tokens: jax.Array, counts: jax.Array) -> jax.Array:
+    """Each token after a prompt is counted when it comes back as an input, so also after a preemption."""
+    groups, start, prompt_length = batch.groups(), batch.field("start"), batch.field("prompt_length")
+    ends_prompt = (start < prompt_length) & (prompt_length <= start + batch.field("count"))
+    counts = counts.at[jnp.where(ends_prompt, batch.field("seat"), len(counts))].set(0, mode="drop")
+
+    row = np.repeat(np.arange(len(start)), [rows.width for rows in groups for _ in range(len(rows.start))])
+    positions = jnp.concatenate([rows.positions.reshape(-1) for rows in groups])
+    new = valid_tokens(groups) & (positions >= prompt_length[row])
+    return counts.at[batch.field("seat")[row], batch.inputs(last_tokens)].add(new.astype(counts.dtype))
+
+
 def sample(
-    config: ModelConfig, head: Linear, batch: Batch, hidden: Hidden, last_tokens: jax.Array, mode: Mode
-) -> tuple[Sampled, jax.Array]:
+    config: ModelConfig, head: Linear, batch: Batch, hidden: Hidden, seats: Seats, mode: Mode
+) -> tuple[Sampled, Seats]:
     """The token after each row. It is also left at the row's seat, where the next step finds it without the host."""
-    widths = jnp.concatenate([jnp.full(len(rows.start), rows.width) for rows in batch.groups()])
-    ends = jnp.cumsum(widths) - widths + jnp.maximum(batch.field("count") - 1, 0)
-    states = hidden.states[ends]
-    logits = head(states, dtype=jnp.float32)
-    tokens = sampling.sample(logits, batch.sampling(), random=mode.random, filtered=mode.filtered)
+    (tiles, tile), (last_tokens, counts) = batch.tokens.shape, seats
+    states = hidden.states
+    if tiles:
+        firsts = first_tokens(Bucket(len(batch.header) - tiles, tiles), tile)
+        states = states[firsts + jnp.maximum(batch.field("count") - 1, 0)]
+    logits = penalised = head(states, dtype=jnp.float32)
+    if counts is not None:
+        counts = _count_new_tokens(batch, last_tokens, counts)
+        own, penalties = counts[batch.field("seat")], map(batch.field, ("presence_penalty", "frequency_penalty"))
+        penalised = sampling.penalise(logits, own, *penalties)
+    tokens = sampling.sample(penalised, batch.sampling(), random=mode.random, filtered=mode.filtered)
     scores = sampling.score(logits, tokens, MAX_LOGPROBS) if mode.logprobs else None
 
-    seats = jnp.where(batch.field("samples") > 0, batch.field("seat"), len(last_tokens))
-    last_tokens = last_tokens.at[seats].set(tokens, mode="drop")
+    seat = jnp.where(batch.field("samples") > 0, batch.field("seat"), len(last_tokens))
+    last_tokens = last_tokens.at[seat].set(tokens, mode="drop")
     tokens = jnp.where(jnp.isfinite(states).all(axis=1), tokens, NOT_FINITE)
     used = (hidden.expert_ids[..., None] == jnp.arange(config.num_experts)).any(axis=(0, 2))
-    return Sampled(tokens, used.sum(axis=1).mean(dtype=jnp.float32), scores), last_tokens
+    return Sampled(tokens, used.sum(axis=1).mean(dtype=jnp.float32), scores), Seats(last_tokens, counts)
 
 
 def score_tiles(head: Linear, hidden: Hidden, targets: jax.Array) -> Scores:
