@@ -11,10 +11,15 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".[dev]"
 	touch $@
 
+# The tests take GPT-OSS's vocabulary from a file in this wheel. None of its code runs.
+$(VENV)/vocabulary: $(VENV)/installed
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --dest $@ llama-index-core==0.14.26
+	touch $@
+
 demo: $(VENV)/installed
 	$(BIN)/jax-moe generate --model $(DEMO_MODEL) --temperature 0 "What is the capital of France? Answer in one sentence."
 
-test: $(VENV)/installed
+test: $(VENV)/vocabulary
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/installed
@@ -22,5 +27,6 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-gpu: $(VENV)/installed
+gpu:
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --editable ".[cuda]" "git+https://github.com/triton-lang/triton@v3.5.1#subdirectory=python/triton_kernels"

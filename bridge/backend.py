@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import importlib.util
 import logging
+from pathlib import Path
 from typing import Any, cast
 
 import jax
@@ -33,20 +35,43 @@ def resolve(backend: str) -> str:
     if backend == "ogs":
         if device.type != "cuda":
             raise ValueError("the ogs backend needs an NVIDIA GPU, and JAX is running on the CPU")
-        _check_triton_kernels()
+        check_card(*dlpack.card())
+        check_triton_kernels()
     return backend
 
 
-def _check_triton_kernels() -> None:
-    # Every release calls itself 1.0.0, so go by what it holds: 3.5 added the last file, and 3.6 removed the first.
-    for module in ("routing", "matmul_ogs_details._reduce_grouped"):
+def check_card(name: str, capability: tuple[int, int]) -> None:
+    if capability < (8, 0):
+        raise ValueError(
+            f"the {name} (compute capability {capability[0]}.{capability[1]}) is not supported: the GPU kernels need "
+            "Ampere (8.0) or newer. The torch backend, in float32, runs on it slowly"
+        )
+
+
+def check_triton_kernels() -> None:
+    def has(module: str) -> bool:
+        return (folder / module).exists()
+
+    spec = importlib.util.find_spec("triton_kernels")
+    folder = Path(next(iter(spec.submodule_search_locations or ()), "")) if spec else Path()
+    # Every release calls itself 1.0.0, so go by what it holds: 3.5 added the last file, and 3.6 removed the one before.
+    if spec is None:
+        found = "it is not installed"
+    elif not (has("matmul_ogs.py") or has("matmul_details")):
+        found = "this is the unrelated PyPI package of that name: uninstall it"
+    elif not has("routing.py"):
+        found = "this one is newer"
+    elif not has("matmul_ogs_details/_reduce_grouped.py"):
+        found = "this one is older"
+    else:
         try:
-            importlib.import_module(f"triton_kernels.{module}")
+            ogs()
+            return
         except ImportError as error:
-            raise ImportError(
-                f"the ogs backend needs release 3.5.1 of triton_kernels ({error}). The PyPI package of that name is "
-                f"unrelated; run: {INSTALL_TRITON_KERNELS}"
-            ) from error
+            found = f"it does not load ({error}); it runs on Triton 3.6, which torch 2.11 brings"
+    raise ImportError(
+        f"the ogs backend needs release 3.5.1 of triton_kernels, and {found}. Run: {INSTALL_TRITON_KERNELS}"
+    )
 
 
 def ogs() -> Any:
@@ -66,9 +91,11 @@ def warm_up(backend: str, spec: MoeSpec, weights: tuple[Projection, Projection])
     def zeros(shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
         return torch.zeros(shape, dtype=dlpack.torch_dtype(dtype), device=device)
 
-    # No token has an expert, so no weight is read, and one row can stand for all of them.
+    # No token has an expert, so no weight is read, and one can stand for all.
+    # Blackwell's kernel describes the weights to the copy engine, which wants their real strides.
     def repeated(array: jax.ShapeDtypeStruct) -> torch.Tensor:
-        return zeros((1, *array.shape[1:]), array.dtype).expand(array.shape)
+        experts = array.shape[0] if dlpack.card()[1] >= (10, 0) else 1
+        return zeros((experts, *array.shape[1:]), array.dtype).expand(array.shape)
 
     x, slots = zeros((spec.tokens, spec.hidden), spec.dtype), (spec.tokens, spec.top_k)
     tokens = Routed(x, zeros(slots, "int32") - 1, zeros(slots, "float32"))
@@ -77,14 +104,10 @@ def warm_up(backend: str, spec: MoeSpec, weights: tuple[Projection, Projection])
         kernel(backend).run(spec, tokens, jax.tree.map(repeated, weights), x, scratch)
 
 
-def check_exchange(name: str) -> None:
-    if name not in ("auto", "deepep", "all_to_all"):
-        raise ValueError(f"unknown exchange {name!r}: choose auto, deepep or all_to_all")
-
-
 def exchange(name: str, mesh: Mesh | None, experts: int, hidden: int, dtype: str) -> Exchange:
     """The exchange for ranks that hold `experts` experts each. Every rank must ask for a new one at the same point."""
-    check_exchange(name)
+    if name not in ("auto", "deepep", "all_to_all"):
+        raise ValueError(f"unknown exchange {name!r}: choose auto, deepep or all_to_all")
     if mesh is None or mesh.size == 1:
         return Identity()
     return _exchange(name, experts, hidden, dtype)

@@ -41,6 +41,11 @@ def torch_device() -> torch.device:
     return torch.device("cuda", jax.local_devices()[0].local_hardware_id)
 
 
+def card() -> tuple[str, tuple[int, int]]:
+    """The GPU's name and compute capability."""
+    return torch.cuda.get_device_name(torch_device()), torch.cuda.get_device_capability(torch_device())
+
+
 @functools.cache
 def _graph_pool(device: torch.device) -> torch.cuda.MemPool:
     # Never released: a graph replays into these addresses long after torch has freed the tensors.

@@ -108,7 +108,7 @@ def _unpack(values, scales, out, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SI
 
 @triton.jit
 def _group(ids, chosen, group, EXPERTS: tl.constexpr):
-    """A group is up to `_ROWS` slots of one expert. Returns that expert, or -1, and how many of its slots come before."""
+    """A group is up to `_ROWS` slots of one expert. Returns that expert, or -1, and its slots in earlier groups."""
     SLOTS: tl.constexpr = chosen.shape[0]
     if SLOTS <= _ROWS:  # An expert's first slot stands for it.
         expert = tl.load(ids + group)

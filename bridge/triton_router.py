@@ -41,7 +41,7 @@ def _choose(logits, valid, ids, gates, EXPERTS: tl.constexpr, TOP_K: tl.constexp
 def route(
     out: tuple[torch.Tensor, ...], x: torch.Tensor, valid: torch.Tensor, *weights: torch.Tensor, eps: float
 ) -> None:
-    """`weights` are the norm's scale, and the router's matrix and bias. `out` is the normed x, ids, gates and logits."""
+    """`weights` are the norm's scale and the router's matrix and bias; `out` the normed x, ids, gates and logits."""
     (normed, ids, gates, logits), (tokens, experts) = out, out[3].shape
     block = 1 if tokens * experts <= 256 else 4
     _logits[triton.cdiv(experts, block), tokens](

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -65,6 +66,8 @@ def check_messages(messages: Any) -> list[dict[str, Any]]:
         if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
             raise ValueError(f"message {number} needs a role, one of {', '.join(_ROLES)}")
         content = message.get("content")
+        if not isinstance(message.get("tool_calls") or [], list | tuple):
+            raise ValueError(f"the tool_calls of message {number} must be a list")
         if content is None and message.get("tool_calls"):
             content = ""
         if isinstance(content, list) and all(
@@ -77,6 +80,16 @@ def check_messages(messages: Any) -> list[dict[str, Any]]:
     return checked
 
 
+def _with_objects(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's API has a call's arguments as JSON text. Templates expect an object, and would escape text again."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        with suppress(TypeError, KeyError, ValueError, RecursionError):
+            call = {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
+        calls.append(call)
+    return message | {"tool_calls": calls} if calls else message
+
+
 def encode(tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
     """The prompt for the next reply. Only the template's own text can become control tokens."""
     breaks = str.maketrans({spelling[0]: spelling[0] + _BREAK for spelling in tokenizer.control_tokens})
@@ -86,7 +99,11 @@ def encode(tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **variab
             raise ValueError("the text has a lone surrogate")
         return text.translate(breaks)
 
-    variables = {"add_generation_prompt": True, **variables, "messages": check_messages(messages)}
+    variables = {
+        "add_generation_prompt": True,
+        **variables,
+        "messages": list(map(_with_objects, check_messages(messages))),
+    }
     try:
         rendered = _template(tokenizer).render(_map_text(protect, variables))
     except (jinja2.TemplateError, TypeError) as error:

@@ -134,7 +134,7 @@ class MoE(nnx.Module):
             x = _rms_norm(x, scale, eps)
             return x, *_choose(_linear(x, matrix[0], matrix[1], jnp.float32), valid, top_k)
 
-        weights = self.norm.scale, self.router.weight, self.router.bias
+        weights: tuple[Any, ...] = self.norm.scale, self.router.weight, self.router.bias
         return fused_router.fused(plain, eps, top_k)(x, valid, *(each[...] for each in weights))
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import os
 import zlib
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from bridge import backend as backends
 from bridge import group
 from bridge.layer import Route
 from jax_moe import memory, sharding
-from jax_moe.checkpoint import Checkpoint, Weights
+from jax_moe.checkpoint import Checkpoint, Weights, canonical
 from jax_moe.config import ModelConfig
 from jax_moe.distributed.team import team_of
 from jax_moe.layers import Attention, Block, Linear, MoE, RMSNorm
@@ -54,7 +55,7 @@ def load(
     return build(checkpoint, dtype, backend, mesh, exchange)
 
 
-def _compute_dtype(dtype: DTypeLike | None) -> jnp.dtype:
+def compute_dtype(dtype: DTypeLike | None) -> jnp.dtype:
     if dtype is None or (isinstance(dtype, str) and dtype == "auto"):
         dtype = "bfloat16" if jax.default_backend() == "gpu" else "float32"
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
@@ -63,17 +64,28 @@ def _compute_dtype(dtype: DTypeLike | None) -> jnp.dtype:
     return jnp.dtype(name)
 
 
+def weight_bytes(config: ModelConfig, dtype: jnp.dtype, packed: bool, ranks: int) -> int:
+    """On each rank."""
+    return sum(
+        math.prod(shape) * (1 if canonical.is_packed(name) else dtype.itemsize) // (ranks if ".experts." in name else 1)
+        for name, shape in canonical.shapes(config, packed).items()
+    )
+
+
 def build(
     checkpoint: Checkpoint, dtype: DTypeLike | None, backend: str, mesh: Mesh | None = None, exchange: str = "auto"
 ) -> Model:
     memory.share_device()
     config, team = checkpoint.config, team_of(mesh)
     with team.together():
-        backend, dtype = backends.resolve(backend), _compute_dtype(dtype)
+        backend, dtype = backends.resolve(backend), compute_dtype(dtype)
         if mesh is not None:
             group.check_divides(config.num_experts, "experts", mesh)
         count = config.num_experts // team.size
+        # By the config before any download, and then by the tensors.
+        memory.check_fits(checkpoint.name, weight_bytes(config, dtype, checkpoint.claims_packed, team.size))
         weights = checkpoint.weights(dtype, experts=range(team.rank * count, (team.rank + 1) * count))
+        memory.check_fits(checkpoint.name, weight_bytes(config, dtype, weights.packed, team.size))
         if backend == "ogs" and dtype != jnp.bfloat16 and weights.packed:
             raise ValueError(
                 f"the ogs backend runs MXFP4 experts in bfloat16 only: for {dtype}, choose the torch backend"

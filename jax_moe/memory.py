@@ -1,5 +1,6 @@
 """The one place that divides the device's memory: between JAX and torch, and between the KV cache and the rest."""
 
+import math
 import os
 
 import jax
@@ -24,12 +25,36 @@ def share_device(processes: int = 1) -> None:
         )
 
 
-def cache_budget(working_bytes: int) -> int:
-    """Bytes for the KV cache, leaving `working_bytes` for a step's temporaries."""
+def chosen_share() -> tuple[str, str]:
+    """The variable that sets JAX's share, and its value."""
+    share_device()
+    return next((name, os.environ[name]) for name in _USER_SETTINGS if name in os.environ)
+
+
+def _free_on_gpu() -> int | None:
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
+
+
+def check_fits(name: str, weight_bytes: int) -> float:
+    """Returns the bytes that are free."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
+        free, where = psutil.virtual_memory().available + psutil.swap_memory().free, "the host has"
+    else:
+        free, where = _free_on_gpu() or math.inf, f"JAX's share of the {device.device_kind} has"
+    if weight_bytes > free:
+        raise ValueError(
+            f"{name} does not fit: its weights take {weight_bytes / 1e9:.1f} GB on each rank, and {where} "
+            f"{free / 1e9:.1f} GB free. Use bfloat16, or more GPUs with --data-parallel-size"
+        )
+    return free
+
+
+def cache_budget(working_bytes: int) -> int:
+    """Bytes for the KV cache, leaving `working_bytes` for a step's temporaries."""
+    if jax.default_backend() == "cpu":
         return min(_CPU_CACHE, psutil.virtual_memory().available // 2)
-    stats = device.memory_stats() or {}
-    if not stats.get("bytes_limit"):
+    if (free := _free_on_gpu()) is None:
         raise ValueError("JAX's allocator does not report its free memory: pass kv_cache_bytes")
-    return int((stats["bytes_limit"] - stats["bytes_in_use"]) * (1 - _GPU_SPARE)) - working_bytes
+    return int(free * (1 - _GPU_SPARE)) - working_bytes

@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel
 
 from jax_moe.textfile import parse_object, read_text
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _MAX_BYTES = 256 << 20
+_LONG_TEXT = 2000
+# A byte-level vocabulary writes each byte that is not printable as a letter from U+0100 on.
+_BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,12 @@ class Tokenizer:
         return tokenizer
 
     @functools.cached_property
+    def _added(self) -> dict[int, tokenizers.AddedToken]:
+        return self.library.get_added_tokens_decoder()
+
+    @functools.cached_property
     def control_tokens(self) -> dict[str, int]:
-        added = self.library.get_added_tokens_decoder()
-        return {token.content: token_id for token_id, token in added.items() if token.special}
+        return {token.content: token_id for token_id, token in self._added.items() if token.special}
 
     @functools.cached_property
     def control_pattern(self) -> re.Pattern[str]:
@@ -72,11 +78,15 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text has a lone surrogate at character {error.start}") from None
+        if len(text) > _LONG_TEXT:  # Only the call for batches lets other threads run.
+            return self.library.encode_batch_fast([text], add_special_tokens=whole_prompt)[0].ids
         return self.library.encode(text, add_special_tokens=whole_prompt).ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         return self.library.decode(ids, skip_special_tokens=skip_special_tokens)
 
-    def decode_step(self, stream: DecodeStream, token: int) -> str:
-        """The text that one more token completes; none while a character is still in pieces."""
-        return stream.step(self.library, token) or ""
+    def token_bytes(self, token: int) -> bytes:
+        """A token can be a part of a character. An id that the tokenizer lacks is empty."""
+        if isinstance(self.library.decoder, ByteLevel) and token not in self._added:
+            return (self.library.id_to_token(token) or "").translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
+        return self.decode([token], skip_special_tokens=False).encode()

@@ -15,6 +15,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 CONTROL = ["<|start|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
 START, MESSAGE, END, CALL, RETURN = range(256, 261)
+SMALL = {"block_size": 8, "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64}  # Of an engine.
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}"
     "{% if tools %}{{ tools | tojson }}{% endif %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
@@ -70,6 +71,10 @@ def greedy_of(oracle, prompt, count):
     for _ in range(count):
         ids.append(int(logits_of(oracle, [ids])[0, -1].argmax()))
     return ids[len(prompt) :]
+
+
+def ids_of(results):
+    return [result.outputs[0].token_ids for result in results]
 
 
 def edit_json(path, drop=(), **changes):

@@ -17,6 +17,8 @@ import jax_moe
 from bridge import router
 from bridge.experts import in_checkpoint_order
 from jax_moe import LLM, SamplingParams
+from jax_moe.attention import cudnn
+from jax_moe.attention.partial import merge
 
 pytestmark = pytest.mark.gpu
 GREEDY = SamplingParams(temperature=0, max_tokens=240, ignore_eos=True)
@@ -112,11 +114,18 @@ def test_a_captured_torch_call_keeps_its_temporaries():
     np.testing.assert_array_equal(x, np.full((256, 256), 20))
 
 
-def test_steady_decode_replays_and_equals_the_uncaptured_path(wide, entries):
+def page_by_page(q, pool, pages, lengths, paged=cudnn.paged):
+    """Given several pages, cuDNN adds their results in whatever order they finish, so no two runs round alike."""
+    size = pool.keys.shape[1]
+    parts = [paged(q, pool, pages[:, at, None], jnp.clip(lengths - at * size, 0, size)) for at in range(pages.shape[1])]
+    return merge(parts)
+
+
+def test_steady_decode_replays_and_equals_the_uncaptured_path(wide, entries, monkeypatch):
     model, prompts = jax_moe.load(wide), [tokens(length, seed=length, vocab=201088).tolist() for length in (100, 300)]
 
     def run(between_steps=lambda: None, **options):
-        engine, counts = LLM(model, kv_cache_bytes=1 << 30, **options)._engine, []
+        engine, counts = LLM(model, max_model_len=640, max_num_seqs=4, **options)._engine, []
         requests = [engine.add(prompt, GREEDY) for prompt in prompts]
         while engine.busy:
             entries.clear()
@@ -129,12 +138,16 @@ def test_steady_decode_replays_and_equals_the_uncaptured_path(wide, entries):
         torch.cuda.empty_cache()
         [torch.full((size,), torch.nan, device="cuda") for size in (1 << 8, 1 << 14, 1 << 18, 1 << 22)]
 
+    assert run()[1] == [0] * 200
+    monkeypatch.setattr(cudnn, "paged", page_by_page)
+    jax.clear_caches()
     want, counts = run(enforce_eager=True)
     assert counts == [4] * 200
     assert len(set(want[0])) > 100
     for got, counts in (run(), run(disturb)):
         assert counts == [0] * 200
         assert got == want
+    jax.clear_caches()
 
 
 def test_logits_are_as_close_to_float32_as_those_of_transformers(wide):
@@ -184,6 +197,20 @@ def test_generated_logprobs_agree_with_one_whole_pass(wide):
         sampled = [each[token] for each, token in zip(choice.logprobs, choice.token_ids, strict=True)]
         assert max(each.rank for each in sampled) <= 50
         assert np.median(np.abs(whole[first : first + 40] - [each.logprob for each in sampled])) < 0.05
+
+
+def test_one_request_agrees_with_one_whole_pass_and_with_a_prefix_hit(wide):
+    """A single token takes kernels of its own, for attention's matrices and for its window."""
+    model, prompt = jax_moe.load(wide), tokens(300, vocab=201088).tolist()
+    engine = LLM(model, max_model_len=512, max_num_seqs=2)._engine
+    for cached in (0, 256):
+        request = engine.add(prompt, SamplingParams(max_tokens=100, seed=0, logprobs=0, ignore_eos=True))
+        while engine.step() is not None:
+            pass
+        sampled = [each[token].logprob for each, token in zip(request.logprobs, request.new_tokens, strict=True)]
+        error = np.median(np.abs(model.logprobs([request.tokens])[0, 299:] - np.array(sampled)))
+        print("median logprob error", error)
+        assert request.cached == cached and error < 0.05
 
 
 def test_compute_sanitizer_finds_nothing():

@@ -3,13 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from checkpoints import routing_of, tokens
+from checkpoints import SMALL, routing_of, tokens
 from flax import nnx
 
 import jax_moe
 from jax_moe import LLM, SamplingParams
 
-SMALL = {"block_size": 8, "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64}
 SAMPLED = SamplingParams(max_tokens=20, seed=0, logprobs=0, ignore_eos=True)
 PROMPTS = [tokens(length, seed=length).tolist() for length in (20, 9, 3, 30)]
 

@@ -3,7 +3,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from checkpoints import CALL, END, RETURN, copy, edit_json, greedy_of, logits_of, tokens, write_gpt_oss
+from checkpoints import CALL, END, RETURN, SMALL, copy, edit_json, greedy_of, ids_of, logits_of, tokens, write_gpt_oss
 
 import jax_moe
 from bridge import plain
@@ -11,16 +11,11 @@ from jax_moe import LLM, SamplingParams
 
 PROMPTS = [tokens(length, seed=length).tolist() for length in (1, 5, 8, 9, 23, 40, 17, 3)]
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
-SMALL = {"block_size": 8, "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64}
 PAGE_BYTES, RING_BYTES = 8 * 2 * 128 * 4, 4 * 8 * 2 * 128 * 4
 
 
 def like(params, **changes):
     return dataclasses.replace(params, **changes)
-
-
-def ids_of(results):
-    return [result.outputs[0].token_ids for result in results]
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,9 @@ logger = logging.getLogger(__name__)
 
 _WEIGHT_SETS = 4  # Together far larger than the L2 cache, even with one token's experts.
 _CALLS = 16  # In one jitted function, so that its launch does not count.
-_MXFP4_BYTES = 17 / 32
+MXFP4_BYTES = 17 / 32
+# XLA expands `ragged_dot` to a product over all experts. Its own kernels take minutes to tune for that, unlike cuBLAS.
+RAGGED_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 Layer = Callable[[jax.Array, jax.Array, jax.Array, Any], jax.Array]
 
@@ -62,7 +64,7 @@ def dense_weights(config: ModelConfig) -> tuple[jax.Array, ...]:
 def microseconds(
     layer: Layer, weights: Sequence[Any], routes: Sequence[np.ndarray], width: int, team: Solo | None = None
 ) -> float | None:
-    @functools.partial(jax.jit, donate_argnums=0)
+    @functools.partial(jax.jit, donate_argnums=0, compiler_options=RAGGED_OPTIONS if layer is ragged_layer else None)
     def chain(x: jax.Array, routes: list[jax.Array], gates: jax.Array, weights: Sequence[Any]) -> jax.Array:
         for call, ids in enumerate(routes):
             x = layer(x, ids, gates, weights[call % len(weights)])
@@ -109,7 +111,7 @@ def rows(
             "experts": experts,
             "experts_used": round(used, 1),
             "floor_us": round(
-                ceilings.floor(used * weights * _MXFP4_BYTES, 2 * tokens * config.top_k * weights) * 1e6, 1
+                ceilings.floor(used * weights * MXFP4_BYTES, 2 * tokens * config.top_k * weights) * 1e6, 1
             ),
             "jax_moe_us": microseconds(functools.partial(bridge.moe, backend=backend), ours, routes, hidden),
             "marlin_us": microseconds(peer, peer_weights, routes, peer.hidden) if peer else None,

@@ -58,8 +58,12 @@ CASES = {
     "decode-1": Case(1, 900, 512),
     "decode-32": Case(32, 900, 512),
     "prefill": Case(16, 4000, 1),
+    "single": Case(1, 1024, 1024),
     "full-load": Case(1536, 1024, 1024),
     "decode-long": Case(1, 32_000, 512),
     "long-prompt": Case(1, 100_000, 1),
+    "own-loop": Case(1, 900, 512),
+    "mixed": Case(600, 4000, 500),
 }
+WHOLE_CALLS = ("single", "full-load")  # These count the prefill's time too.
 DEFAULT_CASES = ("decode-1", "decode-32", "prefill")

@@ -11,9 +11,7 @@ from flax import nnx
 from bridge import dlpack
 from jax_moe.bench import layer
 from jax_moe.bench.hardware import seconds_per_call
-from jax_moe.checkpoint import Checkpoint
 from jax_moe.layers import MoE
-from jax_moe.loader import build
 from jax_moe.model import Model
 
 _RANK = 16
@@ -32,11 +30,11 @@ class _RaggedMoE(nnx.Module):
         return layer.ragged_layer(x, chosen, jax.nn.softmax(logits), self.weights.get_value()), chosen
 
 
-def _seconds(model: Model, tokens: jax.Array) -> float:
+def _seconds(model: Model, tokens: jax.Array, options: dict[str, Any] | None = None) -> float:
     graph, state = nnx.split(model)
     adapters, frozen = nnx.filter_state(state, nnx.LoRAParam), nnx.filter_state(state, nnx.Not(nnx.LoRAParam))
 
-    @functools.partial(jax.jit, donate_argnums=0)
+    @functools.partial(jax.jit, donate_argnums=0, compiler_options=options)
     def step(adapters: Any, frozen: Any, tokens: jax.Array) -> Any:
         gradients = jax.grad(lambda adapters: -nnx.merge(graph, adapters, frozen).logprobs(tokens).mean())(adapters)
         return jax.tree.map(lambda value, gradient: value - _LEARNING_RATE * gradient, adapters, gradients)
@@ -44,9 +42,8 @@ def _seconds(model: Model, tokens: jax.Array) -> float:
     return seconds_per_call(lambda adapters: step(adapters, frozen, tokens), jax.tree.map(jnp.copy, adapters))
 
 
-def rows(source: str, tokens: int, dtype: str, backend: str) -> Iterator[dict[str, Any]]:
-    checkpoint, rngs = Checkpoint(source), nnx.Rngs(0)
-    model: Any = build(checkpoint, dtype, backend)
+def rows(model: Any, seeded: bool, tokens: int) -> Iterator[dict[str, Any]]:
+    rngs = nnx.Rngs(0)
     for block in model.blocks:
         for name in ("qkv", "out"):
             base = getattr(block.attention, name)
@@ -64,12 +61,12 @@ def rows(source: str, tokens: int, dtype: str, backend: str) -> Iterator[dict[st
     dense = nnx.Variable(tuple(weight.astype(model.dtype) for weight in layer.dense_weights(model.config)))
     for block in model.blocks:
         block.moe = _RaggedMoE(block.moe, dense)
-    theirs = layer.unless_out_of_memory(lambda: round(_seconds(model, ids) * 1e3, 1))
+    theirs = layer.unless_out_of_memory(lambda: round(_seconds(model, ids, layer.RAGGED_OPTIONS) * 1e3, 1))
     yield {
         "case": "lora-step",
         "tokens": tokens,
         "jax_moe_ms": round(ours * 1e3, 1),
         "pure_jax_ms": theirs,
         "peak_GB": peak,
-        "weights": "seeded" if checkpoint.seeded else "trained",
+        "weights": "seeded" if seeded else "trained",
     }

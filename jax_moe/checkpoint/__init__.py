@@ -50,6 +50,7 @@ class Checkpoint:
         except ValueError as error:
             self.settings.refuse(str(error))
         self.seeded = "jax_moe_seeded" in self.settings.values
+        self.claims_packed = self.format is original or bool(self.settings.section("quantization_config").values)
         self.tokenizer = Tokenizer.read(self.folder, self._stop_ids())
 
     def _stop_ids(self) -> frozenset[int]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from bridge.spec import MXFP4_GROUP
 from jax_moe.config import ModelConfig
 
 Shape = tuple[int, ...]
-MXFP4_GROUP = 32
 
 
 def _same(tensor: jax.Array) -> jax.Array:

@@ -3,12 +3,20 @@
 import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 
-from jax_moe.cli import bench, convert, generate, parity
+from jax_moe.cli import bench, convert, doctor, generate, parity, serve
 
-_COMMANDS = {"generate": generate, "convert": convert, "parity": parity, "bench": bench}
+_COMMANDS = {
+    "generate": generate,
+    "serve": serve,
+    "convert": convert,
+    "parity": parity,
+    "bench": bench,
+    "doctor": doctor,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -21,6 +29,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_dashes(argv: Sequence[str]) -> list[str]:
+    """As in vLLM, a flag may be spelt with underscores."""
+    flags = argv.index("--") if "--" in argv else len(argv)
+    dashed = [re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), each) for each in argv[:flags]]
+    return [*dashed, *argv[flags:]]
+
+
 def _log_to_stderr(quiet: bool) -> None:
     for package in ("jax_moe", "bridge"):
         logger = logging.getLogger(package)
@@ -29,7 +44,7 @@ def _log_to_stderr(quiet: bool) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    argv = _with_dashes(sys.argv[1:] if argv is None else argv)
     args = _parser().parse_args(argv, argparse.Namespace(argv=argv))
     _log_to_stderr(quiet=bool(getattr(args, "process_id", None)))
     try:

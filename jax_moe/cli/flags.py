@@ -8,8 +8,12 @@ if TYPE_CHECKING:
     from jax_moe.engine.sizing import Options
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=("auto", "bfloat16", "float32"), default="auto", help="auto: by device")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add_dtype_flag(parser)
     parser.add_argument("--backend", choices=("auto", "ogs", "torch"), default="auto", help="what runs the experts")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jax_moe import prompts
-from jax_moe.cli import flags, inputs, ranks
+from jax_moe.cli import flags, inputs, process, ranks
 from jax_moe.cli.inputs import Input
 from jax_moe.cli.printer import JsonPrinter, TextPrinter
 from jax_moe.cli.results import ResultFile
@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> None:
         ranks.launch(args.argv, count)
         return
     with ranks.joined(args) as mesh, ExitStack() as stack:
-        leads = mesh is None or mesh.devices.flat[0] in mesh.local_devices
+        leads = ranks.leads(mesh)
         items, file = _read_inputs(args) if leads else [], None
         if leads and args.output:
             file = stack.enter_context(closing(ResultFile(args.output, items, args.resume)))
@@ -118,6 +118,7 @@ def _answer(args: argparse.Namespace, mesh: "Mesh | None", items: list[Input], f
 
     from jax_moe.checkpoint import Checkpoint
 
+    process.keep_compiled_code()
     checkpoint, saved = Checkpoint(args.model), file.saved() if file else {}
     if saved:
         logger.info("%s already has %d of the %d results", args.output, len(saved), len(items))

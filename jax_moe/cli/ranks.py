@@ -23,7 +23,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("several ranks")
     group.add_argument(
-        "--data-parallel-size", "--num-processes", type=int, metavar="R", help="ranks in the job; default: 1"
+        "--data-parallel-size", "--num-processes", "-dp", type=int, metavar="R", help="ranks in the job; default: 1"
     )
     group.add_argument("--exchange", choices=("auto", "deepep", "all_to_all"), default="auto", help="moves the tokens")
     group.add_argument(
@@ -53,8 +53,11 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
-def launch(argv: Sequence[str], ranks: int) -> None:
-    """Run `jax-moe argv` as a job on this machine, and leave no process behind however it ends."""
+def launch(argv: Sequence[str], ranks: int, passed_on: Sequence[signal.Signals] = ()) -> None:
+    """Run `jax-moe argv` as a job on this machine, and leave no process behind however it ends.
+
+    The signals `passed_on` go to rank 0, which ends the job in its own time.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = [f"--coordinator-address=127.0.0.1:{probe.getsockname()[1]}", f"--data-parallel-size={ranks}"]
     # After the user's flags, which they override, and before any `--`.
@@ -67,6 +70,8 @@ def launch(argv: Sequence[str], ranks: int) -> None:
             # In a session of their own, so that Ctrl-C reaches only this process, which then ends them.
             options = {"start_new_session": True, "preexec_fn": _die_with_parent, "close_fds": False}
             processes.append(subprocess.Popen(command, env={"OMP_NUM_THREADS": threads, **os.environ}, **options))  # type: ignore[call-overload]
+        for number in passed_on:
+            signal.signal(number, lambda number, _: processes[0].send_signal(number))
         _supervise(processes)
     finally:
         for process in processes:
@@ -90,6 +95,10 @@ def _supervise(processes: list[subprocess.Popen[bytes]]) -> None:
     raise SystemExit(code)  # The rank has said why.
 
 
+def leads(mesh: "Mesh | None") -> bool:
+    return mesh is None or mesh.devices.flat[0] in mesh.local_devices
+
+
 @contextmanager
 def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
     """The job's mesh, or None for a single process. An error inside the block ends every rank."""
@@ -108,6 +117,7 @@ def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
     jax.config.update("jax_cpu_collectives_implementation", None)  # Unused here, and it would listen on the network.
     address = None if args.coordinator_address == "auto" else args.coordinator_address
     mesh = distributed.initialize(address, args.data_parallel_size, args.process_id)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX has taken it, to note a preemption and carry on.
     try:
         yield mesh
     except BaseException as error:

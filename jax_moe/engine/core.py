@@ -32,6 +32,7 @@ class Counters:
     """Over the steps that only decode."""
 
     steps: int = 0
+    rows: int = 0
     experts_used: float = 0.0  # The sum over the steps of the distinct experts in an average layer.
 
 
@@ -179,6 +180,7 @@ class Engine:
         sampled, prompt_scores, expert_ids = self._runner.collect(flight)
         if not flight.bucket.tiles:
             self.counters.steps += 1
+            self.counters.rows += len(flight.plan.decodes)
             self.counters.experts_used += float(sampled.experts_used)
         for index, row in enumerate(flight.plan.tiles):
             self._keep_prompt_logprobs(row, index, prompt_scores)

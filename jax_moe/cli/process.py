@@ -1,0 +1,26 @@
+"""Settings of the whole process, which a command may change and a library must not."""
+
+import os
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+
+def keep_compiled_code() -> None:
+    """Turn on JAX's persistent cache for GPUs, unless the user has set it up. It does not start JAX's backend."""
+    import jax
+
+    from bridge import dlpack
+
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] is None and settings["jax_platforms"] != "cpu" and dlpack.gpu_count():
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jax-moe"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1024 open files is less than a full queue."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,192 @@
+"""What the routes share: turning a request into prompts, admitting it, and following its completions."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax_moe import chat, harmony
+from jax_moe.engine.core import Engine
+from jax_moe.engine.request import Request
+from jax_moe.params import MAX_CHOICES, SamplingParams
+from jax_moe.reply import HarmonyReply, Part, Reply
+from jax_moe.server.fields import ApiError, Fields
+from jax_moe.server.metrics import Metrics
+from jax_moe.server.worker import News, Ticket, Worker
+
+_COUNTED_AT_ONCE = 1 << 17  # Characters.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    names: Sequence[str]  # Under which the model is served.
+    api_keys: Sequence[str] = ()
+    max_queued: int = 4096
+    stall_seconds: float = 60
+
+
+class Delta(NamedTuple):
+    """What a part has gained."""
+
+    part: Part
+    opens: bool
+    text: str
+    positions: list[int]
+
+
+class Choice:
+    """One completion, as the client sees it: it ends at a stop string, whatever the engine has run ahead."""
+
+    def __init__(self, index: int, ticket: Ticket, reply: Reply) -> None:
+        self.index, self.ticket, self.reply = index, ticket, reply
+        self.tokens: list[int] = []
+        self.finish_reason: str | None = None
+        self._shown: list[tuple[int, int]] = []  # Characters and tokens of each part.
+
+    @property
+    def request(self) -> Request:
+        assert self.ticket.request is not None
+        return self.ticket.request
+
+    def take(self, news: News) -> None:
+        first = self.request.prompt_length
+        for token in self.request.tokens[first + len(self.tokens) : first + news.tokens]:
+            self.tokens.append(token)
+            if news.finish_reason != "stop" or len(self.tokens) < news.tokens:
+                self.reply.add(len(self.tokens) - 1, token)
+            if self.reply.stop_string:
+                break
+        if news.finish_reason and not self.reply.stop_string:
+            self.reply.close()
+        self.finish_reason = "stop" if self.reply.stop_string else news.finish_reason
+
+    def deltas(self) -> list[Delta]:
+        """Since the last call."""
+        deltas, known = [], len(self._shown)
+        for index in range(max(0, known - 1), len(self.reply.parts)):
+            part, (characters, tokens) = self.reply.parts[index], self._shown[index] if index < known else (0, 0)
+            self._shown[index : index + 1] = [(len(part.text), len(part.positions))]
+            deltas.append(Delta(part, index >= known, part.text[characters:], part.positions[tokens:]))
+        return deltas
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    completion: int
+    reasoning: int
+
+    @classmethod
+    def of(cls, choices: Sequence[Choice]) -> "Usage":
+        firsts = [choice.request for choice in choices if choice.ticket.choice == 0]
+        thoughts = [part for choice in choices for part in choice.reply.parts if part.kind == "reasoning"]
+        return cls(
+            sum(request.prompt_length for request in firsts),
+            sum(request.cached for request in firsts),
+            sum(len(choice.tokens) for choice in choices),
+            sum(len(part.positions) for part in thoughts),
+        )
+
+
+class Service:
+    """Made on the event loop. Its checks and encoders may run on any thread."""
+
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self.settings, self.tokenizer, self.context = settings, engine.tokenizer, engine.limits.context
+        self.harmony = harmony.Harmony(self.tokenizer) if harmony.speaks_it(self.tokenizer) else None
+        if self.tokenizer.available:
+            self.tokenizer.encode("", whole_prompt=False)  # Reads it now, and not in the first request.
+        self.worker = Worker(engine)
+        self.metrics = Metrics(self.worker)
+        self._check, self._admitted = engine.check, 0
+        self._capacity = engine.limits.seats * engine.team.size + settings.max_queued
+
+    def model_of(self, fields: Fields) -> str:
+        return self.known(fields.take("model", str) or self.settings.names[0])
+
+    def known(self, name: str) -> str:
+        if name not in self.settings.names:
+            message = f"the model {name!r:.200} is not served here, only {', '.join(self.settings.names)}"
+            raise ApiError(message, 404, param="model", code="model_not_found")
+        return name
+
+    def check(self, prompts: Sequence[Sequence[int]], params: SamplingParams) -> None:
+        if len(prompts) * params.n > (most := min(MAX_CHOICES, self._capacity)):
+            raise ApiError(f"a request can ask for up to {most} completions, over all its prompts", param="n")
+        if params.stop and not self.tokenizer.available:
+            raise ApiError("stop strings need a tokenizer, and the checkpoint has none", param="stop")
+        for prompt in prompts:
+            if len(prompt) >= self.context:
+                raise self._too_long(str(len(prompt)))
+            self._check(prompt)
+
+    def check_length(self, texts: Iterable[str]) -> None:
+        """Refuse a text far past the context without tokenising all of it."""
+        text, count = "\n".join(texts), 0
+        for first in range(0, len(text) - _COUNTED_AT_ONCE, _COUNTED_AT_ONCE):
+            count += len(self.tokenizer.encode(text[first : first + _COUNTED_AT_ONCE], whole_prompt=False))
+            if count > 1.05 * self.context:
+                raise self._too_long(f"more than {self.context}")
+
+    def _too_long(self, count: str) -> ApiError:
+        message = f"the prompt has {count} tokens, which leaves no room in the context of {self.context}"
+        return ApiError(message, code="context_length_exceeded")
+
+    def chat_prompt(
+        self, messages: list[dict[str, Any]], tools: Sequence[Mapping[str, Any]], effort: str | None
+    ) -> list[int]:
+        calls = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ())]
+        self.check_length([message["content"] for message in messages] + calls + [str(tool) for tool in tools])
+        if self.harmony:
+            return self.harmony.encode(messages, tools, effort or "medium")
+        if tools or effort:
+            raise ApiError(f"{'tools need' if tools else 'a reasoning effort needs'} GPT-OSS's harmony format")
+        return chat.encode(self.tokenizer, messages)
+
+    def chat_reply(self, params: SamplingParams) -> Reply:
+        return (HarmonyReply if self.harmony else Reply)(self.tokenizer, params.stop or ())
+
+    @contextmanager
+    def admit(
+        self, prompts: Sequence[Sequence[int]], params: SamplingParams, reply: Callable[[SamplingParams], Reply]
+    ) -> Iterator[list[Choice]]:
+        """Whatever has not finished when the block ends is aborted."""
+        inbox: asyncio.Queue[News] = asyncio.Queue()
+        tickets = [Ticket(prompt, params, choice, inbox) for prompt in prompts for choice in range(params.n)]
+        if self._admitted + len(tickets) > self._capacity:
+            raise ApiError("the queue is full: try again shortly", 429, code="queue_full")
+        choices = [Choice(index, ticket, reply(params)) for index, ticket in enumerate(tickets)]
+        self._admitted += len(tickets)
+        self.worker.submit(tickets)
+        try:
+            yield choices
+        finally:
+            self._admitted -= len(tickets)
+            if unfinished := [choice.ticket for choice in choices if not choice.finish_reason]:
+                self.worker.abort(unfinished)
+                self.metrics.completions.labels("abort").inc(len(unfinished))
+
+    async def updates(self, choices: Sequence[Choice]) -> AsyncGenerator[Choice, None]:
+        """Each choice whenever it has advanced, until all have finished."""
+        live, metrics, start = {choice.ticket: choice for choice in choices}, self.metrics, time.monotonic()
+        while live:
+            news = await choices[0].ticket.inbox.get()
+            if (choice := live.get(news.ticket)) is None:
+                continue
+            if news.error:
+                raise ApiError(news.error, 500)
+            if not (known := len(choice.tokens)):
+                metrics.first_token.observe(time.monotonic() - start)
+                metrics.prompt_tokens.inc(choice.request.prompt_length)
+                metrics.cached_tokens.inc(choice.request.cached)
+            choice.take(news)
+            metrics.generation_tokens.inc(len(choice.tokens) - known)
+            if choice.finish_reason:
+                del live[choice.ticket]
+                metrics.completions.labels(choice.finish_reason).inc()
+                metrics.latency.observe(time.monotonic() - start)
+                if not news.finish_reason:
+                    self.worker.abort([choice.ticket])
+            yield choice

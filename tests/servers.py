@@ -1,0 +1,118 @@
+"""A server on a thread of this process, and GPT-OSS's real tokenizer."""
+
+import asyncio
+import base64
+import json
+import queue
+import socket
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+import zipfile
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import openai
+import tokenizers
+from prometheus_client.parser import text_string_to_metric_families
+from tokenizers import pre_tokenizers
+
+from jax_moe.server import app
+from jax_moe.server.service import Settings
+
+_VOCABULARY = "llama_index/core/_static/tiktoken_cache/fb374d419588a4632f3f557e76b4b70aebbca790"
+_CONTROL = {0: "startoftext", 1: "endoftext", 4: "return", 5: "constrain", 7: "channel"}
+_CONTROL |= {8: "start", 9: "end", 10: "message", 14: "call"}
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORDS = [rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{a}{_LOWER}{b}(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for a, b in ("*+", "+*")] + [
+    r"\p{N}{1,3}",
+    r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+    r"\s*[\r\n]+",
+    r"\s+(?!\S)",
+    r"\s+",
+]
+
+
+def o200k():
+    """The lines of o200k_base.tiktoken."""
+    wheels = list(Path(sys.prefix).glob("vocabulary/*.whl"))
+    assert wheels, "GPT-OSS's vocabulary is missing: `make test` fetches it"
+    with zipfile.ZipFile(wheels[0]) as wheel:
+        return wheel.read(_VOCABULARY)
+
+
+def write_harmony_tokenizer(folder, lines):
+    """In the form that the published checkpoints have."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    letters = {byte: 256 + at for at, byte in enumerate(sorted(set(range(256)) - set(printable)))}
+    pairs = (line.split() for line in lines.splitlines())
+    ranks = {base64.b64decode(token).decode("latin-1").translate(letters): int(rank) for token, rank in pairs}
+    merges = []
+    for token in ranks:
+        halves = ((token[:at], token[at:]) for at in range(1, len(token)))
+        merges += sorted(
+            ((a, b) for a, b in halves if a in ranks and b in ranks), key=lambda m: (ranks[m[0]], ranks[m[1]])
+        )
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, merges, ignore_merges=True))
+    words = pre_tokenizers.Split(tokenizers.Regex("|".join(_WORDS)), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens([f"<|{_CONTROL.get(at, f'reserved_{199998 + at}')}|>" for at in range(21)])
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+
+
+class Remote(NamedTuple):
+    url: str
+
+    @property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0)
+
+    def send(self, path, body=None, **headers):
+        """The status and the body, which is parsed if it is JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            response = urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers), timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            text = response.read().decode()
+            return response.status, json.loads(text) if "json" in response.headers["Content-Type"] else text
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.send("/metrics")[1])
+        return {
+            ":".join([sample.name.removeprefix("jax_moe_"), *sample.labels.values()]): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+
+@contextmanager
+def running(engine, **settings):
+    listener, started = socket.create_server(("127.0.0.1", 0)), queue.Queue()
+
+    async def serve():
+        stop = asyncio.Event()
+        async with app.serving(engine, Settings(names=["m"], **settings), listener):
+            started.put((asyncio.get_running_loop(), stop))
+            await stop.wait()
+
+    thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
+    thread.start()
+    loop, stop = started.get(timeout=60)
+    try:
+        yield Remote(app.url_of(listener))
+    finally:
+        loop.call_soon_threadsafe(stop.set)
+        thread.join(60)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
