@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -10,11 +11,20 @@ from jax_moe.bench.hardware import Ceilings
 from jax_moe.cli import main
 
 
-def test_the_command_reports_every_row(capsys, monkeypatch):
+def test_the_command_reports_every_row(capsys, monkeypatch, tmp_path):
     monkeypatch.setitem(shapes.CASES, "decode-1", shapes.Case(1, 20, 9))
     monkeypatch.setitem(shapes.CASES, "prefill", shapes.Case(1, 20, 1))
-    assert main(["bench", "--tokens", "1", "--cases", "decode-1", "prefill", "--json"]) == 0
-    device, one_layer, decode, prefill = map(json.loads, capsys.readouterr().out.splitlines())
+    for name in ("full-load", "own-loop", "mixed"):
+        monkeypatch.setitem(shapes.CASES, name, shapes.Case(2, 20, 5))
+    monkeypatch.setattr(engine, "LLM", functools.partial(jax_moe.LLM, max_num_seqs=1, max_num_batched_tokens=128))
+    cases = "decode-1", "prefill", "full-load", "mixed", "own-loop"
+    assert main(["bench", "--tokens", "1", "--cases", *cases, "--http", "--json"]) == 0
+    (tmp_path / "rows").write_text(printed := capsys.readouterr().out)
+    device, one_layer, decode, prefill, full, http, mixed, loop = map(json.loads, printed.splitlines())
+    assert min(full["tok_per_s"], http["tok_per_s"], loop["tok_per_s"]) > 0 and http["case"] == "full-load, HTTP"
+    assert mixed["compiles"] == 0 < mixed["steps_with_python"]  # A CPU replays nothing.
+    assert main(["bench", "plot", f"--rows={tmp_path / 'rows'}", f"--output={tmp_path / 'plot.png'}"]) == 0
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert device["device"] == "cpu"
     assert min(one_layer["jax_moe_us"], one_layer["pure_jax_us"], one_layer["floor_us"]) > 0
     assert one_layer["marlin_us"] is None

@@ -190,27 +190,42 @@ def test_generated_logprobs_agree_with_one_whole_pass(wide):
         [tokens(length, seed=length, vocab=201088).tolist() for length in (3, 250, 700)],
     )
     params = SamplingParams(max_tokens=40, top_p=0.9, top_k=50, seed=0, logprobs=0, ignore_eos=True)
-    results = LLM(model, kv_cache_bytes=1 << 30, max_num_seqs=4, max_num_batched_tokens=256).generate(prompts, params)
+    sizes = {"kv_cache_bytes": 1 << 30, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+    results = LLM(model, **sizes, enable_return_routed_experts=True).generate(prompts, params)
     ids = np.array([(r.prompt_token_ids + r.outputs[0].token_ids + [0] * 700)[:740] for r in results])
-    for result, whole in zip(results, np.asarray(model.logprobs(ids)), strict=True):
+    # With seeded weights, rounding alone sends enough tokens to other experts to reach the limit below.
+    routing = np.stack([np.resize(result.outputs[0].routed_experts, (739, 4, 4)) for result in results])
+    for result, whole in zip(results, np.asarray(model.logprobs(ids, expert_ids=routing)), strict=True):
         choice, first = result.outputs[0], len(result.prompt_token_ids) - 1
         sampled = [each[token] for each, token in zip(choice.logprobs, choice.token_ids, strict=True)]
         assert max(each.rank for each in sampled) <= 50
-        assert np.median(np.abs(whole[first : first + 40] - [each.logprob for each in sampled])) < 0.05
+        errors = np.abs(whole[first : first + 40] - [each.logprob for each in sampled])
+        print("median and largest logprob error", np.median(errors), errors.max())
+        assert np.median(errors) < 0.05
 
 
-def test_one_request_agrees_with_one_whole_pass_and_with_a_prefix_hit(wide):
+def test_one_request_agrees_with_one_whole_pass(wide):
     """A single token takes kernels of its own, for attention's matrices and for its window."""
     model, prompt = jax_moe.load(wide), tokens(300, vocab=201088).tolist()
-    engine = LLM(model, max_model_len=512, max_num_seqs=2)._engine
-    for cached in (0, 256):
-        request = engine.add(prompt, SamplingParams(max_tokens=100, seed=0, logprobs=0, ignore_eos=True))
-        while engine.step() is not None:
-            pass
-        sampled = [each[token].logprob for each, token in zip(request.logprobs, request.new_tokens, strict=True)]
-        error = np.median(np.abs(model.logprobs([request.tokens])[0, 299:] - np.array(sampled)))
-        print("median logprob error", error)
-        assert request.cached == cached and error < 0.05
+    llm = LLM(model, max_model_len=512, max_num_seqs=2, enable_return_routed_experts=True)
+    choice = llm.generate(prompt, SamplingParams(max_tokens=150, seed=0, logprobs=0, ignore_eos=True))[0].outputs[0]
+    sampled = [each[token].logprob for each, token in zip(choice.logprobs, choice.token_ids, strict=True)]
+    whole = model.logprobs([prompt + choice.token_ids], expert_ids=choice.routed_experts[None])
+    assert np.median(np.abs(whole[0, 299:] - np.array(sampled))) < 0.05
+
+
+def test_a_prefix_hit_gives_the_logits_of_a_cold_run(wide):
+    """With one tile in a step, both runs compute the last tile in the same kernels."""
+    engine = LLM(wide, max_model_len=512, max_num_seqs=1, max_num_batched_tokens=128)._engine
+    prompt, other = tokens(2, 300, vocab=201088).tolist()
+    cold, _, hit = (
+        engine.add(each, SamplingParams(max_tokens=1, temperature=0, logprobs=20)) for each in (prompt, other, prompt)
+    )
+    while engine.step() is not None:
+        pass
+    assert (cold.cached, hit.cached) == (0, 256)
+    want = {token: each.logprob for token, each in cold.logprobs[0].items()}
+    assert {token: each.logprob for token, each in hit.logprobs[0].items()} == pytest.approx(want, abs=1e-3)
 
 
 def test_compute_sanitizer_finds_nothing():

@@ -70,6 +70,7 @@ def test_one_rank_ends_the_job_and_is_named(culprit, fault, message):
     assert f"jax-moe: error: {message}" in logs[0]
 
 
+@pytest.mark.any_device
 def test_ranks_that_were_started_differently(narrow, tmp_path):
     other = copy(narrow.mxfp4, tmp_path / "other") / "model.safetensors"
     tensors, port = load_file(other), free_port()
@@ -114,6 +115,7 @@ def test_experts_that_do_not_divide(command):
     assert result.stderr.count("8 experts do not divide among 3 ranks") == 1 and "Traceback" not in result.stderr
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("victim", ["--process-id=0", "--process-id=1", "ctrl-c"])
 def test_a_job_that_is_cut_short(command, tmp_path, victim):
     out = tmp_path / "out.jsonl"

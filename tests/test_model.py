@@ -8,7 +8,7 @@ from checkpoints import copy, logits_of, tokens, write_granite
 from flax import nnx
 
 import jax_moe
-from jax_moe import rope
+from jax_moe import layers, rope
 from jax_moe.bench import seeded
 
 IDS = tokens(2, 400)
@@ -158,3 +158,16 @@ def test_bad_input_under_jit_gives_nan(narrow_model):
         narrow_model.step(IDS[:, :4], cache)
     logits, _ = jax.jit(lambda model, cache: model.step(IDS[:, :4], cache, [3, 4]))(narrow_model, cache)
     assert np.isnan(logits).any(axis=(1, 2)).tolist() == [False, True]
+
+
+@pytest.mark.any_device
+def test_the_products_of_a_single_token_against_numpy():
+    generator = np.random.default_rng(0)
+    x, row, scale, weight, bias = (
+        generator.standard_normal(shape).astype(jnp.bfloat16) for shape in ((1, 320), (1, 320), 320, (320, 320), 320)
+    )
+    linear, norm = layers.Linear(jnp.asarray(weight), jnp.asarray(bias)), layers.RMSNorm(jnp.asarray(scale), 0.5)
+    got = jax.jit(layers._normed_row_times)(x, norm, linear), jax.jit(layers._plus_row_times)(x, row, linear)
+    x, row, scale, weight, bias = map(np.float64, (x, row, scale, weight, bias))
+    np.testing.assert_allclose(got[0], x * scale / np.sqrt(np.mean(x**2) + 0.5) @ weight.T + bias, atol=1e-3)
+    np.testing.assert_allclose(np.float32(got[1]), x + row @ weight.T + bias, rtol=2**-8, atol=1e-3)

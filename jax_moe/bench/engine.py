@@ -106,6 +106,9 @@ def rows(
     if longest > engine.limits.context:
         raise ValueError(f"a case needs a context of {longest}, and the KV cache allows {engine.limits.context}")
     engine.warm_up(progress=True, for_any_request="mixed" in cases)
+    llm.generate(
+        [0], SamplingParams(max_tokens=2, temperature=0), use_tqdm=False
+    )  # The first call reads the tokenizer.
     common = {
         "ranks": engine.team.size,
         "weights_GB": round(sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(model)) / 1e9, 2),

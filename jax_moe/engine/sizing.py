@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_POOL_ELEMENTS = 2**31 - 1  # Kernels index a pool with 32 bits.
 _LOGIT_COPIES = 7  # What the sampler holds at its worst, with filters, penalties and logprobs.
+_HEAD_COPIES = 3
 _PAGES_PER_SNAPSHOT = 8
 _MAX_SNAPSHOTS = 4096
 
@@ -42,10 +43,11 @@ class Options:
 
 
 def _working_bytes(model: Model, rows: int, tokens: int) -> int:
-    """A generous estimate of a step's temporaries."""
+    """A generous estimate of a step's temporaries, and of what XLA takes to time its kernels on a copy of the head."""
     config = model.config
     per_token = 3 * sum(config.qkv_sizes) + config.top_k * (config.hidden_size + config.intermediate_size)
-    return 4 * (tokens * per_token + _LOGIT_COPIES * rows * config.vocab_size)
+    head = config.vocab_size * config.hidden_size * model.dtype.itemsize
+    return max(4 * (tokens * per_token + _LOGIT_COPIES * rows * config.vocab_size), _HEAD_COPIES * head)
 
 
 def choose_limits(model: Model, options: Options) -> Limits:
@@ -80,10 +82,13 @@ def choose_limits(model: Model, options: Options) -> Limits:
 
     # A cached prefix has no routing to return.
     caches, snapshots = options.enable_prefix_caching and not options.enable_return_routed_experts, 0
-    if caches and ring:  # Snapshots take only what the longest request leaves.
-        spare = budget - page * -(-context // page_size)
+    if caches and ring:
+        # Snapshots do not shorten a context that the user has chosen, by its length or by its bytes.
+        chosen = options.max_model_len or options.kv_cache_bytes
+        spare = budget - page * -(-context // page_size) if chosen else budget // 4
         snapshots = min(max(4 * tiles, pages // _PAGES_PER_SNAPSHOT), _MAX_SNAPSHOTS, spare // ring)
         pages = min(pages, (budget - snapshots * ring) // page) if page else pages
+        context = min(context, pages * page_size)
         if not (caches := snapshots > 0):
             logger.info("Prefix caching is off, since one request can fill the KV cache: lower max_model_len")
     size = cache_bytes(pages, seats + snapshots) / 1e9
