@@ -10,6 +10,8 @@ from jax_moe.outputs import RequestOutput
 from jax_moe.params import SamplingParams
 from jax_moe.prompts import Prompt
 
+OnToken = Callable[[int, int, str], None]  # Gets a job's index, its new token, and the text that this completes.
+
 
 class Job(NamedTuple):
     name: str  # For error messages: "prompt 3", or a file and a line.
@@ -34,12 +36,9 @@ def _output(index: int, job: Job, choices: list[Completion]) -> RequestOutput:
 
 
 def generate(
-    engine: Engine, jobs: Sequence[Job], *, progress: bool, on_text: Callable[[int, str], None] | None = None
+    engine: Engine, jobs: Sequence[Job], *, progress: bool, on_token: OnToken | None = None
 ) -> Generator[tuple[int, RequestOutput], None, None]:
-    """Yields each job's index and result as it finishes. `on_text` gets a job's index and its text as it comes.
-
-    The jobs must have passed `check`.
-    """
+    """Yields each job's index and result as it finishes. The jobs must have passed `check`."""
     engine.compile_for([(len(job.prompt.token_ids), job.params) for job in jobs], progress)
 
     unstarted = iter(enumerate(jobs))
@@ -56,8 +55,9 @@ def generate(
                 return
             for request in advanced:
                 index, completion = live[request]
-                if (text := completion.advance()) and on_text:
-                    on_text(index, text)
+                text = completion.advance()
+                if on_token:
+                    on_token(index, request.tokens[-1], text)
                 if completion.stop_string:
                     engine.finish(request, "stop")
                 if request.finish_reason:

@@ -16,18 +16,13 @@ import openai_harmony as library
 from openai_harmony import Author, DeveloperContent, Message, Role, SystemContent, ToolDescription
 
 from jax_moe import chat
-from jax_moe.reply import FIRST_CONTROL, MESSAGE, START
+from jax_moe.reply import FIRST_CONTROL
 from jax_moe.tokenizer import Tokenizer
 
 EFFORTS = ("low", "medium", "high")
 _VOCABULARY_FOLDER = "TIKTOKEN_ENCODINGS_BASE"
 _NAME = re.compile(r"[\w.-]{1,128}")
 _MAX_TOOL_WORD = 10_000  # The library's tokenizer takes time in the square of a word's length.
-
-
-def speaks_it(tokenizer: Tokenizer) -> bool:
-    tokens = tokenizer.control_tokens if tokenizer.available else {}
-    return (tokens.get("<|start|>"), tokens.get("<|message|>")) == (START, MESSAGE)
 
 
 def _load(tokenizer: Tokenizer) -> library.HarmonyEncoding:

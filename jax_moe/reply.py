@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from jax_moe.textstream import TextStream
 from jax_moe.tokenizer import Tokenizer
@@ -18,12 +18,26 @@ _CHANNEL = re.compile(r"<\|channel\|>\s*(analysis|commentary|final|\w*)")
 _ROLE_AND_CONTROL = re.compile(r"^\s*assistant\b|<\|constrain\|>\s*\w*|<\|\w+\|>")
 
 
+def speaks_harmony(tokenizer: Tokenizer) -> bool:
+    tokens = tokenizer.control_tokens if tokenizer.available else {}
+    return (tokens.get("<|start|>"), tokens.get("<|message|>")) == (START, MESSAGE)
+
+
 @dataclass
 class Part:
     kind: Kind
     name: str | None = None  # Of the tool.
     text: str = ""
     positions: list[int] = field(default_factory=list)  # Of its tokens, among the reply's.
+
+
+class Delta(NamedTuple):
+    """What a part has gained."""
+
+    part: Part
+    opens: bool
+    text: str
+    positions: list[int]
 
 
 class Reply:
@@ -33,6 +47,7 @@ class Reply:
         self.parts = [Part("content")]
         self._stream: TextStream | None = TextStream(tokenizer, stops, skip_special_tokens)
         self.stop_string: str | None = None
+        self._shown: list[tuple[int, int]] = []  # Characters and tokens of each part.
 
     def add(self, position: int, token: int) -> None:
         assert self._stream is not None
@@ -45,6 +60,15 @@ class Reply:
             self.parts[-1].text += self._stream.close()
             self.stop_string, self._stream = self._stream.stop_string, None
 
+    def deltas(self) -> list[Delta]:
+        """Since the last call."""
+        deltas, known = [], len(self._shown)
+        for index in range(max(0, known - 1), len(self.parts)):
+            part, (characters, tokens) = self.parts[index], self._shown[index] if index < known else (0, 0)
+            self._shown[index : index + 1] = [(len(part.text), len(part.positions))]
+            deltas.append(Delta(part, index >= known, part.text[characters:], part.positions[tokens:]))
+        return deltas
+
 
 class HarmonyReply(Reply):
     """What follows `<|start|>assistant`. It takes any tokens at all, and loses no text.
@@ -53,7 +77,8 @@ class HarmonyReply(Reply):
     """
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        self.parts, self._stream, self.stop_string = [], None, None
+        super().__init__(tokenizer, stops)
+        self.parts, self._stream = [], None
         self._tokenizer, self._stops = tokenizer, stops
         self._header: list[int] = []
 

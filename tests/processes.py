@@ -35,6 +35,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def on_loopback(port):
+    return {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+
+
+def slurm(port, rank):
+    """What SLURM tells one of two tasks."""
+    task = {"JOB_ID": 7, "STEP_NODELIST": "localhost", "NTASKS": 2, "PROCID": rank, "LOCALID": rank}
+    return on_loopback(port) | {f"SLURM_{name}": str(value) for name, value in task.items()}
+
+
 def job(ranks, args, env=lambda rank: {}, timeout=600):
     """Run `python args(rank)` for each rank at once. Returns each one's exit code and output."""
     with ExitStack() as stack:

@@ -57,6 +57,7 @@ def test_a_bad_shard(narrow, tmp_path, damage, message):
         ({"model_type": "llama"}, "architecture 'llama' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantisation 'awq' is not supported"),
         ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 5}}, "RoPE type 'llama3'"),
+        ({"rms_norm_eps": 10**400}, "rms_norm_eps must be a number"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "128"}, "hidden_size cannot be '128'"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be from 1 to 1024"),

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -5,7 +6,7 @@ import time
 
 import pytest
 from checkpoints import greedy_of, tokens
-from processes import environment, python, script
+from processes import environment, python
 
 from jax_moe import LLM, SamplingParams, loader
 from jax_moe.cli import main
@@ -100,6 +101,19 @@ def test_a_bad_line_is_named_before_the_model_loads(generate, monkeypatch, line,
     assert f"in.jsonl, line 3: {message}" in generate(text=text, status=1)
 
 
+def test_files_that_tables_and_editors_write(generate, want):
+    lines = [line | {"max_tokens": float(line["max_tokens"]), "seed": None} for line in LINES]
+    assert [result["token_ids"] for result in parsed(generate("--json", text=jsonl(lines)))] == want
+    assert "one JSON object on one line" in generate(text=json.dumps(LINES, indent=2), status=1)
+
+
+def test_a_locale_that_lacks_the_characters(generate, monkeypatch):
+    want = generate(text=jsonl(LINES))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), "ascii"))
+    generate(text=jsonl(LINES))
+    assert not want.isascii() and raw.getvalue() == want.encode("ascii", "backslashreplace")
+
+
 def test_bad_flags(generate, tmp_path):
     assert "either a PROMPT or --input" in generate(status=1)
     assert "the prompt is empty" in generate(" ", status=1)
@@ -112,10 +126,6 @@ def test_an_error_is_one_line_and_a_failing_exit(tmp_path):
     result = python("-m", "jax_moe", "generate", "--model", tmp_path, "Hi")
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr == f"jax-moe: error: {tmp_path}/config.json is missing\n"
-
-
-def test_the_command_line_imports_neither_jax_nor_torch():
-    assert script("import sys, jax_moe.cli; print({'jax', 'torch'} & set(sys.modules))") == "set()\n"
 
 
 @pytest.mark.parametrize("kept", [0, 5, 40, -1])

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from datetime import date
 
 import openai
@@ -15,6 +16,8 @@ from pydantic import TypeAdapter
 from servers import o200k, running, write_harmony_tokenizer
 
 from jax_moe import LLM
+from jax_moe.cli import main
+from jax_moe.engine import fleet
 from jax_moe.harmony import Harmony
 from jax_moe.reply import HarmonyReply
 
@@ -184,6 +187,15 @@ def test_a_reply_cut_off_anywhere_is_the_text_so_far(server, script, library):
         assert "It is clear. Done.".startswith(message.get("reasoning", ""))
         assert "Clear ☀️ skies. Done.".startswith(message["content"].rstrip("\ufffd"))
     assert message["content"] == "Clear ☀️ skies. Done."
+
+
+def test_on_a_terminal_the_reasoning_is_apart_from_the_answer(engine, script, monkeypatch, capsys):
+    script(ANSWER)
+    monkeypatch.setattr(fleet, "engine_for", lambda *args, **options: engine)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert main(["generate", "--model", str(engine.tokenizer.folder), "Weather?"]) == 0
+    out, err = capsys.readouterr()
+    assert out == "Clear ☀️ skies. Done.\n" and "It is clear. Done.\n" in err
 
 
 def parts_of(engine, ids):

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 from checkpoints import RETURN, copy, greedy_of, tokens
-from processes import ROOT, environment, free_port, job, python
+from processes import ROOT, environment, free_port, job, on_loopback, python, slurm
 from safetensors.torch import load_file, save_file
 
 ENGINE = ["--max-num-seqs", "1", "--max-model-len", "128", "--temperature", "0"]
@@ -19,10 +19,9 @@ START = "import jax, jax_moe, sys, torch.distributed as dist\nfrom jax_moe.distr
 
 def ways_to_start(port, rank):
     explicit, found = f"'127.0.0.1:{port}', 2, {rank}", "mesh = jax_moe.distributed.initialize()"
-    slurm = {"JOB_ID": 7, "STEP_NODELIST": "localhost", "NTASKS": 2, "PROCID": rank, "LOCALID": rank}
     ompi = {"MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1", "COMM_WORLD_SIZE": 2, "COMM_WORLD_RANK": rank}
     ompi |= {"COMM_WORLD_LOCAL_RANK": rank}
-    local = {"JAX_COORDINATOR_PORT": port, "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    local = on_loopback(port)
     torchrun = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
@@ -31,7 +30,7 @@ def ways_to_start(port, rank):
         "GLOO_SOCKET_IFNAME": "lo",
     }
     return {
-        "slurm": (found, local | {f"SLURM_{name}": value for name, value in slurm.items()}),
+        "slurm": (found, slurm(port, rank)),
         "open mpi": (found, local | {f"OMPI_{name}": value for name, value in ompi.items()}),
         "jax first": (f"jax.distributed.initialize({explicit}); jax.devices(); {found}", local),
         "torch first": (f"dist.init_process_group('gloo'); {found}", torchrun),

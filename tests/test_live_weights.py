@@ -1,3 +1,5 @@
+import gc
+
 """What a reinforcement-learning loop needs of one model object."""
 
 import jax
@@ -80,3 +82,14 @@ def test_routing_is_returned_even_after_preemption_and_can_be_replayed(narrow, n
     for bad, message in ((routing + 8, "from 0 to 7"), (routing[:, 3:], r"must be integers \[1, 49, 2, 4\]")):
         with pytest.raises(ValueError, match=message):
             narrow_model.logprobs(ids, expert_ids=bad)
+
+
+def test_a_dropped_model_frees_its_arrays(narrow):
+    def live_bytes_after_a_run():
+        LLM(narrow.mxfp4, **SMALL).generate([1, 2, 3])
+        gc.collect()
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    gc.collect()
+    before = sum(array.nbytes for array in jax.live_arrays())
+    assert max(live_bytes_after_a_run() for _ in range(2)) < before + 10_000  # The weights are 1.3 MB.

@@ -13,7 +13,12 @@ _LINES = {
     "pure_jax_us": ("pure JAX", "C2^-"),
 }
 # For 20b on one H100, in tokens a second. The sources are in docs/performance.md.
-_PUBLISHED = {"decode-1": ("vLLM", 307), "full-load": ("TensorRT-LLM", 11_403), "prefill": ("vLLM", 32_000)}
+_PUBLISHED = {
+    "decode-1": ("vLLM", 307),
+    "single": ("vLLM", 307),
+    "full-load": ("TensorRT-LLM", 11_403),
+    "prefill": ("vLLM", 32_000),
+}
 
 
 def _layer(axes: Any, rows: list[Row]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -46,8 +46,8 @@ class Settings:
 
     def number(self, *names: str, default: Any = _REQUIRED, above: float = 0) -> Any:
         value = self.get(*names, kind=(int, float), default=default)
-        if value is not None and not above < value < math.inf:
-            self.refuse(f"{names[0]} must be a number above {above}, not {value}")
+        if value is not None and not above < value <= sys.float_info.max:
+            self.refuse(f"{names[0]} must be a number above {above}, not {value!r:.80}")
         return None if value is None else float(value)
 
     def section(self, *names: str) -> Settings:

@@ -1,6 +1,7 @@
 """The `jax-moe` command. Each subcommand imports JAX only once its arguments and input have passed."""
 
 import argparse
+import io
 import logging
 import os
 import re
@@ -46,6 +47,8 @@ def _log_to_stderr(quiet: bool) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     argv = _with_dashes(sys.argv[1:] if argv is None else argv)
     args = _parser().parse_args(argv, argparse.Namespace(argv=argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write characters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     _log_to_stderr(quiet=bool(getattr(args, "process_id", None)))
     try:
         _COMMANDS[args.command].run(args)

@@ -2,7 +2,8 @@
 
 import argparse
 import logging
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from jax_moe import prompts
 from jax_moe.cli import flags, inputs, process, ranks
 from jax_moe.cli.inputs import Input
-from jax_moe.cli.printer import JsonPrinter, TextPrinter
+from jax_moe.cli.printer import JsonPrinter, ReplyPrinter, TextPrinter
 from jax_moe.cli.results import ResultFile
 from jax_moe.params import SamplingParams
+from jax_moe.reply import speaks_harmony
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -72,7 +74,7 @@ def _generate(
     mesh: "Mesh | None",
     checkpoint: "Checkpoint",
     todo: dict[int, Input],
-    on_text: Callable[[int, str], None],
+    printer: JsonPrinter,
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """On a mesh, rank 0 has all the inputs, and the other ranks come here with none."""
     from jax_moe import generation, loader
@@ -90,7 +92,9 @@ def _generate(
         return
     for each in jobs:
         generation.check(engine, each)
-    finished = generation.generate(engine, jobs, progress=True, on_text=lambda job, text: on_text(indices[job], text))
+    finished = generation.generate(
+        engine, jobs, progress=True, on_token=lambda job, *new: printer.token(indices[job], *new)
+    )
     for job, output in finished:
         index, choice = indices[job], output.outputs[0]
         result = {"text": choice.text, "token_ids": choice.token_ids, "finish_reason": choice.finish_reason}
@@ -124,12 +128,14 @@ def _answer(args: argparse.Namespace, mesh: "Mesh | None", items: list[Input], f
         logger.info("%s already has %d of the %d results", args.output, len(saved), len(items))
     quiet = file is not None and not args.json
     printer = JsonPrinter() if args.json else TextPrinter(len(items) > 1, checkpoint.tokenizer.available)
+    if args.prompt and not (args.json or file) and sys.stdout.isatty() and speaks_harmony(checkpoint.tokenizer):
+        printer = ReplyPrinter(checkpoint.tokenizer)
     if not quiet:
         for index, result in saved.items():
             printer.result(index, result)
 
     todo = {index: item for index, item in enumerate(items) if index not in saved}
-    results = _generate(args, mesh, checkpoint, todo, (lambda index, text: None) if quiet else printer.text)
+    results = _generate(args, mesh, checkpoint, todo, JsonPrinter() if quiet else printer)
     for index, result in tqdm(results, "Generating", len(todo), delay=1, disable=None if quiet else True):
         if file:
             file.append(index, result)

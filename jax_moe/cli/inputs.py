@@ -29,6 +29,9 @@ class Input(NamedTuple):
 
 def checked(name: str, fields: dict[str, Any], defaults: SamplingParams) -> Input:
     fields = {key: value for key, value in fields.items() if value is not None}  # Tables export gaps as null.
+    for key in fields.keys() & {*_SETTINGS, "id"}:  # And they export a column of integers that has gaps as floats.
+        if isinstance(value := fields[key], float) and value.is_integer() and abs(value) < 2**53:
+            fields[key] = int(value)
     try:
         if unknown := fields.keys() - {*prompts.FORMS, *_SETTINGS, "id"}:
             known = ", ".join((*prompts.FORMS, "id", *_SETTINGS))
@@ -54,7 +57,10 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
                 line.encode()
             except UnicodeEncodeError:
                 raise ValueError(f"{name}: not UTF-8 text") from None
-            if line := line.lstrip("\ufeff").strip():  # Joined files each bring a byte-order mark.
+            line = line.lstrip("\ufeff").strip()  # Joined files each bring a byte-order mark.
+            if line in ("[", "{") and number == 1:
+                raise ValueError(f"{name}: not valid JSON Lines: each input must be one JSON object on one line")
+            if line:
                 yield name, line
 
 

@@ -5,6 +5,9 @@ import re
 import sys
 from typing import Any
 
+from jax_moe.reply import HarmonyReply
+from jax_moe.tokenizer import Tokenizer
+
 # A model can emit these, and a terminal would obey them.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -16,8 +19,8 @@ class JsonPrinter:
         self._current = 0
         self._finished: dict[int, dict[str, Any]] = {}
 
-    def text(self, index: int, piece: str) -> None:
-        """Text of a result that is still being generated."""
+    def token(self, index: int, token: int, piece: str) -> None:
+        """A token of a result that is still being generated."""
 
     def result(self, index: int, result: dict[str, Any]) -> None:
         self._finished[index] = result
@@ -38,7 +41,7 @@ class TextPrinter(JsonPrinter):
         self._texts: dict[int, str] = {}
         self._shown: int | None = None  # Characters of the current input's text; None before its heading.
 
-    def text(self, index: int, piece: str) -> None:
+    def token(self, index: int, token: int, piece: str) -> None:
         self._texts[index] = self._texts.get(index, "") + piece
         if index == self._current:
             self._show(self._texts[index])
@@ -54,3 +57,28 @@ class TextPrinter(JsonPrinter):
         new = text[self._shown or 0 :]
         print(_CONTROL_CHARACTERS.sub("", new) if sys.stdout.isatty() else new, end="", flush=True)
         self._shown = len(text)
+
+
+class ReplyPrinter(JsonPrinter):
+    """One GPT-OSS reply for a person to read: its reasoning on standard error, and its answer on standard output."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__()
+        self._reply, self._fed = HarmonyReply(tokenizer, ()), 0
+
+    def token(self, index: int, token: int, piece: str) -> None:
+        self._reply.add(self._fed, token)
+        self._fed += 1
+        self._show()
+
+    def _print(self, result: dict[str, Any]) -> None:
+        self._reply.close()
+        self._show()
+        print()
+
+    def _show(self) -> None:
+        for part, opens, text, _ in self._reply.deltas():
+            if opens and part is not self._reply.parts[0]:
+                print("\n", file=sys.stderr, flush=True)
+            file = sys.stdout if part.kind == "content" else sys.stderr
+            print(_CONTROL_CHARACTERS.sub("", text), end="", file=file, flush=True)

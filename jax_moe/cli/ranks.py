@@ -107,7 +107,7 @@ def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
         return
     # Gloo and DeepEP print to standard output, which is for results.
     sys.stdout.flush()
-    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
     os.dup2(2, 1)
 
     import jax

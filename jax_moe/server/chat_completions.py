@@ -51,7 +51,7 @@ class ChatCompletions(ChunkedRoute):
         """The message's fields, and the choice's, for what has not been sent yet."""
         message: Json = {} if choice.index in self._sent else {"role": "assistant"}
         positions, parts = [], choice.reply.parts
-        for part, opens, text, new in choice.deltas():
+        for part, opens, text, new in choice.reply.deltas():
             earlier = 0
             if opens or part.kind == "call":
                 earlier = [each is part for each in parts if each.kind == part.kind].index(True)

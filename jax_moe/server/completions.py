@@ -59,7 +59,7 @@ class Completions(ChunkedRoute):
         tokenizer, prompt = self.service.tokenizer, choice.ticket.prompt
         first, offset = self._sent.get(choice.index, (0, 0))
         new = [] if self._only_echo else choice.tokens[first:]
-        text = "" if self._only_echo else "".join(delta.text for delta in choice.deltas())
+        text = "" if self._only_echo else "".join(delta.text for delta in choice.reply.deltas())
         tokens, scores = new, list[dict[int, Logprob] | None](choice.request.logprobs[first : first + len(new)])
         if self._echo and not first:
             text = (tokenizer.decode(prompt, skip_special_tokens=False) if tokenizer.available else "") + text

@@ -147,7 +147,7 @@ class Responses(Route):
             yield self._event(kind, response=self._response("in_progress"))
 
     def events(self, choice: Choice) -> Iterator[Json]:
-        for part, opens, text, positions in choice.deltas():
+        for part, opens, text, positions in choice.reply.deltas():
             if opens:
                 yield from self._close_item(choice)
                 yield self._event(

@@ -11,7 +11,7 @@ from jax_moe import chat, harmony
 from jax_moe.engine.core import Engine
 from jax_moe.engine.request import Request
 from jax_moe.params import MAX_CHOICES, SamplingParams
-from jax_moe.reply import HarmonyReply, Part, Reply
+from jax_moe.reply import HarmonyReply, Reply, speaks_harmony
 from jax_moe.server.fields import ApiError, Fields
 from jax_moe.server.metrics import Metrics
 from jax_moe.server.worker import News, Ticket, Worker
@@ -27,15 +27,6 @@ class Settings:
     stall_seconds: float = 60
 
 
-class Delta(NamedTuple):
-    """What a part has gained."""
-
-    part: Part
-    opens: bool
-    text: str
-    positions: list[int]
-
-
 class Choice:
     """One completion, as the client sees it: it ends at a stop string, whatever the engine has run ahead."""
 
@@ -43,7 +34,6 @@ class Choice:
         self.index, self.ticket, self.reply = index, ticket, reply
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
-        self._shown: list[tuple[int, int]] = []  # Characters and tokens of each part.
 
     @property
     def request(self) -> Request:
@@ -61,15 +51,6 @@ class Choice:
         if news.finish_reason and not self.reply.stop_string:
             self.reply.close()
         self.finish_reason = "stop" if self.reply.stop_string else news.finish_reason
-
-    def deltas(self) -> list[Delta]:
-        """Since the last call."""
-        deltas, known = [], len(self._shown)
-        for index in range(max(0, known - 1), len(self.reply.parts)):
-            part, (characters, tokens) = self.reply.parts[index], self._shown[index] if index < known else (0, 0)
-            self._shown[index : index + 1] = [(len(part.text), len(part.positions))]
-            deltas.append(Delta(part, index >= known, part.text[characters:], part.positions[tokens:]))
-        return deltas
 
 
 class Usage(NamedTuple):
@@ -95,7 +76,7 @@ class Service:
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self.settings, self.tokenizer, self.context = settings, engine.tokenizer, engine.limits.context
-        self.harmony = harmony.Harmony(self.tokenizer) if harmony.speaks_it(self.tokenizer) else None
+        self.harmony = harmony.Harmony(self.tokenizer) if speaks_harmony(self.tokenizer) else None
         if self.tokenizer.available:
             self.tokenizer.encode("", whole_prompt=False)  # Reads it now, and not in the first request.
         self.worker = Worker(engine)
