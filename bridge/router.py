@@ -28,10 +28,8 @@ def applies(backend: str, x: jax.Array) -> bool:
 @functools.cache
 def _kernel(eps: float, results: tuple[Any, ...], operands: tuple[Any, ...]) -> Callable[..., None]:
     """Compiled now, since XLA may capture the very first call."""
-    kernel, device = (
-        functools.partial(importlib.import_module("bridge.triton_router").route, eps=eps),
-        dlpack.torch_device(),
-    )
+    kernel = functools.partial(importlib.import_module("bridge.triton_router").route, eps=eps)
+    device = dlpack.torch_device()
     with torch.cuda.device(device):
         kernel(dlpack.zeros(results, device), *dlpack.zeros(operands, device))
     return kernel

@@ -82,8 +82,8 @@ def build(
         if mesh is not None:
             group.check_divides(config.num_experts, "experts", mesh)
         count = config.num_experts // team.size
-        # By the config before any download, and then by the tensors.
-        memory.check_fits(checkpoint.name, weight_bytes(config, dtype, checkpoint.claims_packed, team.size))
+        # At its smallest before any download, and then as the tensors are.
+        memory.check_fits(checkpoint.name, weight_bytes(config, dtype, True, team.size))
         weights = checkpoint.weights(dtype, experts=range(team.rank * count, (team.rank + 1) * count))
         memory.check_fits(checkpoint.name, weight_bytes(config, dtype, weights.packed, team.size))
         if backend == "ogs" and dtype != jnp.bfloat16 and weights.packed:

@@ -1,6 +1,6 @@
-import gc
-
 """What a reinforcement-learning loop needs of one model object."""
+
+import gc
 
 import jax
 import numpy as np

@@ -14,6 +14,7 @@ from reference import Layer, relative_error
 
 import bridge
 import jax_moe
+from bridge import router
 
 X = np.random.default_rng(0).standard_normal((3, 4, 5)).astype(np.float32)
 W = X[0, 0] * 2
@@ -183,3 +184,25 @@ def test_frozen_experts_cost_no_weight_gradients(layer):
     loss = total(lambda x, experts: bridge.moe(x, ids, gates, experts))
     programs = [jax.jit(jax.grad(loss, wanted)).lower(x, experts).compile().as_text() for wanted in (0, (0, 1))]
     assert [program.count('custom_call_target="xla_buffer') for program in programs] == [2, 3]
+
+
+def test_the_fused_router_takes_its_rules_from_the_plain_one(monkeypatch):
+    """A stand-in for the kernel, which only a GPU runs, writes zeros: so whatever is not zero came from `plain`."""
+    monkeypatch.setattr(router, "_kernel", lambda *shapes: lambda out, *operands: [each.zero_() for each in out])
+
+    def plain(x, valid, scale, weight, bias):
+        logits, ids = jax.lax.top_k(x * scale @ weight.T + bias, 2)
+        return x * scale, jnp.where(valid[:, None], ids, -1), jax.nn.softmax(logits)
+
+    x, *weights = (np.random.default_rng(0).standard_normal(s, np.float32) for s in ((5, 3, 8), 8, (4, 8), 4))
+    results = []
+    for route in (plain, router.fused(plain, 0, 2)):
+
+        def gates(x, route=route):
+            return route(x, jnp.ones(3, bool), *weights)[2][:, 0].sum()
+
+        gradient = jax.grad(jax.checkpoint(gates))
+        results.append([jax.vmap(gates)(x), jax.jit(gradient)(x[0]), jax.vmap(gradient)(x)])
+    assert gates(x[0]) == 0
+    for want, got in zip(*results, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-6)
