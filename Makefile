@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL := ibm-granite/granite-3.1-1b-a400m-instruct
 
+# Packages are installed without bytecode, and the tests start many processes: let the first one write it.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint gpu
 
 # The pin is the torch that the CPU tests are run with.

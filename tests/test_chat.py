@@ -79,4 +79,12 @@ def test_streamed_pieces_add_up_to_the_text_and_never_show_a_stop_string(tokeniz
         shown += completion.advance()
         if completion.stop_string:
             break
-    assert shown == completion.text == text.split(stop)[0]
+    assert shown == completion.output(0).text == text.split(stop)[0]
+
+
+def test_a_calls_arguments_are_escaped_once(narrow, tmp_path):
+    tokenizer = with_template(narrow, tmp_path, "{{ messages[0].tool_calls[0].function.arguments | tojson }}")
+    call = {"function": {"name": "f", "arguments": '{"a": "b"}'}}
+    assert (
+        tokenizer.decode(chat.encode(tokenizer, [{"role": "assistant", "tool_calls": [call]}]), False) == '{"a": "b"}'
+    )
