@@ -18,6 +18,7 @@ def pytest_configure(config):
         os.environ["JAX_PLATFORMS"] = "cpu"
         if config.option.markexpr != "granite":  # The small models spend their time in LLVM, not in running.
             os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+            os.environ.setdefault("OMP_NUM_THREADS", "1")  # Torch's idle threads spin, on cores that other tests need.
 
 
 @pytest.hookimpl(tryfirst=True)
