@@ -112,15 +112,13 @@ def _few_tokens(spec: MoeSpec) -> tuple[Tuning, Tuning] | None:
     slots = spec.tokens * spec.top_k
     if spec.layout != "ogs" or slots > _FEW_SLOTS or not on_hopper():
         return None
-    # By the experts that this rank can expect to run: with few, smaller tiles fill the card.
+    # By the experts that this rank can expect to run: with few, more parts fill the card.
     busy = min(spec.experts, slots / spec.ranks)
-    if busy <= 4:
-        return Tuning(64, 256, 3), Tuning(128, 128, 3, parts=4)
-    if busy <= 16:
-        return Tuning(64, 256, 3), Tuning(128, 128, 4)
-    if slots <= 32:
-        return Tuning(128, 128, 3), Tuning(128, 128, 4, parts=1 if spec.experts <= 32 else 2)
-    return (Tuning(128, 128, 5), Tuning(64, 256, 3)) if busy <= 32 else (Tuning(128, 128, 4), Tuning(128, 128, 4))
+    if spec.tokens == 1:
+        return Tuning(64, 256, 4, folded=True), Tuning(128, 128, 3, parts=4)
+    if busy <= 8:
+        return Tuning(128, 128, 4), Tuning(128, 128, 4, parts=4)
+    return Tuning(128, 128, 5), Tuning(128, 128, 5, parts=2 if busy <= 32 else 1)
 
 
 def _block_m(spec: MoeSpec) -> int:
@@ -153,7 +151,8 @@ def scratch(spec: MoeSpec) -> tuple[jax.ShapeDtypeStruct, ...]:
     slots = spec.tokens * spec.top_k
     hidden = jax.ShapeDtypeStruct((slots, spec.intermediate), spec.dtype)
     if tunings := _few_tokens(spec):
-        return hidden, jax.ShapeDtypeStruct((slots, tunings[1].parts, spec.hidden), np.float32)
+        table = jax.ShapeDtypeStruct(triton_hopper.table_shape(slots, spec.experts), np.int32)
+        return hidden, jax.ShapeDtypeStruct((slots, tunings[1].parts, spec.hidden), np.float32), table
     tiles = RoutingData(None, None, spec.experts, spec.top_k).n_blocks(slots, _block_m(spec))
     routing = (spec.experts, spec.experts + 1, spec.experts + 1, tiles, slots, slots)
     return (
@@ -181,9 +180,11 @@ def run(
     """Nothing is allocated, so a graph that records them touches only XLA's memory."""
     gate_up, down = weights
     if tunings := _few_tokens(spec):
-        hidden, rows = scratch
-        triton_hopper.product(tokens.x, tokens.ids, gate_up, hidden, tunings[0], (spec.alpha, spec.limit))
-        triton_hopper.product(hidden, tokens.ids, down, rows, tunings[1])
+        hidden, rows, table = scratch
+        # One token's experts all finish together, so a table would only cost a launch.
+        groups = triton_hopper.fill(table, tokens.ids, spec.experts) if spec.tokens > 1 else None
+        triton_hopper.product(tokens.x, tokens.ids, groups, gate_up, hidden, tunings[0], (spec.alpha, spec.limit))
+        triton_hopper.product(hidden, tokens.ids, groups, down, rows, tunings[1])
         triton_routing.sum_slots(rows, None, tokens, spec.experts, out, early=True)
         return
 

@@ -99,10 +99,10 @@ def _sum(
         row = slot if row_of_slot is None else tl.load(row_of_slot + slot).to(tl.int64)
         values = tl.zeros([BLOCK], tl.float32)
         for part in tl.static_range(PARTS):
-            values += tl.load(rows + (row * PARTS + part) * HIDDEN + columns, used & (columns < HIDDEN), 0.0)
+            # With few slots, reading unused rows takes less time than waiting to know which they are.
+            values += tl.load(rows + (row * PARTS + part) * HIDDEN + columns, (used | EARLY) & (columns < HIDDEN), 0.0)
         # A graph cannot raise, so an id that names no expert poisons its token.
-        unused = tl.where(expert == -1, 0.0, float("nan"))
-        total += tl.where(used, tl.load(gates + slot), unused) * values
+        total += tl.where(used, tl.load(gates + slot) * values, tl.where(expert == -1, 0.0, float("nan")))
     tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
 
