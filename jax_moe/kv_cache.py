@@ -3,6 +3,8 @@
 A layer with full attention has a pool of pages, and each sequence has a table of the pages that it owns. A layer with
 a window has one ring for each sequence, at the sequence's seat: position p is kept at p % window. Further rings
 hold snapshots for the prefix cache.
+
+A layer's pool is one array, [pages or rings, 2, slots, kv_heads, head_dim], so that one kernel stores keys and values.
 """
 
 from dataclasses import dataclass, field
@@ -17,11 +19,11 @@ from jax_moe.config import ModelConfig
 PAGE_SIZE = 128
 NO_RING = 2**30  # Past any pool, so that a write to it is dropped.
 
+Pool = jax.Array
 
-class Pool(NamedTuple):
-    """One layer's cache. Both are [pages or rings, slots, kv_heads, head_dim]."""
 
-    keys: jax.Array
+class KV(NamedTuple):
+    keys: jax.Array  # [..., kv_heads, head_dim]
     values: jax.Array
 
 
@@ -74,7 +76,7 @@ def pool_shapes(config: ModelConfig, pages: int, page_size: int, rings: int) -> 
     head = config.num_kv_heads, config.head_dim
     # cuDNN reads a ring as a page, and takes only pages whose size is a power of two.
     return [
-        (rings, 1 << (window - 1).bit_length(), *head) if window else (pages, page_size, *head)
+        (rings, 2, 1 << (window - 1).bit_length(), *head) if window else (pages, 2, page_size, *head)
         for window in config.windows
     ]
 
@@ -82,13 +84,21 @@ def pool_shapes(config: ModelConfig, pages: int, page_size: int, rings: int) -> 
 def allocate(
     config: ModelConfig, dtype: DTypeLike, pages: int, page_size: int, rings: int, device: Any = None
 ) -> tuple[Pool, ...]:
-    shapes = pool_shapes(config, pages, page_size, rings)
-    return tuple(Pool(*(jnp.zeros(shape, dtype, device=device) for _ in Pool._fields)) for shape in shapes)
+    return tuple(jnp.zeros(shape, dtype, device=device) for shape in pool_shapes(config, pages, page_size, rings))
+
+
+def read(pool: Pool, pages: jax.Array) -> KV:
+    return KV(pool[pages, 0], pool[pages, 1])
+
+
+def _store(pool: Pool, page: jax.Array, place: jax.Array, new: KV) -> Pool:
+    # Indexing a reshaped pool, or slicing its second axis, would make XLA copy it.
+    return pool.at[page[..., None], jnp.arange(2), place[..., None]].set(jnp.stack(new, axis=-3), mode="drop")
 
 
 def _slots(rows: Rows, window: int | None, pool: Pool) -> jax.Array:
     """[2, tokens]: each token's page and its place there. The page is past the pool for a token that is not kept."""
-    pages, size = pool.keys.shape[:2]
+    pages, _, size = pool.shape[:3]
     positions, keep = rows.positions, rows.valid
     if window is None:
         page = jnp.take_along_axis(rows.pages, positions // size, axis=1, mode="clip")
@@ -101,17 +111,13 @@ def _slots(rows: Rows, window: int | None, pool: Pool) -> jax.Array:
     return jnp.stack([jnp.where(keep, page, pages), positions % (window or size)]).reshape(2, -1)
 
 
-def write(pool: Pool, new: Pool, groups: tuple[Rows, ...], window: int | None) -> Pool:
+def write(pool: Pool, new: KV, groups: tuple[Rows, ...], window: int | None) -> Pool:
     """Store the step's keys and values, which are [tokens, kv_heads, head_dim]."""
     page, place = jnp.concatenate([_slots(rows, window, pool) for rows in groups], axis=1)
-    if len(page) == 1:  # XLA turns a scatter of one row into a read, a select and a write, each a kernel.
-        page, place = jnp.append(page, len(pool.keys)), jnp.append(place, 0)
-        new = jax.tree.map(lambda tokens: jnp.broadcast_to(tokens, (2, *tokens.shape[1:])), new)
-    # Indexing a reshaped pool instead would make XLA copy it.
-    return jax.tree.map(lambda old, tokens: old.at[page, place].set(tokens, mode="drop"), pool, new)
+    return _store(pool, page, place, new)
 
 
-def window_before(pool: Pool, new: Pool, rows: Rows, window: int) -> Pool:
+def window_before(pool: Pool, new: KV, rows: Rows, window: int) -> KV:
     """The `window` positions before each row, oldest first; zeros before position 0.
 
     `new` is the rows' own keys and values, [rows, width, kv_heads, head_dim], and is not yet in the ring.
@@ -119,27 +125,26 @@ def window_before(pool: Pool, new: Pool, rows: Rows, window: int) -> Pool:
     positions = rows.start[:, None] - window + jnp.arange(window)
     follows = (rows.seat == jnp.roll(rows.seat, 1)).at[0].set(False)
 
-    def read(ring: jax.Array, tokens: jax.Array) -> jax.Array:
-        before = ring[rows.seat[:, None], positions % window]
+    def half(index: int, tokens: jax.Array) -> jax.Array:
+        before = pool[rows.seat[:, None], index, positions % window]
         if rows.width >= window:
             before = jnp.where(follows[:, None, None, None], jnp.roll(tokens[:, -window:], 1, axis=0), before)
         return jnp.where(positions[..., None, None] >= 0, before, 0)
 
-    return jax.tree.map(read, pool, new)
+    return KV(half(0, new.keys), half(1, new.values))
 
 
 def restore_windows(pool: Pool, rows: Rows) -> Pool:
     if rows.restore is None:
         return pool
     # Read before anything is written, or XLA would copy the rings.
-    pool, snapshots = jax.lax.optimization_barrier((pool, jax.tree.map(lambda rings: rings[rows.restore], pool)))
-    seats = jnp.where(rows.restore == NO_RING, NO_RING, rows.seat)
-    return jax.tree.map(lambda rings, saved: rings.at[seats].set(saved, mode="drop"), pool, snapshots)
+    pool, snapshots = jax.lax.optimization_barrier((pool, pool[rows.restore]))
+    return pool.at[jnp.where(rows.restore == NO_RING, NO_RING, rows.seat)].set(snapshots, mode="drop")
 
 
-def save_windows(pool: Pool, new: Pool, rows: Rows, window: int) -> Pool:
+def save_windows(pool: Pool, new: KV, rows: Rows, window: int) -> Pool:
     """`new` is as for `window_before`. A row that is saved is full."""
     if rows.save is None:
         return pool
-    slots = rows.save[:, None], rows.positions[:, -window:] % window
-    return jax.tree.map(lambda rings, tokens: rings.at[slots].set(tokens[:, -window:], mode="drop"), pool, new)
+    last = KV(*(tokens[:, -window:] for tokens in new))
+    return _store(pool, rows.save[:, None], rows.positions[:, -window:] % window, last)

@@ -14,7 +14,7 @@ from bridge.layer import Route
 from bridge.rules import on_this_rank
 from jax_moe.attention import attend
 from jax_moe.config import ModelConfig
-from jax_moe.kv_cache import Pool, Rows, valid_tokens
+from jax_moe.kv_cache import KV, Pool, Rows, valid_tokens
 from jax_moe.rope import Rotation, rotation
 
 
@@ -67,10 +67,20 @@ def _as_sums(linear: nnx.Module, x: jax.Array) -> bool:
 
 def _normed_row_times(x: jax.Array, norm: RMSNorm, linear: Any) -> jax.Array:
     """`linear(norm(x))`. The norm's factor is left to the kernels that read the result."""
-    wide = x[0].astype(jnp.float32)
-    row, squares = jax.lax.optimization_barrier((wide * norm.scale[...], (wide * wide).sum()))
-    factor = jax.lax.rsqrt(squares / len(wide) + norm.eps)
-    return ((linear.weight[...] * row).sum(1) * factor + linear.bias[...])[None]
+    size = x.shape[1]
+    parts = next((count for count in range(16, 1, -1) if size % (32 * count) == 0), 1)  # One block would sum slowly.
+    wide = x[0].astype(jnp.float32).reshape(parts, -1)
+    row, squares = jax.lax.optimization_barrier((wide * norm.scale[...].reshape(parts, -1), (wide * wide).sum(1)))
+    factor = jax.lax.rsqrt(sum(squares[part] for part in range(parts)) / size + norm.eps)
+    return ((linear.weight[...] * row.reshape(-1)).sum(1) * factor + linear.bias[...])[None]
+
+
+def logits_of(head: Linear, x: jax.Array) -> jax.Array:
+    """Float32, for x [..., hidden]."""
+    if not _as_sums(head, x.reshape(-1, x.shape[-1])):
+        return head(x, dtype=jnp.float32)
+    row = jax.lax.optimization_barrier(x.reshape(-1).astype(jnp.float32))
+    return (head.weight[...] * row).sum(1).reshape(*x.shape[:-1], -1)
 
 
 def _plus_row_times(x: jax.Array, row: jax.Array, linear: Any) -> jax.Array:
@@ -96,7 +106,7 @@ class Attention(nnx.Module):
         # The casts undo a float32 adapter's promotion.
         parts = jnp.split(qkv.astype(x.dtype), list(itertools.accumulate(self.config.qkv_sizes[:2])), axis=-1)
         q, k, v = (part.reshape(len(x), -1, self.config.head_dim) for part in parts)
-        heads, pool = attend(rotate(q), Pool(rotate(k), v), self.sinks[...], groups, pool, self.window)
+        heads, pool = attend(rotate(q), KV(rotate(k), v), self.sinks[...], groups, pool, self.window)
         heads = heads.reshape(len(x), -1)
         if _as_sums(self.out, x):
             return _plus_row_times(x, heads, self.out), pool

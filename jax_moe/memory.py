@@ -11,6 +11,7 @@ _JAX_SHARE = 0.9
 _CONTEXT_SHARE = 0.04  # What each further process on the same card takes beside its part.
 _USER_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _GPU_SPARE = 0.05  # Of what is free: the allocator cannot fill every gap.
+_GPU_GRAIN = 1 << 26  # The cache's size is compiled in, so a few bytes more at the next start must not change it.
 _CPU_CACHE = 1 << 30  # The host's memory is shared with other programs, so the default stays small.
 
 
@@ -57,4 +58,4 @@ def cache_budget(working_bytes: int) -> int:
         return min(_CPU_CACHE, psutil.virtual_memory().available // 2)
     if (free := _free_on_gpu()) is None:
         raise ValueError("JAX's allocator does not report its free memory: pass kv_cache_bytes")
-    return int(free * (1 - _GPU_SPARE)) - working_bytes
+    return int(free * (1 - _GPU_SPARE)) // _GPU_GRAIN * _GPU_GRAIN - working_bytes

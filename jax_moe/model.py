@@ -15,7 +15,7 @@ from bridge.group import check_divides
 from jax_moe import kv_cache, sharding
 from jax_moe.config import ModelConfig
 from jax_moe.kv_cache import PAGE_SIZE, Cache, Pool, Rows
-from jax_moe.layers import Block, Linear, RMSNorm
+from jax_moe.layers import Block, Linear, RMSNorm, logits_of
 from jax_moe.tokenizer import Tokenizer
 
 _LOGPROB_CHUNK = 512  # Positions whose logits are held at once.
@@ -167,7 +167,7 @@ def _step(model: Model, tokens: jax.Array, lengths: jax.Array, cache: Cache) -> 
     groups = whole_rows(tokens, start, count, cache.max_length)
     hidden, pools, _ = forward(model, tokens.reshape(-1), groups, cache.pools)
     hidden = jnp.where((count < lengths)[:, None, None], jnp.nan, hidden.reshape(*tokens.shape, -1))
-    return model.head(hidden, dtype=jnp.float32), Cache(pools, start + count, cache.max_length)
+    return logits_of(model.head, hidden), Cache(pools, start + count, cache.max_length)
 
 
 def _concrete(*arrays: jax.Array) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from jax_moe import kv_cache
 from jax_moe.attention import attend
 from jax_moe.bench import seeded
-from jax_moe.kv_cache import Pool, Rows
+from jax_moe.kv_cache import KV, Rows
 
 pytestmark = pytest.mark.any_device
 HEADS, KV_HEADS, DIM, PAGES = 16, 2, 64, 11
@@ -35,7 +34,7 @@ def random_inputs(length, scale=1):
 def through_cache(q, k, v, sinks, window, chunks, fill=0.0):
     """Each chunk is (rows, width): one sequence, at seat 1, laid out over that many rows."""
     config = dataclasses.replace(seeded.config("tiny"), num_kv_heads=KV_HEADS, windows=(window,))
-    pool = jax.tree.map(lambda x: x + fill, kv_cache.allocate(config, jnp.bfloat16, PAGES, 128, 3)[0])
+    pool = kv_cache.allocate(config, jnp.bfloat16, PAGES, 128, 3)[0] + fill
     start, outs = 0, []
     for rows, width in chunks:
         count = min(rows * width, len(q) - start)
@@ -43,7 +42,7 @@ def through_cache(q, k, v, sinks, window, chunks, fill=0.0):
         counts = np.clip(count - offsets, 0, width).astype(np.int32)
         group = Rows(np.where(counts, start + offsets, 0), counts, np.int32(counts > 0), TABLE.repeat(rows, 0), width)
         parts = [np.pad(x[start : start + count], ((0, rows * width - count), (0, 0), (0, 0))) for x in (q, k, v)]
-        out, pool = attend(parts[0], Pool(*parts[1:]), sinks, (group,), pool, window)
+        out, pool = attend(parts[0], KV(*parts[1:]), sinks, (group,), pool, window)
         outs.append(np.asarray(out, np.float32)[:count])
         start += count
     assert start == len(q)
@@ -74,7 +73,7 @@ def test_cached_attention_even_with_nan_in_every_unused_slot(window, chunks, fil
 def test_whole_sequence(window, length):
     q, k, v, sinks = inputs = random_inputs(length)
     rows = Rows(np.int32([0]), np.int32([length]), np.int32([0]), TABLE, length)
-    out, _ = attend(q, Pool(k, v), sinks, (rows,), None, window)
+    out, _ = attend(q, KV(k, v), sinks, (rows,), None, window)
     assert error(np.float32(out), written_out(*inputs, window)) < 0.01
 
 

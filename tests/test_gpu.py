@@ -17,8 +17,10 @@ import jax_moe
 from bridge import router
 from bridge.experts import in_checkpoint_order
 from jax_moe import LLM, SamplingParams
-from jax_moe.attention import cudnn
+from jax_moe.attention import attend, cudnn
 from jax_moe.attention.partial import merge
+from jax_moe.engine import sizing
+from jax_moe.kv_cache import KV, Rows
 
 pytestmark = pytest.mark.gpu
 GREEDY = SamplingParams(temperature=0, max_tokens=240, ignore_eos=True)
@@ -38,7 +40,7 @@ def entries(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("experts", "counts"), [(32, (1, 33, 2048)), (128, (8, 1000))])
+@pytest.mark.parametrize(("experts", "counts"), [(32, (1, 2, 33, 2048)), (128, (8, 1000))])
 def test_full_width(experts, counts):
     layer = Layer.seeded(experts, 2880, 2880 if experts == 32 else 320)
     weights = layer.experts()
@@ -116,7 +118,7 @@ def test_a_captured_torch_call_keeps_its_temporaries():
 
 def page_by_page(q, pool, pages, lengths, paged=cudnn.paged):
     """Given several pages, cuDNN adds their results in whatever order they finish, so no two runs round alike."""
-    size = pool.keys.shape[1]
+    size = pool.shape[2]
     parts = [paged(q, pool, pages[:, at, None], jnp.clip(lengths - at * size, 0, size)) for at in range(pages.shape[1])]
     return merge(parts)
 
@@ -212,6 +214,34 @@ def test_one_request_agrees_with_one_whole_pass(wide):
     sampled = [each[token].logprob for each, token in zip(choice.logprobs, choice.token_ids, strict=True)]
     whole = model.logprobs([prompt + choice.token_ids], expert_ids=choice.routed_experts[None])
     assert np.median(np.abs(whole[0, 299:] - np.array(sampled))) < 0.05
+
+
+def test_bursts_run_no_python_and_choose_the_likeliest_tokens(wide, entries):
+    model, prompt = jax_moe.load(wide), tokens(100, vocab=201088).tolist()
+    engine = LLM(model, max_model_len=512, max_num_seqs=1)._engine
+    request = engine.add(prompt, GREEDY)
+    while len(request.new_tokens) < 20:
+        engine.step()
+    entries.clear()
+    while len(request.new_tokens) < 220:
+        engine.step()
+    assert engine._flight.burst and not entries
+    # A router that rounding flips changes about a quarter of the tokens. A wrong position would change all.
+    likeliest = model([request.tokens[:-1]])[0, 99:].argmax(-1)
+    print("tokens that agree", agree := np.mean(likeliest == np.array(request.new_tokens)))
+    assert agree > 0.6
+
+
+def test_a_pool_past_31_bits():
+    q, k, v = (jax.random.normal(jax.random.key(i), (300, heads, 64), "bfloat16") for i, heads in enumerate((64, 8, 8)))
+    step, outs = jax.jit(attend, static_argnums=5, donate_argnums=4), []
+    for pages in (8, sizing._MAX_POOL_ELEMENTS // (2 * 128 * 8 * 64)):
+        pool, table = jnp.zeros((pages, 2, 128, 8, 64), "bfloat16"), np.int32([[pages - 1, pages // 2 + 1, 2]])
+        for first, end in ((0, 149), (149, 298), (298, 299)):
+            rows = Rows(np.int32([first]), np.int32([end - first]), np.int32([0]), table, end - first)
+            out, pool = step(q[first:end], KV(k[first:end], v[first:end]), jnp.zeros(64), (rows,), pool, None)
+            outs.append(np.float32(out))
+    np.testing.assert_allclose(np.concatenate(outs[3:]), np.concatenate(outs[:3]), atol=0.01)
 
 
 def test_a_prefix_hit_gives_the_logits_of_a_cold_run(wide):

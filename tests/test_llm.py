@@ -8,6 +8,8 @@ from checkpoints import CALL, END, RETURN, SMALL, copy, edit_json, greedy_of, id
 import jax_moe
 from bridge import plain
 from jax_moe import LLM, SamplingParams
+from jax_moe.engine import sizing
+from jax_moe.engine.steps import Mode
 
 PROMPTS = [tokens(length, seed=length).tolist() for length in (1, 5, 8, 9, 23, 40, 17, 3)]
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
@@ -128,6 +130,33 @@ def test_after_warming_up_nothing_compiles(narrow_model, want):
     jax.jit(lambda: 1)()
     jax.monitoring.unregister_event_duration_listener(listener)
     assert compiled and [request.new_tokens for request in requests] == want[:5]
+
+
+def test_a_lone_request_gives_the_same_tokens_in_bursts(narrow_model, llm, want, monkeypatch):
+    monkeypatch.setitem(sizing._BURSTS, "cpu", 3)
+    bursting = LLM(narrow_model, **SMALL | {"max_num_seqs": 2, "max_num_batched_tokens": 8})
+    engine, random = bursting._engine, like(GREEDY, temperature=1, seed=3)
+    for params in (like(random, stop_token_ids=ids_of(llm.generate(PROMPTS[1], random))[0][7:8]), random):
+        assert ids_of(bursting.generate(PROMPTS[1], params)) == ids_of(llm.generate(PROMPTS[1], params))
+
+    first = engine.add(PROMPTS[4], like(random, temperature=1e-4))
+    while len(first.new_tokens) < 2:
+        assert len(engine.step()) <= 1
+    assert first.pending == 2 + 3
+    second = engine.add(PROMPTS[5], GREEDY)
+    drain(engine)
+    assert [first.new_tokens, second.new_tokens] == want[4:6]
+
+
+def test_a_dear_sampler_does_not_outlive_its_request(cramped):
+    cramped.generate(PROMPTS[1], like(GREEDY, max_tokens=2, logprobs=1))
+    engine = cramped._engine
+    for modes in engine._runner._modes.values():
+        modes.discard(Mode())
+    engine.add(PROMPTS[1], GREEDY)
+    engine.step()
+    assert engine._flight.mode == Mode()
+    drain(engine)
 
 
 def test_seeds(llm):
@@ -259,8 +288,8 @@ def test_nan_weights_are_an_error_not_a_token(narrow):
 
 def test_windowed_layers_keep_only_their_window(narrow_model):
     windowed, full = LLM(narrow_model, **SMALL, enable_prefix_caching=False)._engine._runner._pools
-    assert windowed.keys.shape[:2] == (4, 8)
-    assert full.keys.shape[:2] == (4 * 64 // 8, 8)
+    assert windowed.shape[:3] == (4, 2, 8)
+    assert full.shape[:3] == (4 * 64 // 8, 2, 8)
 
 
 @pytest.mark.parametrize(

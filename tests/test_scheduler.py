@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jax_moe import SamplingParams
 from jax_moe.engine.limits import Limits
 from jax_moe.engine.request import Request
-from jax_moe.engine.scheduler import Scheduler
+from jax_moe.engine.scheduler import Plan, Scheduler
 
 STOP = 0
 WINDOW = 3
@@ -61,7 +61,9 @@ class Device:
 # When; the prompt's length, and how much of it all prompts share; new tokens; steps until it is aborted.
 arrivals = st.tuples(*(st.integers(1, most) for most in (30, 23, 23, 24)), st.none() | st.integers(0, 12))
 sizes = {"seats": st.integers(1, 5), "pages": st.integers(6, 14), "tiles": st.integers(1, 3)}
-engines = st.fixed_dictionaries(sizes | {"snapshots": st.integers(0, 5), "tile": st.sampled_from([4, 8])})
+engines = st.fixed_dictionaries(
+    sizes | {"snapshots": st.integers(0, 5), "tile": st.sampled_from([4, 8]), "burst": st.integers(1, 5)}
+)
 
 
 @settings(max_examples=300)
@@ -94,6 +96,8 @@ def test_random_arrivals_and_aborts(arrivals, sizes):
         assert not live or live[0].pending or any(row.request is live[0] for rows in plan for row in rows)
 
         landed, in_flight = in_flight, device.run(plan)
+        for step in range(1, limits.burst if scheduler.extend(plan) else 0):
+            in_flight += device.run(Plan([row._replace(start=row.start + step) for row in plan.decodes], []))
         for request, token in landed:
             if not request.finish_reason:
                 scheduler.accept(request, token)

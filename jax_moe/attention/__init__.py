@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax_moe import kv_cache
 from jax_moe.attention import cudnn, xla
 from jax_moe.attention.partial import NOTHING, Partial, merge
-from jax_moe.kv_cache import Pool, Rows
+from jax_moe.kv_cache import KV, Pool, Rows
 
 
 def kernels(dtype: jnp.dtype) -> ModuleType:
@@ -39,7 +39,7 @@ def _split(x: jax.Array, groups: tuple[Rows, ...]) -> list[jax.Array]:
     return [part.reshape(-1, rows.width, *x.shape[1:]) for part, rows in zip(parts, groups, strict=True)]
 
 
-def _over_window(q: jax.Array, before: Pool, start: jax.Array) -> Partial:
+def _over_window(q: jax.Array, before: KV, start: jax.Array) -> Partial:
     """Only a row's first queries reach back into the window before it."""
     window, width = before.keys.shape[1], q.shape[1]
     key, query = jnp.arange(window), jnp.arange(min(window, width))[:, None]
@@ -58,15 +58,15 @@ def _over_pool(q: jax.Array, pool: Pool, rows: Rows, lengths: jax.Array, window:
 
 @functools.partial(jax.jit, static_argnames="window")
 def attend(
-    q: jax.Array, kv: Pool, sinks: jax.Array, groups: tuple[Rows, ...], pool: Pool | None, window: int | None
+    q: jax.Array, kv: KV, sinks: jax.Array, groups: tuple[Rows, ...], pool: Pool | None, window: int | None
 ) -> tuple[jax.Array, Pool | None]:
     """Attention for q [tokens, heads, dim], and the pool with `kv` added. The tokens are the groups' rows, in order."""
     if pool is not None:
         q, kv, sinks, pool = _without_gradient((q, kv, sinks, pool))
     queries = _split(q, groups)
-    own = [Pool(*pair) for pair in zip(_split(kv.keys, groups), _split(kv.values, groups), strict=True)]
+    own = [KV(*pair) for pair in zip(_split(kv.keys, groups), _split(kv.values, groups), strict=True)]
 
-    before: dict[int, Pool] = {}
+    before: dict[int, KV] = {}
     if pool is not None:
         wide = {index: rows for index, rows in enumerate(groups) if rows.width > 1}
         if window and wide:
@@ -85,7 +85,7 @@ def attend(
             outs.append(kernels(q.dtype).whole(query, own[index], sinks, window).reshape(-1, *q.shape[1:]))
             continue
         if window and rows.size == 1:  # Launching cuDNN would take longer than XLA needs for the whole of it.
-            ring, length = Pool(*(each[rows.seat[0]] for each in pool)), jnp.minimum(rows.start + rows.count, window)
+            ring, length = kv_cache.read(pool, rows.seat[0]), jnp.minimum(rows.start + rows.count, window)
             outs.append(xla.one_page(query[0, 0], ring, length[0], sinks)[None])
             continue
         if rows.width == 1:

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe.attention.partial import NOTHING, Partial, merge
-from jax_moe.kv_cache import Pool
+from jax_moe.kv_cache import KV, Pool, read
 
 _QUERY_BLOCK = 512  # Logits are held for this many queries at a time.
 
 
-def masked(q: jax.Array, kv: Pool, mask: jax.Array) -> Partial:
+def masked(q: jax.Array, kv: KV, mask: jax.Array) -> Partial:
     """Queries [rows, queries, heads, dim] over the keys that `mask` [rows or 1, queries or 1, keys] lets through."""
     rows, queries, heads, dim = q.shape
     grouped = q.reshape(rows, queries, kv.keys.shape[2], -1, dim).astype(jnp.float32)
@@ -22,7 +22,7 @@ def masked(q: jax.Array, kv: Pool, mask: jax.Array) -> Partial:
     return Partial(out.reshape(q.shape), lse.swapaxes(1, 2).reshape(rows, queries, heads))
 
 
-def causal(q: jax.Array, kv: Pool, window: int | None) -> Partial:
+def causal(q: jax.Array, kv: KV, window: int | None) -> Partial:
     """Query i over keys up to i, and over no more than `window` of them."""
     rows, length = q.shape[:2]
     block = min(length, _QUERY_BLOCK)
@@ -37,26 +37,25 @@ def causal(q: jax.Array, kv: Pool, window: int | None) -> Partial:
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length], parts)
 
 
-def whole(q: jax.Array, kv: Pool, sinks: jax.Array, window: int | None) -> jax.Array:
+def whole(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
     """All of attention, for sequences that have no past. The one kernel that has a gradient."""
     return merge([causal(q, kv, window)], sinks).out.astype(q.dtype)
 
 
 def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Partial:
     """Every query of a row over the first `lengths[row]` positions of that row's pages."""
-    size = pool.keys.shape[1]
+    size = pool.shape[2]
 
     def add_page(index: jax.Array, total: Partial) -> Partial:
-        kv = Pool(pool.keys[pages[:, index]], pool.values[pages[:, index]])
         mask = index * size + jnp.arange(size) < lengths[:, None, None]
-        return merge([total, masked(q, kv, mask)])
+        return merge([total, masked(q, read(pool, pages[:, index]), mask)])
 
     empty = Partial(jnp.zeros_like(q, jnp.float32), jnp.full_like(q[..., 0], NOTHING, jnp.float32))
     # The loop follows the longest row, not the table, which is as wide as the context.
     return jax.lax.fori_loop(0, (jnp.max(lengths) + size - 1) // size, add_page, empty)
 
 
-def one_page(q: jax.Array, page: Pool, length: jax.Array, sinks: jax.Array) -> jax.Array:
+def one_page(q: jax.Array, page: KV, length: jax.Array, sinks: jax.Array) -> jax.Array:
     """All of attention for one query [heads, dim] over the first `length` keys of a page: three kernels on a GPU."""
     size, kv_heads, dim = page.keys.shape
     # The sink is one more key, whose logit is made inside the sum like the others'.

@@ -105,12 +105,12 @@ def pack(plan: Plan, bucket: Bucket, limits: Limits, vocab_size: int) -> np.ndar
     return packed
 
 
-def advance(packed: Any, bucket: Bucket) -> Any:
+def advance(packed: Any, bucket: Bucket, steps: int = 1) -> Any:
     """Every row moved on by its count. While the same requests decode, that is the next step: no transfer is needed."""
     width = _HEADER.itemsize // 4
     starts, counts = (slice(column, bucket.decodes * width, width) for column in (0, 1))
     if isinstance(packed, np.ndarray):
         packed = packed.copy()
-        packed[starts] += packed[counts]
+        packed[starts] += steps * packed[counts]
         return packed
-    return packed.at[starts].add(packed[counts])
+    return packed.at[starts].add(steps * packed[counts])

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 import sys
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -71,10 +72,11 @@ class Engine:
         self.counters = Counters()
         self._seeds = random.Random(None if seed is None else f"{seed}/{self.team.rank}")
         self._flight: Flight | None = None
+        self._unread: deque[tuple[Flight, Any]] = deque()  # A burst's steps are handed out one at a time.
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._flight)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._flight or self._unread)
 
     @property
     def status(self) -> Status:
@@ -146,6 +148,9 @@ class Engine:
             for mode in (*modes, Mode()):
                 for bucket in buckets:
                     self._runner.collect(self._runner.launch(Plan([], []), bucket, mode))
+            for mode in filter(self._runner.bursts, modes):
+                self._runner.collect(self._runner.launch_burst(Plan([], []), mode))
+        self._runner.never_waits |= for_any_request
 
     def _compile(self, buckets: list[Bucket], modes: set[Mode], progress: bool, scores: bool = False) -> None:
         # Together, since a rank that launched while another compiled could run into DeepEP's timeout.
@@ -159,12 +164,17 @@ class Engine:
         If the step fails, every request is dropped and the error is raised. With several ranks, the job ends.
         """
         try:
+            if self._unread:
+                return self._land(*self._unread.popleft())
             busy, plan = self.busy, self.scheduler.schedule()
             anyone_busy, decodes, tiles = self.team.most(busy, *map(len, plan))
             previous, self._flight = self._flight, None
             if decodes or tiles:
                 self._flight = self._launch(plan, self.limits.bucket(decodes, tiles))
-            return self._land(previous) if previous else [] if anyone_busy else None
+            if not previous:
+                return [] if anyone_busy else None
+            self._unread.extend((previous, results) for results in self._runner.collect(previous))
+            return self._land(*self._unread.popleft())
         except BaseException as error:
             self.team.abort(error)
             self._drop_everything()
@@ -173,11 +183,14 @@ class Engine:
     def _launch(self, plan: Plan, bucket: Bucket) -> Flight:
         if not self._runner.is_compiled(bucket):
             self._compile([bucket], set(), progress=False)
+        mode = mode_of(row.request.params for rows in plan for row in rows)
         with jax.set_mesh(None):  # The caller's mesh would make these arrays global.
-            return self._runner.launch(plan, bucket)
+            if self._runner.bursts(mode) and self.scheduler.extend(plan):
+                return self._runner.launch_burst(plan, mode)
+            return self._runner.launch(plan, bucket, mode)
 
-    def _land(self, flight: Flight) -> list[Request]:
-        sampled, prompt_scores, expert_ids = self._runner.collect(flight)
+    def _land(self, flight: Flight, results: Any) -> list[Request]:
+        sampled, prompt_scores, expert_ids = results
         if not flight.bucket.tiles:
             self.counters.steps += 1
             self.counters.rows += len(flight.plan.decodes)
@@ -219,6 +232,7 @@ class Engine:
         for request in (*self.scheduler.running, *self.scheduler.waiting):
             request.finish_reason = request.finish_reason or "abort"
         self.scheduler, self._flight = Scheduler(self.limits), None
+        self._unread.clear()
 
     def _drop_everything(self) -> None:
         """Also the device's buffers: a step that fails takes the donated ones with it."""

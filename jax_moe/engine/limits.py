@@ -30,6 +30,7 @@ class Limits:
     context: int  # One request of this length always fits the pages.
     caches_prefixes: bool = False
     snapshots: int = 0  # Rings beyond the seats'. A model that has windows and caches prefixes has some.
+    burst: int = 1  # Steps that a lone request takes in one launch.
 
     @property
     def rings(self) -> int:

@@ -27,9 +27,13 @@ from jax_moe.model import Model
 from jax_moe.params import SamplingParams
 from jax_moe.sampling import GREEDY_BELOW, Scores
 
+_LONE = Bucket(1, 0)
+# A decode step has many tiny kernels: let independent ones run at once, and add none to sum up a split product.
+_FOR_DECODE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT", "xla_gpu_experimental_force_split_k": 1}
+
 
 class Flight(NamedTuple):
-    """A step that the device may still be running."""
+    """A step, or a burst of them, that the device may still be running."""
 
     plan: Plan
     bucket: Bucket
@@ -37,6 +41,7 @@ class Flight(NamedTuple):
     sampled: Sampled
     prompt_scores: Scores | None
     expert_ids: jax.Array | None
+    burst: bool = False  # Then `sampled` has one more axis in front.
 
 
 def mode_of(requests: Iterable[SamplingParams]) -> Mode:
@@ -75,9 +80,33 @@ def _score_tiles(tree: Any, head: Any, hidden: Hidden, targets: jax.Array) -> Sc
     return steps.score_tiles(tree.unflatten(head), hidden, targets)
 
 
-_CAPTURED, _UNCAPTURED = (
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=_FOR_DECODE)
+def _burst(tree: Any, limits: Limits, mode: Mode, weights: Any, state: Any) -> Any:
+    """Several steps of a lone request in one launch: a step takes the device less time than it takes the host."""
+    model = tree.unflatten(weights)
+
+    def step(index: jax.Array, state: Any) -> Any:
+        inbox, last, pools, results = state
+        rows = batch.unpack(inbox, _LONE, limits)
+        hidden, pools = steps.forward(model, rows, last, pools)
+        sampled, seats = steps.sample(model.config, model.head, rows, hidden, Seats(last, None), mode)
+        # An update in place would be a copy on another stream.
+        results = jax.tree.map(
+            lambda old, new: jnp.where(jax.lax.broadcasted_iota(int, old.shape, 0) == index, new, old), results, sampled
+        )
+        return batch.advance(inbox, _LONE), seats.last_tokens, pools, results
+
+    return jax.lax.fori_loop(0, limits.burst, step, state)
+
+
+@functools.partial(jax.jit, donate_argnums=1, keep_unused=True)
+def _copy(sampled: Sampled, _: Sampled) -> Sampled:
+    return jax.tree.map(jnp.copy, sampled)
+
+
+_DECODING, _CAPTURED, _UNCAPTURED = (
     jax.jit(_forward, static_argnums=(0, 1, 2), donate_argnums=(6, 7), keep_unused=True, compiler_options=options)
-    for options in (None, {"xla_gpu_enable_command_buffer": ""})
+    for options in (_FOR_DECODE, None, {"xla_gpu_enable_command_buffer": ""})
 )
 
 
@@ -89,9 +118,11 @@ class Runner:
         self._device = jax.local_devices()[0]
         self._weights, self._tree = jax.tree.flatten(model)
         self._head, self._head_tree = jax.tree.flatten(model.head)
-        self._forward = _UNCAPTURED if options.enforce_eager else _CAPTURED
+        self._eager = options.enforce_eager
         self._returns_routing = options.enable_return_routed_experts
         self._modes: dict[Bucket, set[Mode]] = {}  # Of the buckets that are compiled.
+        self._burst_modes: set[Mode] = set()
+        self.never_waits = False  # Whether a step takes a sampler that does more than it needs, rather than compile.
         self.release()
 
     def release(self) -> None:
@@ -99,6 +130,7 @@ class Runner:
         self._pools: tuple[kv_cache.Pool, ...] = ()
         self._hidden: dict[Bucket, Hidden] = {}
         self._spare_results: dict[tuple[Bucket, bool], list[Sampled]] = {}
+        self._burst_results: list[Sampled] = []
         self._counts: jax.Array | None = None
         self._uploads: deque[jax.Array] = deque()
         self._in_inbox: np.ndarray = np.zeros(0)
@@ -112,6 +144,10 @@ class Runner:
             size = batch.size(Bucket(limits.seats, limits.tiles), limits)
             self._inbox, *uploads = (self._zeros((size,), np.int32) for _ in range(3))
             self._uploads.extend(uploads)
+            if limits.burst > 1:  # The graph writes the first, and the others take turns to carry it to the host.
+                for _ in range(3):
+                    tokens, used = self._zeros((limits.burst, 1), np.int32), self._zeros((limits.burst,), np.float32)
+                    self._burst_results.append(Sampled(tokens, used, None))
 
     def set_weights(self, model: Model) -> None:
         """Nothing compiles, since weights are operands."""
@@ -129,9 +165,11 @@ class Runner:
         jobs: list[tuple[Any, tuple[Any, ...]]] = []
         for bucket in reversed(buckets):  # The slowest first.
             if bucket not in self._modes:
-                jobs.append((self._forward, self._forward_args(bucket)))
+                jobs.append((self._forward(bucket), self._forward_args(bucket)))
             if scores and bucket.tiles:
                 jobs.append((_score_tiles, self._score_args(Plan([], []), bucket)))
+        bursts = {mode for mode in modes if self.bursts(mode) and _LONE in buckets} - self._burst_modes
+        jobs += [(_burst, self._burst_args(mode)) for mode in bursts]
         for bucket in buckets:
             for mode in set(modes) - self._modes.get(bucket, set()):
                 jobs.append((_sample, self._sample_args(bucket, mode, self._spares(bucket, mode)[0])))
@@ -146,43 +184,64 @@ class Runner:
                 bar.update()
         for bucket in buckets:
             self._modes.setdefault(bucket, set()).update(modes)
+        self._burst_modes |= bursts
 
-    def launch(self, plan: Plan, bucket: Bucket, mode: Mode | None = None) -> Flight:
+    def bursts(self, mode: Mode) -> bool:
+        return self.limits.burst > 1 and mode.bursts
+
+    def launch(self, plan: Plan, bucket: Bucket, mode: Mode) -> Flight:
         self.allocate()
-        needed = mode or mode_of(row.request.params for rows in plan for row in rows)
-        mode = min((each for each in self._modes[bucket] if each.covers(needed)), key=sum, default=needed)
+        if self.never_waits:
+            mode = min((each for each in self._modes[bucket] if each.covers(mode)), key=sum)
         spare = self._spares(bucket, mode).pop()
 
         self._send(batch.pack(plan, bucket, self.limits, self._config.vocab_size), bucket)
-        hidden, self._pools = self._forward(*self._forward_args(bucket))
+        hidden, self._pools = self._forward(bucket)(*self._forward_args(bucket))
         self._hidden[bucket] = hidden
         self._inbox, sampled, (self._last_tokens, counts) = _sample(*self._sample_args(bucket, mode, spare))
         self._counts = counts if mode.penalties else self._counts
-        for array in jax.tree.leaves(sampled):
-            array.copy_to_host_async()
+        jax.copy_to_host_async(sampled)
 
         scored = any(row.request.params.prompt_logprobs is not None for row in plan.tiles)
         prompt_scores = _score_tiles(*self._score_args(plan, bucket)) if scored else None
         expert_ids = jnp.copy(hidden.expert_ids) if self._returns_routing else None
         return Flight(plan, bucket, mode, sampled, prompt_scores, expert_ids)
 
-    def collect(self, flight: Flight) -> tuple[Any, Any, Any]:
-        """Wait for a step. Returns its `sampled`, `prompt_scores` and `expert_ids` as NumPy arrays."""
-        results = jax.tree.map(np.array, (flight.sampled, flight.prompt_scores, flight.expert_ids))
-        self._spares(flight.bucket, flight.mode).append(flight.sampled)
-        return results
+    def launch_burst(self, plan: Plan, mode: Mode) -> Flight:
+        self.allocate()
+        self._send(batch.pack(plan, _LONE, self.limits, self._config.vocab_size), _LONE, self.limits.burst)
+        self._inbox, self._last_tokens, self._pools, written = _burst(*self._burst_args(mode))
+        _, spare, in_flight = self._burst_results
+        sampled = jax.copy_to_host_async(_copy(written, spare))
+        self._burst_results = [written, in_flight, sampled]
+        return Flight(plan, _LONE, mode, sampled, None, None, burst=True)
 
-    def _send(self, packed: np.ndarray, bucket: Bucket) -> None:
+    def collect(self, flight: Flight) -> list[tuple[Any, Any, Any]]:
+        """Wait for a launch. Returns each step's `sampled`, `prompt_scores` and `expert_ids` as NumPy arrays."""
+        results = jax.tree.map(np.array, (flight.sampled, flight.prompt_scores, flight.expert_ids))
+        if flight.burst:
+            return [(Sampled(tokens, used, None), None, None) for tokens, used in zip(*results[0][:2], strict=True)]
+        self._spares(flight.bucket, flight.mode).append(flight.sampled)
+        return [results]
+
+    def _send(self, packed: np.ndarray, bucket: Bucket, steps: int = 1) -> None:
         if not np.array_equal(packed, self._in_inbox):
             # Uploads have one size, and each takes the place of one that has landed, so the free memory never moves.
             self._uploads.popleft().delete()
             self._uploads.append(jax.device_put(np.pad(packed, (0, len(self._inbox) - len(packed))), self._device))
             self._inbox = _overwrite(self._inbox, self._uploads[-1])
-        self._in_inbox = batch.advance(packed, bucket)
+        self._in_inbox = batch.advance(packed, bucket, steps)
+
+    def _forward(self, bucket: Bucket) -> Any:
+        return _UNCAPTURED if self._eager else _CAPTURED if bucket.tiles else _DECODING
 
     def _forward_args(self, bucket: Bucket) -> tuple[Any, ...]:
         operands = self._weights, self._inbox, self._last_tokens, self._pools, self._hidden_of(bucket)
         return self._tree, self.limits, bucket, *operands
+
+    def _burst_args(self, mode: Mode) -> tuple[Any, ...]:
+        state = self._inbox, self._last_tokens, self._pools, self._burst_results[0]
+        return self._tree, self.limits, mode, self._weights, state
 
     def _sample_args(self, bucket: Bucket, mode: Mode, spare: Sampled | None) -> tuple[Any, ...]:
         if mode.penalties and self._counts is None:

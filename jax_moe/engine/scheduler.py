@@ -1,4 +1,4 @@
-"""Decides what each step runs. Plain host code: it never needs a token's value, so it can run a step ahead.
+"""Decides what each step runs. Plain host code: it never needs a token's value, so it can run steps ahead.
 
 First come, first served: `running` and then `waiting` are always in order of arrival, and only the youngest running
 request is ever preempted. The oldest fits the cache on its own, so it always advances, and nothing starves.
@@ -45,6 +45,17 @@ class Scheduler:
         for row in plan.tiles:  # Only now: a step restores its snapshots before it saves any.
             self._publish(row)
         return plan
+
+    def extend(self, plan: Plan) -> bool:
+        """Make a burst of the step just planned, if one request is all there is and it has that far to go."""
+        if self.waiting or len(self.running) != 1 or not plan.decodes:
+            return False
+        request, more = self.running[0], self.limits.burst - 1
+        if request.computed + more >= request.max_length or not self.pages.grow(request.pages, request.computed + more):
+            return False
+        request.computed += more
+        request.pending += more
+        return True
 
     def accept(self, request: Request, token: int) -> None:
         """Take a sampled token from the device."""

@@ -13,11 +13,13 @@ from jax_moe.params import check_integer
 
 logger = logging.getLogger(__name__)
 
-_MAX_POOL_ELEMENTS = 2**31 - 1  # Kernels index a pool with 32 bits.
+_MAX_POOL_ELEMENTS = 2**32 - 1  # The most that has been tried with cuDNN.
 _LOGIT_COPIES = 7  # What the sampler holds at its worst, with filters, penalties and logprobs.
 _HEAD_COPIES = 3
 _PAGES_PER_SNAPSHOT = 8
 _MAX_SNAPSHOTS = 4096
+# Launching a lone request's step takes the host longer than a GPU needs for it. A new request waits up to two bursts.
+_BURSTS = {"gpu": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +63,7 @@ def choose_limits(model: Model, options: Options) -> Limits:
         raise ValueError(f"max_model_len {context} is more than the model's context length of {config.context_length}")
 
     def cache_bytes(pages: int, rings: int) -> int:
-        return 2 * model.dtype.itemsize * sum(map(math.prod, kv_cache.pool_shapes(config, pages, page_size, rings)))
+        return model.dtype.itemsize * sum(map(math.prod, kv_cache.pool_shapes(config, pages, page_size, rings)))
 
     page, ring = cache_bytes(1, 0), cache_bytes(0, 1)
     budget = options.kv_cache_bytes or memory.cache_budget(
@@ -73,7 +75,7 @@ def choose_limits(model: Model, options: Options) -> Limits:
             f"{max(budget, 0):,}: lower max_num_seqs, or give it more memory"
         )
     budget -= seats * ring
-    most = min(seats * -(-context // page_size), _MAX_POOL_ELEMENTS // (page_size * config.qkv_sizes[1]))
+    most = min(seats * -(-context // page_size), _MAX_POOL_ELEMENTS // (2 * page_size * config.qkv_sizes[1]))
     pages = min(most, budget // page) if page else most
     if context > pages * page_size:
         if options.max_model_len:
@@ -94,4 +96,6 @@ def choose_limits(model: Model, options: Options) -> Limits:
     size = cache_bytes(pages, seats + snapshots) / 1e9
     logger.info("The KV cache holds %d tokens in %.1f GB; a request can have %d", pages * page_size, size, context)
     sizes = {"seats": seats, "pages": pages, "page_size": page_size, "tile": tile, "tiles": tiles, "context": context}
-    return Limits(**sizes, caches_prefixes=caches, snapshots=snapshots)
+    step_by_step = options.enforce_eager or options.enable_return_routed_experts or model._mesh is not None
+    burst = 1 if step_by_step else _BURSTS.get(jax.default_backend(), 1)
+    return Limits(**sizes, caches_prefixes=caches, snapshots=snapshots, burst=burst)

@@ -12,7 +12,7 @@ from jax_moe.config import ModelConfig
 from jax_moe.engine.batch import Batch, first_tokens
 from jax_moe.engine.limits import Bucket
 from jax_moe.kv_cache import Pool, valid_tokens
-from jax_moe.layers import Linear
+from jax_moe.layers import Linear, logits_of
 from jax_moe.params import MAX_LOGPROBS
 from jax_moe.sampling import Scores
 
@@ -26,6 +26,11 @@ class Mode(NamedTuple):
     filtered: bool = False
     logprobs: bool = False
     penalties: bool = False
+
+    @property
+    def bursts(self) -> bool:
+        """A burst compiles the whole model again for each mode, so it is kept to the common ones."""
+        return not (self.logprobs or self.penalties)
 
     def covers(self, other: "Mode") -> bool:
         """More work changes no token."""
@@ -78,7 +83,7 @@ def sample(
     if tiles:
         firsts = first_tokens(Bucket(len(batch.header) - tiles, tiles), tile)
         states = states[firsts + jnp.maximum(batch.field("count") - 1, 0)]
-    logits = penalised = head(states, dtype=jnp.float32)
+    logits = penalised = logits_of(head, states)
     if counts is not None:
         counts = _count_new_tokens(batch, last_tokens, counts)
         own, penalties = counts[batch.field("seat")], map(batch.field, ("presence_penalty", "frequency_penalty"))
