@@ -19,7 +19,9 @@ from bridge.spec import Routed
 _NODE = 8
 _RANK_COUNTS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)  # Those for which DeepEP has a config.
 _MAX_EXPERTS = 128  # For each rank.
+_MAX_EXPERTS_ACROSS_NODES = 64  # One of 512 threads counts each of a node's experts.
 _MAX_TOP_K = 32
+_MAX_TARGET_NODES = 8  # For one token.
 _MAX_HIDDEN = 7936  # A row and its routing must fit 16 KiB of shared memory.
 
 
@@ -32,8 +34,9 @@ def obstacle(hosts: Sequence[str], experts: int, hidden: int, dtype: str) -> str
         return f"DeepEP needs one host, or {_NODE} consecutive ranks on each"
     if dtype != "bfloat16":
         return f"DeepEP moves bfloat16, not {dtype}"
-    if experts > _MAX_EXPERTS or hidden > _MAX_HIDDEN:
-        return f"DeepEP takes up to {_MAX_EXPERTS} experts on a rank and a hidden size of {_MAX_HIDDEN}"
+    most = _MAX_EXPERTS if len(nodes) == 1 else _MAX_EXPERTS_ACROSS_NODES
+    if experts > most or hidden > _MAX_HIDDEN:
+        return f"DeepEP takes up to {most} experts on a rank and a hidden size of {_MAX_HIDDEN}"
     return None
 
 
@@ -77,8 +80,9 @@ class DeepEP:
         return pad(rows, (0, self._hidden - rows.shape[1])) if self._hidden > rows.shape[1] else rows
 
     def dispatch(self, tokens: Routed, experts: int, out: torch.Tensor) -> Delivery:
-        if tokens.ids.shape[1] > _MAX_TOP_K:  # DeepEP would trap the CUDA context.
-            raise ValueError(f"DeepEP takes a top_k of up to {_MAX_TOP_K}, not {tokens.ids.shape[1]}")
+        most = _MAX_TOP_K if self.ranks <= _MAX_TARGET_NODES * _NODE else _MAX_TARGET_NODES
+        if tokens.ids.shape[1] > most:  # DeepEP would trap the CUDA context.
+            raise ValueError(f"DeepEP takes a top_k of up to {most} on {self.ranks} ranks, not {tokens.ids.shape[1]}")
         ids, worst = tokens.ids.to(self._id_dtype), self.ranks * len(tokens.x)
         per_rank, per_node, per_expert, in_rank, _ = self._buffer.get_dispatch_layout(ids, experts * self.ranks)
         x, ids, gates, _, handle, _ = self._buffer.dispatch(

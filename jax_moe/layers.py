@@ -66,13 +66,11 @@ def _as_sums(linear: nnx.Module, x: jax.Array) -> bool:
 
 
 def _normed_row_times(x: jax.Array, norm: RMSNorm, linear: Any) -> jax.Array:
-    """`linear(norm(x))`. The norm's factor is left to the kernels that read the result."""
-    size = x.shape[1]
-    parts = next((count for count in range(16, 1, -1) if size % (32 * count) == 0), 1)  # One block would sum slowly.
-    wide = x[0].astype(jnp.float32).reshape(parts, -1)
-    row, squares = jax.lax.optimization_barrier((wide * norm.scale[...].reshape(parts, -1), (wide * wide).sum(1)))
-    factor = jax.lax.rsqrt(sum(squares[part] for part in range(parts)) / size + norm.eps)
-    return ((linear.weight[...] * row.reshape(-1)).sum(1) * factor + linear.bias[...])[None]
+    """`linear(norm(x))`. The norm's factor is summed beside the product, and left to the kernels that read both."""
+    wide = x[0].astype(jnp.float32)
+    row, wide = jax.lax.optimization_barrier((wide * norm.scale[...], wide))
+    factor = jax.lax.optimization_barrier(jax.lax.rsqrt(jnp.mean(wide * wide) + norm.eps))
+    return ((linear.weight[...] * row).sum(1) * factor + linear.bias[...])[None]
 
 
 def logits_of(head: Linear, x: jax.Array) -> jax.Array:

@@ -246,7 +246,7 @@ def test_a_pool_past_31_bits():
 
 def test_a_prefix_hit_gives_the_logits_of_a_cold_run(wide):
     """With one tile in a step, both runs compute the last tile in the same kernels."""
-    engine = LLM(wide, max_model_len=512, max_num_seqs=1, max_num_batched_tokens=128)._engine
+    engine = LLM(wide, max_model_len=1024, max_num_seqs=1, max_num_batched_tokens=128)._engine
     prompt, other = tokens(2, 300, vocab=201088).tolist()
     cold, _, hit = (
         engine.add(each, SamplingParams(max_tokens=1, temperature=0, logprobs=20)) for each in (prompt, other, prompt)

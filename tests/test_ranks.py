@@ -130,17 +130,19 @@ def test_a_mesh_that_cannot_work(narrow):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "dtype", "reason"),
+    ("hosts", "experts", "dtype", "reason"),
     [
-        ("aaa", "bfloat16", "does not take 3 ranks"),
-        ("aabb", "bfloat16", "8 consecutive ranks"),
-        ("ab" * 8, "bfloat16", "8 consecutive ranks"),
-        ("aa", "float32", "moves bfloat16"),
-        ("a" * 8 + "b" * 8, "bfloat16", ""),
+        ("aaa", 8, "bfloat16", "does not take 3 ranks"),
+        ("aabb", 8, "bfloat16", "8 consecutive ranks"),
+        ("ab" * 8, 8, "bfloat16", "8 consecutive ranks"),
+        ("aa", 8, "float32", "moves bfloat16"),
+        ("aa", 128, "bfloat16", ""),
+        ("a" * 8 + "b" * 8, 64, "bfloat16", ""),
+        ("a" * 8 + "b" * 8, 65, "bfloat16", "up to 64 experts"),
     ],
 )
-def test_where_deepep_applies(hosts, dtype, reason):
+def test_where_deepep_applies(hosts, experts, dtype, reason):
     from bridge.deepep import obstacle
 
-    found = obstacle(hosts, 8, 2880, dtype)
+    found = obstacle(hosts, experts, 2880, dtype)
     assert reason in found if reason else found is None

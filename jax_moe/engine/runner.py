@@ -104,10 +104,13 @@ def _copy(sampled: Sampled, _: Sampled) -> Sampled:
     return jax.tree.map(jnp.copy, sampled)
 
 
-_DECODING, _CAPTURED, _UNCAPTURED = (
-    jax.jit(_forward, static_argnums=(0, 1, 2), donate_argnums=(6, 7), keep_unused=True, compiler_options=options)
-    for options in (_FOR_DECODE, None, {"xla_gpu_enable_command_buffer": ""})
-)
+@functools.cache
+def _jitted_forward(decoding: bool, eager: bool) -> Any:
+    """An eager step runs the same kernels as a captured one, so that it rounds alike."""
+    options = (_FOR_DECODE if decoding else {}) | ({"xla_gpu_enable_command_buffer": ""} if eager else {})
+    return jax.jit(
+        _forward, static_argnums=(0, 1, 2), donate_argnums=(6, 7), keep_unused=True, compiler_options=options or None
+    )
 
 
 class Runner:
@@ -233,7 +236,7 @@ class Runner:
         self._in_inbox = batch.advance(packed, bucket, steps)
 
     def _forward(self, bucket: Bucket) -> Any:
-        return _UNCAPTURED if self._eager else _CAPTURED if bucket.tiles else _DECODING
+        return _jitted_forward(not bucket.tiles, self._eager)
 
     def _forward_args(self, bucket: Bucket) -> tuple[Any, ...]:
         operands = self._weights, self._inbox, self._last_tokens, self._pools, self._hidden_of(bucket)
