@@ -1,5 +1,6 @@
 import os
 import shutil
+from importlib.metadata import version
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,8 @@ def pytest_configure(config):
         os.environ["JAX_PLATFORMS"] = "cpu"
         if config.option.markexpr != "granite":  # The small models spend their time in LLVM, not in running.
             os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+            if version("jaxlib").startswith("0.10."):  # Later releases have only the emitters that compile slowly.
+                os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
             os.environ.setdefault("OMP_NUM_THREADS", "1")  # Torch's idle threads spin, on cores that other tests need.
 
 
