@@ -1,6 +1,7 @@
 """The engine's loop: plan and launch the next step, then read the last one while the device works."""
 
 import dataclasses
+import gc
 import random
 import sys
 from collections import deque
@@ -151,6 +152,9 @@ class Engine:
             for mode in filter(self._runner.bursts, modes):
                 self._runner.collect(self._runner.launch_burst(Plan([], []), mode))
         self._runner.never_waits |= for_any_request
+        # A full collection of what imports and tracing have left would stall every request for a quarter of a second.
+        gc.collect()
+        gc.freeze()
 
     def _compile(self, buckets: list[Bucket], modes: set[Mode], progress: bool, scores: bool = False) -> None:
         # Together, since a rank that launched while another compiled could run into DeepEP's timeout.
