@@ -9,7 +9,7 @@ from jax_moe.textstream import TextStream
 from jax_moe.tokenizer import Tokenizer
 
 FIRST_CONTROL = 199998
-RETURN, CONSTRAIN, CHANNEL, START, END, MESSAGE, CALL = 200002, 200003, 200005, 200006, 200007, 200008, 200012
+END_OF_TEXT, RETURN, CHANNEL, START, END, MESSAGE, CALL = 199999, 200002, 200005, 200006, 200007, 200008, 200012
 
 Kind = Literal["reasoning", "content", "call"]
 

@@ -12,11 +12,11 @@ from jax_moe.checkpoint.source import locate
 from jax_moe.checkpoint.tensors import Safetensors
 from jax_moe.checkpoint.weights import Weights
 from jax_moe.config import ModelConfig
+from jax_moe.reply import CALL, END_OF_TEXT, RETURN
 from jax_moe.tokenizer import Tokenizer
 
 _HARMONY_VOCAB_SIZE = 201088
-# <|endoftext|>, <|return|> and <|call|>. Some copies of generation_config.json lack the last.
-_HARMONY_STOPS = {199999, 200002, 200012}
+_HARMONY_STOPS = {END_OF_TEXT, RETURN, CALL}  # Some copies of generation_config.json lack the last.
 
 
 def format_of(settings: Settings) -> ModuleType:
