@@ -4,7 +4,6 @@ XLA records its CUDA graph again, through Python, whenever a buffer of the forwa
 touches only buffers that live as long as the runner: each is a weight, or is donated and comes back in place.
 """
 
-import functools
 import os
 from collections import deque
 from collections.abc import Collection, Iterable
@@ -18,7 +17,7 @@ from tqdm.auto import tqdm
 
 from bridge.primitive import shapes_of
 from jax_moe import kv_cache
-from jax_moe.engine import batch, steps
+from jax_moe.engine import batch, programs
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.scheduler import Plan
 from jax_moe.engine.sizing import Options
@@ -26,10 +25,6 @@ from jax_moe.engine.steps import Hidden, Mode, Sampled, Seats
 from jax_moe.model import Model
 from jax_moe.params import SamplingParams
 from jax_moe.sampling import GREEDY_BELOW, Scores
-
-_LONE = Bucket(1, 0)
-# A decode step has many tiny kernels: let independent ones run at once, and add none to sum up a split product.
-_FOR_DECODE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT", "xla_gpu_experimental_force_split_k": 1}
 
 
 class Flight(NamedTuple):
@@ -53,64 +48,6 @@ def mode_of(requests: Iterable[SamplingParams]) -> Mode:
         logprobs |= params.logprobs is not None
         penalties |= params.penalised
     return Mode(random, filtered, logprobs, penalties)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _overwrite(buffer: jax.Array, values: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_slice(buffer, values, (0,))
-
-
-# The model comes as flat leaves, which `jit` dispatches many times faster than a module. The last argument of each
-# function only lends its memory to the result.
-def _forward(tree: Any, limits: Limits, bucket: Bucket, weights: Any, inbox: Any, last: Any, pools: Any, _: Any) -> Any:
-    return steps.forward(tree.unflatten(weights), batch.unpack(inbox, bucket, limits), last, pools)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=(5, 7, 8), keep_unused=True)
-def _sample(
-    static: Any, limits: Limits, bucket: Bucket, mode: Mode, head: Any, inbox: Any, hidden: Any, seats: Seats, _: Any
-) -> Any:
-    config, tree = static
-    results = steps.sample(config, tree.unflatten(head), batch.unpack(inbox, bucket, limits), hidden, seats, mode)
-    return batch.advance(inbox, bucket), *results
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _score_tiles(tree: Any, head: Any, hidden: Hidden, targets: jax.Array) -> Scores:
-    return steps.score_tiles(tree.unflatten(head), hidden, targets)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=_FOR_DECODE)
-def _burst(tree: Any, limits: Limits, mode: Mode, weights: Any, state: Any) -> Any:
-    """Several steps of a lone request in one launch: a step takes the device less time than it takes the host."""
-    model = tree.unflatten(weights)
-
-    def step(index: jax.Array, state: Any) -> Any:
-        inbox, last, pools, results = state
-        rows = batch.unpack(inbox, _LONE, limits)
-        hidden, pools = steps.forward(model, rows, last, pools)
-        sampled, seats = steps.sample(model.config, model.head, rows, hidden, Seats(last, None), mode)
-        # An update in place would be a copy on another stream.
-        results = jax.tree.map(
-            lambda old, new: jnp.where(jax.lax.broadcasted_iota(int, old.shape, 0) == index, new, old), results, sampled
-        )
-        return batch.advance(inbox, _LONE), seats.last_tokens, pools, results
-
-    return jax.lax.fori_loop(0, limits.burst, step, state)
-
-
-@functools.partial(jax.jit, donate_argnums=1, keep_unused=True)
-def _copy(sampled: Sampled, _: Sampled) -> Sampled:
-    return jax.tree.map(jnp.copy, sampled)
-
-
-@functools.cache
-def _jitted_forward(decoding: bool, eager: bool) -> Any:
-    """An eager step runs the same kernels as a captured one, so that it rounds alike."""
-    options = (_FOR_DECODE if decoding else {}) | ({"xla_gpu_enable_command_buffer": ""} if eager else {})
-    return jax.jit(
-        _forward, static_argnums=(0, 1, 2), donate_argnums=(6, 7), keep_unused=True, compiler_options=options or None
-    )
 
 
 class Runner:
@@ -170,12 +107,12 @@ class Runner:
             if bucket not in self._modes:
                 jobs.append((self._forward(bucket), self._forward_args(bucket)))
             if scores and bucket.tiles:
-                jobs.append((_score_tiles, self._score_args(Plan([], []), bucket)))
-        bursts = {mode for mode in modes if self.bursts(mode) and _LONE in buckets} - self._burst_modes
-        jobs += [(_burst, self._burst_args(mode)) for mode in bursts]
+                jobs.append((programs.score_tiles, self._score_args(Plan([], []), bucket)))
+        bursts = {mode for mode in modes if self.bursts(mode) and programs.LONE in buckets} - self._burst_modes
+        jobs += [(programs.burst, self._burst_args(mode)) for mode in bursts]
         for bucket in buckets:
             for mode in set(modes) - self._modes.get(bucket, set()):
-                jobs.append((_sample, self._sample_args(bucket, mode, self._spares(bucket, mode)[0])))
+                jobs.append((programs.sample, self._sample_args(bucket, mode, self._spares(bucket, mode)[0])))
         if not jobs:
             return
         bar = tqdm(total=len(jobs), desc="Compiling", unit="shape", disable=None if progress else True, leave=False)
@@ -201,23 +138,24 @@ class Runner:
         self._send(batch.pack(plan, bucket, self.limits, self._config.vocab_size), bucket)
         hidden, self._pools = self._forward(bucket)(*self._forward_args(bucket))
         self._hidden[bucket] = hidden
-        self._inbox, sampled, (self._last_tokens, counts) = _sample(*self._sample_args(bucket, mode, spare))
+        self._inbox, sampled, (self._last_tokens, counts) = programs.sample(*self._sample_args(bucket, mode, spare))
         self._counts = counts if mode.penalties else self._counts
         jax.copy_to_host_async(sampled)
 
         scored = any(row.request.params.prompt_logprobs is not None for row in plan.tiles)
-        prompt_scores = _score_tiles(*self._score_args(plan, bucket)) if scored else None
+        prompt_scores = programs.score_tiles(*self._score_args(plan, bucket)) if scored else None
         expert_ids = jnp.copy(hidden.expert_ids) if self._returns_routing else None
         return Flight(plan, bucket, mode, sampled, prompt_scores, expert_ids)
 
     def launch_burst(self, plan: Plan, mode: Mode) -> Flight:
         self.allocate()
-        self._send(batch.pack(plan, _LONE, self.limits, self._config.vocab_size), _LONE, self.limits.burst)
-        self._inbox, self._last_tokens, self._pools, written = _burst(*self._burst_args(mode))
+        packed = batch.pack(plan, programs.LONE, self.limits, self._config.vocab_size)
+        self._send(packed, programs.LONE, self.limits.burst)
+        self._inbox, self._last_tokens, self._pools, written = programs.burst(*self._burst_args(mode))
         _, spare, in_flight = self._burst_results
-        sampled = jax.copy_to_host_async(_copy(written, spare))
+        sampled = jax.copy_to_host_async(programs.copy(written, spare))
         self._burst_results = [written, in_flight, sampled]
-        return Flight(plan, _LONE, mode, sampled, None, None, burst=True)
+        return Flight(plan, programs.LONE, mode, sampled, None, None, burst=True)
 
     def collect(self, flight: Flight) -> list[tuple[Any, Any, Any]]:
         """Wait for a launch. Returns each step's `sampled`, `prompt_scores` and `expert_ids` as NumPy arrays."""
@@ -232,11 +170,11 @@ class Runner:
             # Uploads have one size, and each takes the place of one that has landed, so the free memory never moves.
             self._uploads.popleft().delete()
             self._uploads.append(jax.device_put(np.pad(packed, (0, len(self._inbox) - len(packed))), self._device))
-            self._inbox = _overwrite(self._inbox, self._uploads[-1])
+            self._inbox = programs.overwrite(self._inbox, self._uploads[-1])
         self._in_inbox = batch.advance(packed, bucket, steps)
 
     def _forward(self, bucket: Bucket) -> Any:
-        return _jitted_forward(not bucket.tiles, self._eager)
+        return programs.forward(not bucket.tiles, self._eager)
 
     def _forward_args(self, bucket: Bucket) -> tuple[Any, ...]:
         operands = self._weights, self._inbox, self._last_tokens, self._pools, self._hidden_of(bucket)
@@ -274,6 +212,6 @@ class Runner:
         """Result buffers that no step in flight uses. There are two, as one step runs while the last is read."""
         key = bucket, mode.logprobs
         if key not in self._spare_results:
-            _, shapes, _ = _sample.eval_shape(*self._sample_args(bucket, Mode(logprobs=mode.logprobs), None))
+            _, shapes, _ = programs.sample.eval_shape(*self._sample_args(bucket, Mode(logprobs=mode.logprobs), None))
             self._spare_results[key] = [jax.tree.map(lambda x: self._zeros(x.shape, x.dtype), shapes) for _ in range(2)]
         return self._spare_results[key]

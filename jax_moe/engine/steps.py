@@ -1,4 +1,4 @@
-"""What the device computes in one engine step: pure functions, which `runner` compiles for each bucket."""
+"""What the device computes in one engine step: pure functions, which are compiled for each bucket."""
 
 from typing import NamedTuple
 
