@@ -30,6 +30,14 @@ def test_logits_equal_transformers(tiny, want, layout):
     close(logits, want)
 
 
+def test_the_sums_that_a_gpu_takes_for_one_token(model, want, monkeypatch):
+    _, cache = model.step(IDS[:1, :5], model.init_cache(1, 7))  # A size for which no other test has traced a step.
+    taken = []
+    monkeypatch.setattr(layers, "_as_sums", lambda linear, x: taken.append(linear.weight.shape) or True)
+    close(model.step(IDS[:1, 5:6], cache)[0], want[:1, 5:6])
+    assert len(set(taken)) == 3  # qkv, out and the head.
+
+
 def test_transformers_reads_the_derived_mxfp4_checkpoint_alike(tiny, want):
     unpack = transformers.Mxfp4Config(dequantize=True)
     theirs = transformers.GptOssForCausalLM.from_pretrained(tiny.mxfp4, dtype=torch.float32, quantization_config=unpack)
