@@ -64,6 +64,26 @@ def on_xla_stream(context: Any, device: torch.device) -> Iterator[None]:
         yield
 
 
+@functools.cache
+def _side_stream(stream: torch.cuda.Stream, index: int) -> torch.cuda.Stream:
+    # Each stream has its own, since one that XLA records draws them into its graph.
+    return torch.cuda.Stream(stream.device)
+
+
+@contextmanager
+def forked(count: int) -> Iterator[list[torch.cuda.Stream]]:
+    """The current stream and others that run beside it, from its work so far until the block ends."""
+    main = torch.cuda.current_stream()
+    others = [_side_stream(main, index) for index in range(1, count)]
+    for stream in others:
+        stream.wait_stream(main)
+    try:
+        yield [main, *others]
+    finally:
+        for stream in others:
+            main.wait_stream(stream)
+
+
 def gpu_count() -> int:
     """Without starting CUDA or JAX."""
     return torch.cuda.device_count()

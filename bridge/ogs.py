@@ -1,4 +1,4 @@
-"""The `ogs` backend: experts through `matmul_ogs`. Only this file and `triton_hopper` import `triton_kernels`."""
+"""The `ogs` backend: experts through `matmul_ogs`. Only this file and its kernels import `triton_kernels`."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from triton_kernels.swiglu import swiglu_fn
 from triton_kernels.tensor import FP4, Storage, Tensor, convert_layout, wrap_torch_tensor
 from triton_kernels.tensor_details import layout
 
-from bridge import plain, triton_hopper, triton_routing
+from bridge import dlpack, plain, triton_hopper, triton_mxfp4, triton_routing
 from bridge.spec import MXFP4_GROUP, MoeSpec, Projection, Routed
 from bridge.triton_hopper import Tuning
 
@@ -27,6 +27,7 @@ CAPTURABLE = True
 _ALIGN = 64  # Hopper's swizzle mixes this many inputs, so the kernel cannot mask a part of them.
 _SCALE_ALIGN = 8  # The kernel reads swizzled scales unmasked, up to the end of its last block of inputs.
 _FEW_SLOTS = 256  # Up to here, the kernels of `triton_hopper` are faster.
+_MOST_SHORT_SLOTS = 2**19  # A short tile's index within its expert has 15 bits.
 _SWIZZLED_AT_ONCE = 4
 _FLAGS_LOCK = threading.Lock()  # `matmul_ogs` takes its options from a global.
 
@@ -37,7 +38,7 @@ def on_hopper() -> bool:
 
 def _swizzle(blocks: torch.Tensor, scales: torch.Tensor) -> tuple[Tensor, Tensor]:
     values, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
-    factors, factor_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=triton_hopper.WARPS)
+    factors, factor_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=triton_mxfp4.WARPS)
     scales = torch.nn.functional.pad(scales, (0, -scales.shape[-1] % _SCALE_ALIGN))
     return (
         convert_layout(wrap_torch_tensor(blocks.flatten(-2).mT, dtype=FP4), values, **value_options),
@@ -103,7 +104,7 @@ def matrix(projection: Projection, inputs: int, dtype: torch.dtype, expert: int)
         unswizzle((blocks, factors), weight[own], scales[own])
         return plain.unpack(blocks[0], factors[0], dtype).T
     out = weight.new_empty((outputs, inputs), dtype=dtype)
-    triton_hopper.unpack(weight[expert], scales[expert], out)
+    triton_mxfp4.unpack(weight[expert], scales[expert], out)
     return out.T
 
 
@@ -121,19 +122,25 @@ def _few_tokens(spec: MoeSpec) -> tuple[Tuning, Tuning] | None:
     return Tuning(128, 128, 5), Tuning(128, 128, 5, parts=2 if busy <= 32 else 1)
 
 
-def _block_m(spec: MoeSpec) -> int:
-    """Rows in a tile. An expert that spills into a second tile is unpacked twice, so leave room above the mean."""
-    mean = spec.tokens * spec.top_k / (spec.experts * spec.ranks)
-    return min(128, max(16, triton.next_power_of_2(int(mean * 1.5))))
+def _heights(spec: MoeSpec) -> tuple[int, ...]:
+    """Rows in each kind of tile. Every tile unpacks its expert again, so the tallest leaves room above the mean.
+
+    A tile's empty rows cost as much as full ones, so on Hopper an expert's last rows can go into a shorter one.
+    """
+    slots = spec.tokens * spec.top_k
+    tallest = min(128, max(16, triton.next_power_of_2(int(1.5 * slots / (spec.experts * spec.ranks)))))
+    if spec.layout != "ogs" or slots > _MOST_SHORT_SLOTS or not on_hopper():
+        return (tallest,)
+    return tuple(height for height in (tallest, tallest // 2, tallest // 4) if height >= 16)
 
 
 @contextmanager
-def _flags(spec: MoeSpec) -> Iterator[None]:
+def _flags(spec: MoeSpec, height: int) -> Iterator[None]:
     # Splitting K, and Hopper's persistent kernel, would allocate.
-    flags: dict[str, Any] = {"block_m": _block_m(spec), "split_k": 1}
+    flags: dict[str, Any] = {"block_m": height, "split_k": 1}
     flags["is_persistent"] = spec.layout == "ogs" and torch.cuda.get_device_capability()[0] >= 10
     if spec.layout == "ogs" and on_hopper():  # Large tiles leave room for two blocks only with three stages.
-        flags["num_stages"] = 3 if flags["block_m"] >= 64 else 4
+        flags["num_stages"] = 3 if height >= 64 else 4
     with _FLAGS_LOCK:
         theirs = opt_flags._opt_flags_constraints
         opt_flags._opt_flags_constraints = flags
@@ -141,6 +148,13 @@ def _flags(spec: MoeSpec) -> Iterator[None]:
             yield
         finally:
             opt_flags._opt_flags_constraints = theirs
+
+
+class _Routing(RoutingData):
+    """Launches only as many tiles as each kind's table has."""
+
+    def n_blocks(self, n_rows: int, block_m: int) -> int:
+        return len(self.expt_data.block_pid_map[block_m])
 
 
 def scratch(spec: MoeSpec) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -153,12 +167,11 @@ def scratch(spec: MoeSpec) -> tuple[jax.ShapeDtypeStruct, ...]:
     if tunings := _few_tokens(spec):
         table = jax.ShapeDtypeStruct(triton_hopper.table_shape(slots, spec.experts), np.int32)
         return hidden, jax.ShapeDtypeStruct((slots, tunings[1].parts, spec.hidden), np.float32), table
-    tiles = RoutingData(None, None, spec.experts, spec.top_k).n_blocks(slots, _block_m(spec))
-    routing = (spec.experts, spec.experts + 1, spec.experts + 1, tiles, slots, slots)
+    routing = triton_routing.sorted_shapes(slots, spec.experts, _heights(spec))
     return (
         hidden,
         jax.ShapeDtypeStruct((slots, spec.hidden), spec.dtype),
-        *(jax.ShapeDtypeStruct((size,), np.int32) for size in routing),
+        *(jax.ShapeDtypeStruct(shape, np.int32) for shape in routing),
     )
 
 
@@ -189,14 +202,18 @@ def run(
         return
 
     hidden, rows, *indices = scratch
-    order, block_m = triton_routing.Sorted(*indices), _block_m(spec)
-    tiles = ExptData(order.counts, order.first_row, {block_m: order.first_tile}, {block_m: order.tiles})
-    routing = RoutingData(None, order.counts, spec.experts, spec.top_k, tiles)
+    order, heights = triton_routing.Sorted(*indices), _heights(spec)
+    tiles = dict(zip(heights, (order.tiles, *order.short_tiles), strict=True))
+    by_tile = ExptData(order.counts, order.first_row, dict.fromkeys(heights, order.first_tile), tiles)
+    routing = _Routing(None, order.counts, spec.experts, spec.top_k, by_tile)
     gather = GatherIndx(order.slot_of_row, order.row_of_slot)
     swiglu = FusedActivation(FnSpecs("swiglu", swiglu_fn, ("alpha", "limit")), (spec.alpha, spec.limit), 2)
 
-    triton_routing.sort_by_expert(tokens.ids, block_m, order)
-    with _flags(spec):
-        _matmul(tokens.x, gate_up, routing, hidden, gather_indx=gather, fused_activation=swiglu)
-        _matmul(hidden, down, routing, rows)
+    triton_routing.sort_by_expert(tokens.ids, heights, order)
+    # A row has the same tile in both products, so the kinds are independent, and each fills the others' last waves.
+    with dlpack.forked(len(heights)) as streams:
+        for height, stream in zip(heights, streams, strict=True):
+            with torch.cuda.stream(stream), _flags(spec, height):
+                _matmul(tokens.x, gate_up, routing, hidden, gather_indx=gather, fused_activation=swiglu)
+                _matmul(hidden, down, routing, rows)
     triton_routing.sum_slots(rows[:, None], order.row_of_slot, tokens, spec.experts, out, early=False)

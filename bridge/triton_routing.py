@@ -17,14 +17,26 @@ _SUM_BLOCK = 1024
 
 
 class Sorted(NamedTuple):
-    """The routing in the form that `matmul_ogs` reads. A tile is up to `block_m` rows of one expert."""
+    """The routing in the form that `matmul_ogs` reads. A tile is a run of one expert's rows.
+
+    What is left of an expert after its full tiles goes into the shortest kind of tile that holds it.
+    """
 
     counts: torch.Tensor  # [experts]
     first_row: torch.Tensor  # [experts + 1]
     first_tile: torch.Tensor  # [experts + 1]
     tiles: torch.Tensor  # The tile's index within its expert << 16 | the expert; -1 for an idle tile.
+    short_tiles: torch.Tensor  # [kinds, experts], likewise: an expert has one at most.
     slot_of_row: torch.Tensor  # [slots]
     row_of_slot: torch.Tensor  # [slots]
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _count(ids, counts, slots, BLOCK: tl.constexpr):
+    expert, lanes, found = tl.program_id(0), tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.int32)
+    for first in range(0, slots, BLOCK):
+        found += tl.load(ids + first + lanes, first + lanes < slots, -1) == expert
+    tl.store(counts + expert, tl.sum(found))
 
 
 @triton.jit(do_not_specialize=["slots", "max_tiles"])
@@ -34,35 +46,32 @@ def _sort(
     first_row,
     first_tile,
     tiles,
+    short_tiles,
     slot_of_row,
     row_of_slot,
     slots,
     max_tiles,
     EXPERTS: tl.constexpr,
-    BINS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
+    HEIGHTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    # Each program counts all the slots itself, which costs less than a second launch.
-    expert = tl.program_id(0)
-    lanes = tl.arange(0, BLOCK)
-    bins = tl.arange(0, BINS)
-    histogram = tl.zeros([BINS], tl.int32)
-    for first in range(0, slots, BLOCK):
-        chosen = tl.load(ids + first + lanes, first + lanes < slots, -1)
-        histogram += tl.histogram(tl.where((chosen >= 0) & (chosen < EXPERTS), chosen, EXPERTS), BINS)
-
+    expert, lanes, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    histogram = tl.load(counts + bins, bins < EXPERTS, 0)
     count = tl.sum(tl.where(bins == expert, histogram, 0))
     row = tl.sum(tl.where(bins < expert, histogram, 0))
-    tile = tl.sum(tl.where(bins < expert, (histogram + BLOCK_M - 1) // BLOCK_M, 0))
+    tall_tiles = (histogram + HEIGHTS[0] - 1 - HEIGHTS[1]) // HEIGHTS[0]
+    tile = tl.sum(tl.where(bins < expert, tall_tiles, 0))
     tl.store(first_row + expert, row)
     tl.store(first_tile + expert, tile)
     if expert == EXPERTS:  # The extra program marks the idle tiles.
         for first in range(tile, max_tiles, BLOCK):
             tl.store(tiles + first + lanes, -1, first + lanes < max_tiles)
     else:
-        tl.store(counts + expert, count)
-        own_tiles = (count + BLOCK_M - 1) // BLOCK_M
+        own_tiles, rest = tl.sum(tl.where(bins == expert, tall_tiles, 0)), count % HEIGHTS[0]
+        for kind in tl.static_range(len(HEIGHTS) - 2):
+            fits = (rest <= HEIGHTS[kind + 1]) & (rest > HEIGHTS[kind + 2])
+            short_tile = ((count - rest) // HEIGHTS[kind + 1] << 16) + expert
+            tl.store(short_tiles + kind * EXPERTS + expert, tl.where(fits, short_tile, -1))
         for first in range(0, own_tiles, BLOCK):
             tl.store(tiles + tile + first + lanes, ((first + lanes) << 16) + expert, first + lanes < own_tiles)
         for first in range(0, slots, BLOCK):
@@ -106,11 +115,19 @@ def _sum(
     tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
 
-def sort_by_expert(ids: torch.Tensor, block_m: int, out: Sorted) -> None:
+def sorted_shapes(slots: int, experts: int, heights: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    """Of `Sorted`'s fields, for any routing."""
+    tallest, next_tallest = (*heights, 0)[:2]
+    tiles = (slots + min(slots, experts) * (tallest - 1 - next_tallest)) // tallest
+    return (experts,), (experts + 1,), (experts + 1,), (tiles,), (len(heights) - 1, experts), (slots,), (slots,)
+
+
+def sort_by_expert(ids: torch.Tensor, heights: tuple[int, ...], out: Sorted) -> None:
+    """`heights` are the rows in each kind of tile: powers of two, the largest first."""
     experts, slots = len(out.counts), ids.numel()
-    block, warps = (128, 1) if slots <= 128 else (2048, 8)
-    bins = max(32, triton.next_power_of_2(experts + 1))
-    _sort[(experts + 1,)](ids, *out, slots, len(out.tiles), experts, bins, block_m, block, num_warps=warps)
+    block, warps = (1024, 4) if slots <= 2048 else (8192, 16)
+    _count[(experts,)](ids, out.counts, slots, block, num_warps=warps)
+    _sort[(experts + 1,)](ids, *out, slots, len(out.tiles), experts, (*heights, 0), block, num_warps=warps)
 
 
 def sum_slots(

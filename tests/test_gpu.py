@@ -52,9 +52,26 @@ def test_full_width(experts, counts):
         assert np.array_equal(got, want)
 
 
-def test_matmul_ogs_works_on_xlas_own_buffers_and_allocates_nothing(entries):
+@pytest.mark.parametrize(
+    "counts",
+    [
+        [0, 1, 32, 33, 64, 65, 127, 128, 129, 160, 161, 192, 193, 256, 257, 400],  # Tiles of 128, 64 and 32 rows.
+        [0, 0, 0, 0, 0, 1, 2, 3, 16, 17, 31, 32, 33, 48, 49, 65],  # Of 32 and 16.
+        [65] * 16,  # As many tall tiles as these slots can need.
+    ],
+)
+def test_experts_that_end_on_either_side_of_a_tiles_edge(counts):
+    layer, generator = Layer.seeded(len(counts)), np.random.default_rng(0)
+    weights, (x, _, gates) = layer.experts(), layer.inputs(sum(counts), top_k=1)
+    for _ in range(3):  # Each routing is new to the graph that replays it.
+        ids = generator.permutation(np.repeat(generator.permutation(len(counts)), counts))[:, None]
+        assert worst_row_error(jax.jit(bridge.moe)(x, ids, gates, weights), layer(x, ids, gates)) < 0.01
+
+
+@pytest.mark.parametrize("count", [5, 300])
+def test_the_experts_work_on_xlas_own_buffers_and_allocate_nothing(entries, count):
     layer = Layer.seeded()
-    x, ids, gates = map(jnp.asarray, layer.inputs(5))
+    x, ids, gates = map(jnp.asarray, layer.inputs(count))
     experts, call = layer.experts(), jax.jit(bridge.moe)
     call(x, ids, gates, experts).block_until_ready()
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]

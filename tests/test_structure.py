@@ -36,7 +36,7 @@ def within(name, packages):
     [
         ("torch", ["bridge"]),
         ("jax_moe", ["jax_moe"]),
-        ("triton_kernels", ["bridge.ogs", "bridge.triton_hopper"]),
+        ("triton_kernels", ["bridge.ogs", "bridge.triton_hopper", "bridge.triton_mxfp4"]),
         ("deep_ep", ["bridge.deepep"]),
         ("jax.experimental.buffer_callback", ["bridge.primitive"]),
         ("jax._src", ["bridge.rendezvous", "jax_moe.attention.cudnn"]),
