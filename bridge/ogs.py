@@ -210,7 +210,7 @@ def run(
     swiglu = FusedActivation(FnSpecs("swiglu", swiglu_fn, ("alpha", "limit")), (spec.alpha, spec.limit), 2)
 
     triton_routing.sort_by_expert(tokens.ids, heights, order)
-    # A row has the same tile in both products, so the kinds are independent, and each fills the others' last waves.
+    # A row has the same tile in both products, so the kinds can run side by side. Each fills the others' gaps.
     with dlpack.forked(len(heights)) as streams:
         for height, stream in zip(heights, streams, strict=True):
             with torch.cuda.stream(stream), _flags(spec, height):

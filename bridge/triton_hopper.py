@@ -16,9 +16,8 @@ from bridge.spec import Projection
 from bridge.triton_mxfp4 import SHRUNK, WARPS, load_tile, shrunk_weights
 
 _ROWS = tl.constexpr(16)  # In a group's tile.
-_TOKEN_ROWS = tl.constexpr(
-    8
-)  # In one token's. With so few, Triton multiplies warp by warp, and none waits for another.
+# In one token's tile. With so few, Triton multiplies warp by warp, and no warp waits for the others.
+_TOKEN_ROWS = tl.constexpr(8)
 # A group's entry in the table: its slots, its expert, and the outputs that the first product has finished.
 _EXPERT, _DONE, _ENTRY = map(tl.constexpr, (16, 17, 32))
 

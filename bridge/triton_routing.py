@@ -123,7 +123,7 @@ def sorted_shapes(slots: int, experts: int, heights: tuple[int, ...]) -> tuple[t
 
 
 def sort_by_expert(ids: torch.Tensor, heights: tuple[int, ...], out: Sorted) -> None:
-    """`heights` are the rows in each kind of tile: powers of two, the largest first."""
+    """`heights` are the rows in each kind of tile: powers of two, the largest first. The kernel's end in a 0."""
     experts, slots = len(out.counts), ids.numel()
     block, warps = (1024, 4) if slots <= 2048 else (8192, 16)
     _count[(experts,)](ids, out.counts, slots, block, num_warps=warps)
