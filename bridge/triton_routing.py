@@ -123,10 +123,11 @@ def sorted_shapes(slots: int, experts: int, heights: tuple[int, ...]) -> tuple[t
 
 
 def sort_by_expert(ids: torch.Tensor, heights: tuple[int, ...], out: Sorted) -> None:
-    """`heights` are the rows in each kind of tile: powers of two, the largest first. The kernel's end in a 0."""
+    """`heights` are the rows in each kind of tile: powers of two, the largest first."""
     experts, slots = len(out.counts), ids.numel()
     block, warps = (1024, 4) if slots <= 2048 else (8192, 16)
     _count[(experts,)](ids, out.counts, slots, block, num_warps=warps)
+    # A tile takes the rows that the next height cannot, and a last height of 0 gives the shortest one a next.
     _sort[(experts + 1,)](ids, *out, slots, len(out.tiles), experts, (*heights, 0), block, num_warps=warps)
 
 

@@ -21,8 +21,8 @@ def overwrite(buffer: jax.Array, values: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_slice(buffer, values, (0,))
 
 
-# The model comes as flat leaves, which `jit` dispatches many times faster than a module. The last argument of each
-# function only lends its memory to the result.
+# The model comes as flat leaves, which `jit` dispatches many times faster than a module. An argument named `_` only
+# lends its memory to the result.
 def _forward(tree: Any, limits: Limits, bucket: Bucket, weights: Any, inbox: Any, last: Any, pools: Any, _: Any) -> Any:
     return steps.forward(tree.unflatten(weights), batch.unpack(inbox, bucket, limits), last, pools)
 
