@@ -20,7 +20,7 @@ _COMMANDS = {
 }
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jax-moe", description="Run GPT-OSS from JAX.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
@@ -46,7 +46,7 @@ def _log_to_stderr(quiet: bool) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = _with_dashes(sys.argv[1:] if argv is None else argv)
-    args = _parser().parse_args(argv, argparse.Namespace(argv=argv))
+    args = build_parser().parse_args(argv, argparse.Namespace(argv=argv))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write characters that the locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     _log_to_stderr(quiet=bool(getattr(args, "process_id", None)))
