@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jax_moe import distributed
+    from jax_moe.checkpoint.loading import load
+    from jax_moe.checkpoint.saving import save
     from jax_moe.llm import LLM
-    from jax_moe.loader import load
-    from jax_moe.params import SamplingParams
-    from jax_moe.saving import save
+    from jax_moe.sampling_params import SamplingParams
 
 __all__ = ["LLM", "SamplingParams", "distributed", "load", "save"]
 
-_HOMES = {"LLM": "llm", "SamplingParams": "params", "load": "loader", "save": "saving"}
+_HOMES = {"LLM": "llm", "SamplingParams": "sampling_params", "load": "checkpoint.loading", "save": "checkpoint.saving"}
 
 
 def __getattr__(name: str) -> Any:

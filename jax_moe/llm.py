@@ -11,14 +11,15 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from jax_moe import generation
-from jax_moe import prompts as prompt_forms
-from jax_moe.engine.core import Engine
+from jax_moe.checkpoint.loading import load
+from jax_moe.engine import offline
+from jax_moe.engine.engine import Engine
 from jax_moe.engine.sizing import Options
-from jax_moe.loader import load
 from jax_moe.model import Model
 from jax_moe.outputs import RequestOutput
-from jax_moe.params import SamplingParams, is_integer
+from jax_moe.sampling_params import SamplingParams
+from jax_moe.text import prompts as prompt_forms
+from jax_moe.validation import is_integer
 
 PromptLike = str | Mapping[str, Any] | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -135,14 +136,14 @@ class LLM:
         with self._lock:
             with self._engine.team.together():
                 jobs = self._jobs(prompts, params, variables)
-            with closing(generation.generate(self._engine, jobs, progress=progress)) as finished:
+            with closing(offline.generate(self._engine, jobs, progress=progress)) as finished:
                 bar = tqdm(finished, "Generating", len(jobs), unit="prompt", disable=None if progress else True)
                 results = dict(iter(bar))
         return [results[index] for index in range(len(jobs))]
 
     def _jobs(
         self, prompts: Sequence[Mapping[str, Any]], params: Params, variables: dict[str, Any]
-    ) -> list[generation.Job]:
+    ) -> list[offline.Job]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
         if len(params) != len(prompts):
@@ -155,8 +156,8 @@ class LLM:
                 prompt = prompt_forms.encode(fields, self._engine.tokenizer, **variables)
             except ValueError as error:
                 raise ValueError(f"prompt {index}: {error}") from None
-            jobs.append(generation.Job(f"prompt {index}", prompt, settings))
-            generation.check(self._engine, jobs[-1])
+            jobs.append(offline.Job(f"prompt {index}", prompt, settings))
+            offline.check(self._engine, jobs[-1])
         return jobs
 
 

@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A small GPT-OSS with the published window and RoPE, in all three layouts."""
-    import checkpoints
+    from tests.support import checkpoints
 
     return checkpoints.write_gpt_oss(tmp_path_factory.mktemp("tiny"))
 
@@ -47,7 +47,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def narrow(tmp_path_factory):
     """The same with a window of 6, so that short prompts cross many windows and pages."""
-    import checkpoints
+    from tests.support import checkpoints
 
     return checkpoints.write_gpt_oss(tmp_path_factory.mktemp("narrow"), sliding_window=6, num_hidden_layers=2)
 
@@ -69,7 +69,7 @@ def narrow_model(narrow):
 @pytest.fixture(scope="session")
 def wide(tmp_path_factory):
     """Four layers of the 20b shape."""
-    from jax_moe.bench import seeded
+    from jax_moe.tools.bench import seeded
 
     folder = tmp_path_factory.mktemp("wide")
     seeded.write(folder, "20b", layers=4)

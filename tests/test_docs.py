@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from processes import ROOT, free_port, job, slurm
-from servers import running
 
 from jax_moe import LLM
+from tests.support.processes import ROOT, free_port, job, slurm
+from tests.support.servers import running
 
 MODEL = "openai/gpt-oss-20b"
 PAGES = {

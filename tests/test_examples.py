@@ -3,8 +3,9 @@ import runpy
 import sys
 
 import pytest
-from checkpoints import greedy_of
-from processes import ROOT
+
+from tests.support.checkpoints import greedy_of
+from tests.support.processes import ROOT
 
 
 @pytest.fixture

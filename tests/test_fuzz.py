@@ -4,14 +4,15 @@ import json
 from contextlib import suppress
 
 import pytest
-from checkpoints import copy, write_granite
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_moe import SamplingParams, prompts
-from jax_moe.checkpoint import Checkpoint
+from jax_moe import SamplingParams
+from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.cli import inputs
 from jax_moe.cli.results import ResultFile
+from jax_moe.text import prompts
+from tests.support.checkpoints import copy, write_granite
 
 EXAMPLES = 150
 LINE = {

@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoints import logits_of, tokens
-from processes import script
-from reference import Layer, worst_row_error
 
 import bridge
 import jax_moe
-from bridge import router
-from bridge.experts import in_checkpoint_order
+from bridge.experts import router
+from bridge.experts.weights import in_checkpoint_order
 from jax_moe import LLM, SamplingParams
-from jax_moe.attention import attend, cudnn
-from jax_moe.attention.partial import merge
 from jax_moe.engine import sizing
-from jax_moe.kv_cache import KV, Rows
+from jax_moe.ops.attention import attend, cudnn
+from jax_moe.ops.attention.merge import merge
+from jax_moe.ops.kv_cache import KV, Rows
+from tests.support.checkpoints import logits_of, tokens
+from tests.support.processes import script
+from tests.support.reference import Layer, worst_row_error
 
 pytestmark = pytest.mark.gpu
 GREEDY = SamplingParams(temperature=0, max_tokens=240, ignore_eos=True)
@@ -29,7 +29,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=240, ignore_eos=True)
 @pytest.fixture
 def entries(monkeypatch):
     """One item for each time that Python runs the experts."""
-    ogs, seen = bridge.backend.ogs(), []
+    ogs, seen = bridge.kernels.select.ogs(), []
     run = ogs.run
 
     def counted(spec, tokens, weights, out, scratch):

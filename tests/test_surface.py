@@ -5,14 +5,14 @@ import dataclasses
 import inspect
 
 import pytest
-from checkpoints import SMALL
 from flax import nnx
-from processes import ROOT
-from servers import running
 
 import bridge
 import jax_moe
 from jax_moe import cli
+from tests.support.checkpoints import SMALL
+from tests.support.processes import ROOT
+from tests.support.servers import running
 
 RELEASED = (ROOT / "tests/fixtures/released-surface.txt").read_text().splitlines()
 

@@ -16,7 +16,7 @@ import tensorstore
 from flax import traverse_util
 
 from jax_moe.checkpoint.canonical import groups
-from jax_moe.checkpoint.settings import Settings
+from jax_moe.checkpoint.config_file import Settings
 from jax_moe.checkpoint.tensors import Stored, Tensors
 
 VERSION = 1

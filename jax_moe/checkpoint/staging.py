@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jax_moe.distributed.team import Solo
+from jax_moe.distributed.ranks import Solo
 
 
 def _sync(folder: Path) -> None:

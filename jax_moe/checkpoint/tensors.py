@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
-from jax_moe.checkpoint.settings import Settings
+from jax_moe.checkpoint.config_file import Settings
 from jax_moe.textfile import refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jax_moe.bench.shapes import CASES, DEFAULT_CASES, SHAPES, TOKEN_COUNTS, Case
 from jax_moe.cli import flags, process, ranks
 from jax_moe.textfile import parse_object, read_text
+from jax_moe.tools.bench.shapes import CASES, DEFAULT_CASES, SHAPES, TOKEN_COUNTS, Case
 
 _SUITES = ("layer", "engine", "exchange", "lora")
 
@@ -69,7 +69,7 @@ def _print(rows: Iterator[dict[str, Any]], as_json: bool, silent: bool) -> None:
 
 @contextmanager
 def _checkpoint(args: argparse.Namespace, shape: str) -> Iterator[str]:
-    from jax_moe.bench import seeded
+    from jax_moe.tools.bench import seeded
 
     if args.model:
         yield args.model
@@ -90,7 +90,7 @@ def _scale(args: argparse.Namespace, most: int) -> None:
 
 
 def _load(args: argparse.Namespace) -> None:
-    from jax_moe.bench import load
+    from jax_moe.tools.bench import load
 
     process.allow_many_connections()
     case = Case(args.requests or 64, args.input_tokens, args.output_tokens)
@@ -99,7 +99,7 @@ def _load(args: argparse.Namespace) -> None:
 
 
 def _plot(args: argparse.Namespace) -> None:
-    from jax_moe.bench import plot
+    from jax_moe.tools.bench import plot
 
     lines = [(path, line) for path in args.rows for line in read_text(path, 1 << 20).splitlines() if line.strip()]
     plot.draw([parse_object(line, path) for path, line in lines], args.output)
@@ -118,7 +118,7 @@ def run(args: argparse.Namespace) -> None:
     elif args.suite == "plot":
         _plot(args)
     elif args.write_checkpoint:
-        from jax_moe.bench import seeded
+        from jax_moe.tools.bench import seeded
 
         seeded.write(args.write_checkpoint, args.shape or "20b", args.layers)
     elif count > 1:
@@ -129,10 +129,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _measure(args: argparse.Namespace, mesh: Any) -> None:
-    from jax_moe import loader, memory
-    from jax_moe.bench import engine, exchange, hardware, layer, seeded, training
-    from jax_moe.checkpoint import Checkpoint
-    from jax_moe.distributed.team import team_of
+    from jax_moe.checkpoint import loading
+    from jax_moe.checkpoint.reader import Checkpoint
+    from jax_moe.distributed import memory
+    from jax_moe.distributed.ranks import team_of
+    from jax_moe.tools.bench import engine, exchange, hardware, layer, seeded, training
 
     memory.share_device()
     chosen = args.only or args.suite
@@ -146,7 +147,7 @@ def _measure(args: argparse.Namespace, mesh: Any) -> None:
     def model() -> tuple[Any, bool]:
         with _checkpoint(args, shape) as source:
             checkpoint = Checkpoint(source)
-            return loader.build(checkpoint, args.dtype, args.backend, mesh, args.exchange), checkpoint.seeded
+            return loading.build(checkpoint, args.dtype, args.backend, mesh, args.exchange), checkpoint.seeded
 
     show(iter([ceilings.row()]))
     if "layer" in suites:

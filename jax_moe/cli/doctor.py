@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jax_moe import doctor
+    from jax_moe.tools import doctor
 
     if args.data_parallel_size < 1:
         raise ValueError("--data-parallel-size must be at least 1")

@@ -8,18 +8,18 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jax_moe import prompts
 from jax_moe.cli import flags, inputs, process, ranks
 from jax_moe.cli.inputs import Input
 from jax_moe.cli.printer import JsonPrinter, ReplyPrinter, TextPrinter
 from jax_moe.cli.results import ResultFile
-from jax_moe.params import SamplingParams
-from jax_moe.reply import speaks_harmony
+from jax_moe.sampling_params import SamplingParams
+from jax_moe.text import prompts
+from jax_moe.text.reply import speaks_harmony
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-    from jax_moe.checkpoint import Checkpoint
+    from jax_moe.checkpoint.reader import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -77,29 +77,29 @@ def _generate(
     printer: JsonPrinter,
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """On a mesh, rank 0 has all the inputs, and the other ranks come here with none."""
-    from jax_moe import generation, loader
-    from jax_moe.distributed.team import team_of
-    from jax_moe.engine import fleet
+    from jax_moe.checkpoint import loading
+    from jax_moe.distributed.ranks import team_of
+    from jax_moe.engine import multi_rank, offline
 
-    jobs = [generation.Job(item.name, _encode(item, checkpoint), item.params) for item in todo.values()]
+    jobs = [offline.Job(item.name, _encode(item, checkpoint), item.params) for item in todo.values()]
     options, indices, team = flags.engine_options(args), list(todo), team_of(mesh)
     if team.most(len(jobs)) == (0,):
         return
-    model = loader.build(checkpoint, args.dtype, args.backend, mesh, args.exchange)
-    engine = fleet.engine_for(model, options, seed=None)
+    model = loading.build(checkpoint, args.dtype, args.backend, mesh, args.exchange)
+    engine = multi_rank.engine_for(model, options, seed=None)
     if team.rank > 0:
-        fleet.follow(engine)
+        multi_rank.follow(engine)
         return
     for each in jobs:
-        generation.check(engine, each)
-    finished = generation.generate(
+        offline.check(engine, each)
+    finished = offline.generate(
         engine, jobs, progress=True, on_token=lambda job, *new: printer.token(indices[job], *new)
     )
     for job, output in finished:
         index, choice = indices[job], output.outputs[0]
         result = {"text": choice.text, "token_ids": choice.token_ids, "finish_reason": choice.finish_reason}
         yield index, {"id": todo[index].fields.get("id"), **result}
-    if isinstance(engine, fleet.Leader):
+    if isinstance(engine, multi_rank.Leader):
         engine.dismiss()
 
 
@@ -120,7 +120,7 @@ def run(args: argparse.Namespace) -> None:
 def _answer(args: argparse.Namespace, mesh: "Mesh | None", items: list[Input], file: ResultFile | None) -> None:
     from tqdm.auto import tqdm
 
-    from jax_moe.checkpoint import Checkpoint
+    from jax_moe.checkpoint.reader import Checkpoint
 
     process.keep_compiled_code()
     checkpoint, saved = Checkpoint(args.model), file.saved() if file else {}

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax_moe import prompts
-from jax_moe.params import SamplingParams, is_integer
+from jax_moe.sampling_params import SamplingParams
+from jax_moe.text import prompts
 from jax_moe.textfile import encoding_of, parse_object
+from jax_moe.validation import is_integer
 
 MAX_LINE = 64 << 20
 _SETTINGS = ("seed", "max_tokens")

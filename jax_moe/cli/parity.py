@@ -22,9 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bridge import oracle
-    from jax_moe import loader, parity
-    from jax_moe.checkpoint import Checkpoint, original
+    from bridge.tools import oracle
+    from jax_moe.checkpoint import loading
+    from jax_moe.checkpoint.architectures import original
+    from jax_moe.checkpoint.reader import Checkpoint
+    from jax_moe.tools import parity
 
     checkpoint, reference = Checkpoint(args.model), Checkpoint(args.reference or args.model)
     config = checkpoint.config
@@ -45,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     reference.weights(dtype=None)  # Fetches them, and names what is wrong with them.
     # Theirs first, while JAX has not yet taken the device's memory.
     theirs = oracle.trace(reference.folder, tokens, None if args.dtype == "auto" else args.dtype)
-    model = loader.build(checkpoint, args.dtype, args.backend)
+    model = loading.build(checkpoint, args.dtype, args.backend)
     tolerance = parity.TOLERANCES[model.dtype.name]
     tolerance = tolerance if args.tolerance is None else tolerance._replace(error=args.tolerance)
 

@@ -5,8 +5,8 @@ import re
 import sys
 from typing import Any
 
-from jax_moe.reply import HarmonyReply
-from jax_moe.tokenizer import Tokenizer
+from jax_moe.text.reply import HarmonyReply
+from jax_moe.text.tokenizer import Tokenizer
 
 # A model can emit these, and a terminal would obey them.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

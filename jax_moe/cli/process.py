@@ -10,10 +10,10 @@ def keep_compiled_code() -> None:
     """Turn on JAX's persistent cache for GPUs, unless the user has set it up. It does not start JAX's backend."""
     import jax
 
-    from bridge import dlpack
+    from bridge.interop import gpu_count
 
     settings = jax.config.values
-    if settings["jax_compilation_cache_dir"] is None and settings["jax_platforms"] != "cpu" and dlpack.gpu_count():
+    if settings["jax_compilation_cache_dir"] is None and settings["jax_platforms"] != "cpu" and gpu_count():
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jax-moe"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jax_moe.cli.inputs import Input
-from jax_moe.params import is_integer
 from jax_moe.textfile import parse_object
+from jax_moe.validation import is_integer
 
 VERSION = 1
 _LINE_START = b'{"version": '

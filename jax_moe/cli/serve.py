@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from jax_moe.cli import flags, process, ranks
 
 if TYPE_CHECKING:
-    from jax_moe.engine.core import Engine
+    from jax_moe.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -114,19 +114,19 @@ def run(args: argparse.Namespace) -> None:
 
         import asyncio
 
-        from jax_moe import loader
-        from jax_moe.engine import fleet
+        from jax_moe.checkpoint import loading
+        from jax_moe.engine import multi_rank
 
         options = flags.engine_options(args)
         process.keep_compiled_code()
-        model = loader.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange)
-        engine = fleet.engine_for(model, options, args.seed)
+        model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange)
+        engine = multi_rank.engine_for(model, options, args.seed)
         engine.warm_up(progress=True)
         if listener is None:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Rank 0 ends the job, once its requests have finished.
-            fleet.follow(engine)
+            multi_rank.follow(engine)
             return
         process.allow_many_connections()
         asyncio.run(_serve(args, engine, listener))
-        if isinstance(engine, fleet.Leader):
+        if isinstance(engine, multi_rank.Leader):
             engine.dismiss()

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from bridge import dlpack, group, rendezvous
-from jax_moe import memory
-from jax_moe.distributed.team import everyone
+from bridge.exchange import group, rendezvous
+from bridge.interop import gpu_count
+from jax_moe.distributed import memory
+from jax_moe.distributed.ranks import everyone
 
 __all__ = ["initialize"]
 
@@ -56,7 +57,7 @@ def _take_a_gpu() -> None:
     """Before JAX's backend starts, or it would take every GPU of the host, and most of the memory of each."""
     host, rank = (socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")), rendezvous.rank()
     hosts = [tuple(each) for each in rendezvous.share("hosts", host)]
-    gpus = 0 if jax.config.values["jax_platforms"] == "cpu" else dlpack.gpu_count()
+    gpus = 0 if jax.config.values["jax_platforms"] == "cpu" else gpu_count()
     if gpus and jax.config.values["jax_cuda_visible_devices"] == "all":
         jax.config.update("jax_cuda_visible_devices", str(hosts[:rank].count(host) % gpus))
     card = [*host, jax.config.values["jax_cuda_visible_devices"]]

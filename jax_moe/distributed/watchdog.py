@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from bridge import rendezvous
+from bridge.exchange import rendezvous
 
 _JOIN_SECONDS = 300
 _GRACE_SECONDS = 1.0  # A peer's death can reach the caller as an error just before it reaches the watchdog.

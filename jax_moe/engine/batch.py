@@ -8,8 +8,8 @@ import numpy as np
 
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.scheduler import Plan, Row
-from jax_moe.kv_cache import NO_RING, Rows
-from jax_moe.sampling import Sampling
+from jax_moe.ops.kv_cache import NO_RING, Rows
+from jax_moe.ops.sampling import Sampling
 
 _HEADER = np.dtype(
     [

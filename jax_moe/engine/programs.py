@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_moe.engine import batch, steps
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.steps import Hidden, Mode, Sampled, Seats
-from jax_moe.sampling import Scores
+from jax_moe.ops.sampling import Scores
 
 LONE = Bucket(1, 0)
 # A decode step has many tiny kernels: let independent ones run at once, and add none to sum up a split product.

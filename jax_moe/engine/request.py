@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jax_moe.outputs import Logprob
-from jax_moe.params import SamplingParams
+from jax_moe.sampling_params import SamplingParams
 
 
 @dataclass(eq=False)

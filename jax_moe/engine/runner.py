@@ -15,16 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from bridge.primitive import shapes_of
-from jax_moe import kv_cache
+from bridge.interop import shapes_of
 from jax_moe.engine import batch, programs
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.scheduler import Plan
 from jax_moe.engine.sizing import Options
 from jax_moe.engine.steps import Hidden, Mode, Sampled, Seats
 from jax_moe.model import Model
-from jax_moe.params import SamplingParams
-from jax_moe.sampling import GREEDY_BELOW, Scores
+from jax_moe.ops import kv_cache
+from jax_moe.ops.sampling import GREEDY_BELOW, Scores
+from jax_moe.sampling_params import SamplingParams
 
 
 class Flight(NamedTuple):

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import jax
 
-from jax_moe import kv_cache, memory
+from jax_moe.distributed import memory
 from jax_moe.engine.limits import Limits
 from jax_moe.model import Model
-from jax_moe.params import check_integer
+from jax_moe.ops import kv_cache
+from jax_moe.validation import check_integer
 
 logger = logging.getLogger(__name__)
 

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_moe import model as models
-from jax_moe import sampling
 from jax_moe.config import ModelConfig
 from jax_moe.engine.batch import Batch, first_tokens
 from jax_moe.engine.limits import Bucket
-from jax_moe.kv_cache import Pool, valid_tokens
-from jax_moe.layers import Linear, logits_of
-from jax_moe.params import MAX_LOGPROBS
-from jax_moe.sampling import Scores
+from jax_moe.model import transformer as models
+from jax_moe.model.layers import Linear, logits_of
+from jax_moe.ops import sampling
+from jax_moe.ops.kv_cache import Pool, valid_tokens
+from jax_moe.ops.sampling import Scores
+from jax_moe.sampling_params import MAX_LOGPROBS
 
 NOT_FINITE = -1  # In place of a token whose logits are NaN.
 

@@ -13,13 +13,13 @@ from contextlib import aclosing, asynccontextmanager, suppress
 import prometheus_client
 from aiohttp import web
 
-from jax_moe.engine.core import Engine
+from jax_moe.engine.engine import Engine
 from jax_moe.server import fields
-from jax_moe.server.chat_completions import ChatCompletions
-from jax_moe.server.completions import Completions
+from jax_moe.server.endpoints.base import Json, Route
+from jax_moe.server.endpoints.chat_completions import ChatCompletions
+from jax_moe.server.endpoints.completions import Completions
+from jax_moe.server.endpoints.responses import Responses
 from jax_moe.server.fields import MAX_BODY, ApiError, Fields
-from jax_moe.server.responses import Responses
-from jax_moe.server.route import Json, Route
 from jax_moe.server.service import Choice, Service, Settings
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from jax_moe.params import SamplingParams
+from jax_moe.sampling_params import SamplingParams
 
 MAX_BODY = 8 << 20
 MAX_DEPTH = 64

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jax_moe import chat, harmony
-from jax_moe.engine.core import Engine
+from jax_moe.engine.engine import Engine
 from jax_moe.engine.request import Request
-from jax_moe.params import MAX_CHOICES, SamplingParams
-from jax_moe.reply import HarmonyReply, Reply, speaks_harmony
+from jax_moe.sampling_params import MAX_CHOICES, SamplingParams
 from jax_moe.server.fields import ApiError, Fields
 from jax_moe.server.metrics import Metrics
 from jax_moe.server.worker import News, Ticket, Worker
+from jax_moe.text import harmony, template
+from jax_moe.text.reply import HarmonyReply, Reply, speaks_harmony
 
 _COUNTED_AT_ONCE = 1 << 17  # Characters.
 
@@ -124,7 +124,7 @@ class Service:
             return self.harmony.encode(messages, tools, effort or "medium")
         if tools or effort:
             raise ApiError(f"{'tools need' if tools else 'a reasoning effort needs'} GPT-OSS's harmony format")
-        return chat.encode(self.tokenizer, messages)
+        return template.encode(self.tokenizer, messages)
 
     def chat_reply(self, params: SamplingParams) -> Reply:
         return (HarmonyReply if self.harmony else Reply)(self.tokenizer, params.stop or ())

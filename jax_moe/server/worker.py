@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jax_moe.engine.core import Engine
+from jax_moe.engine.engine import Engine
 from jax_moe.engine.request import Request
-from jax_moe.params import SamplingParams
+from jax_moe.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 

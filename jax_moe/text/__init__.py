@@ -1,0 +1,1 @@
+"""From text and conversations to tokens, and back. Nothing here imports JAX."""

@@ -1,0 +1,1 @@
+"""What `jax-moe bench`, `doctor` and `parity` do."""

@@ -1,0 +1,43 @@
+"""Dispatch and combine between the ranks of a job, for each exchange."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.sharding import Mesh
+
+from bridge.exchange import choose_exchange, group
+from bridge.tools.exchange_timing import BareExchange
+from jax_moe.config import ModelConfig
+from jax_moe.distributed.ranks import team_of
+from jax_moe.tools.bench import layer
+
+logger = logging.getLogger(__name__)
+
+_CALLS = 4
+
+
+def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterator[dict[str, Any]]:
+    group.check_divides(config.num_experts, "experts", mesh)
+    team, experts, hidden = team_of(mesh), config.num_experts // mesh.size, config.hidden_size
+    for name in ("deepep", "all_to_all"):
+        try:
+            exchange = choose_exchange(name, mesh, experts, hidden, "bfloat16")
+        except (ValueError, ImportError) as error:
+            logger.warning("The %s exchange is left out: %s", name, error)
+            continue
+        for tokens in token_counts:
+            routes = layer.even_routes(config, tokens, seed=team.rank)[:_CALLS]
+            dispatch, both = (
+                layer.microseconds(BareExchange(exchange, experts, combines), [None], routes, hidden, team) or 0
+                for combines in (False, True)
+            )
+            yield {
+                "exchange": name,
+                "ranks": mesh.size,
+                "tokens_per_rank": tokens,
+                "dispatch_us": dispatch,
+                "combine_us": round(both - dispatch, 1),
+                "captured": exchange.capturable,
+                "shared_card": group.world().shares_a_card,
+            }

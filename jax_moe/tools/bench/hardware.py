@@ -1,0 +1,57 @@
+"""The device's ceilings, measured here, and the floor that they put under a piece of work."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe.distributed.ranks import Solo
+
+_SAMPLE_SECONDS = 0.03
+_SAMPLES = 5
+
+
+class Ceilings(NamedTuple):
+    device: str
+    is_gpu: bool
+    bytes_per_second: float
+    flops_per_second: float
+
+    def floor(self, bytes_read: float, flops: float) -> float:
+        return max(bytes_read / self.bytes_per_second, flops / self.flops_per_second)
+
+    def row(self) -> dict[str, Any]:
+        return {
+            "device": self.device,
+            "copy_GB_per_s": round(self.bytes_per_second / 1e9),
+            "matmul_TFLOP_per_s": round(self.flops_per_second / 1e12, 2),
+        }
+
+
+def seconds_per_call(step: Callable[[Any], Any], state: Any, team: Solo | None = None) -> float:
+    """The median time of `state = step(state)`, with calls queued back to back, after it has compiled and captured."""
+
+    def timed(calls: int) -> float:
+        nonlocal state
+        start = time.perf_counter()
+        for _ in range(calls):
+            state = step(state)
+        jax.block_until_ready(state)
+        return (time.perf_counter() - start) / calls
+
+    timed(2)
+    (calls,) = (team or Solo()).most(max(1, round(_SAMPLE_SECONDS / timed(1))))
+    return statistics.median(timed(calls) for _ in range(_SAMPLES))
+
+
+def measure() -> Ceilings:
+    is_gpu = jax.default_backend() == "gpu"
+    elements, side, dtype = (1 << 29, 8192, jnp.bfloat16) if is_gpu else (1 << 25, 1024, jnp.float32)
+    copy = seconds_per_call(jax.jit(jnp.negative, donate_argnums=0), jnp.ones(elements, jnp.float32))
+    matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)
+    product = jax.jit(lambda a, b: a @ b.T)
+    matmul = seconds_per_call(lambda _: product(matrix, matrix), None)
+    return Ceilings(jax.local_devices()[0].device_kind, is_gpu, 8 * elements / copy, 2 * side**3 / matmul)

@@ -1,0 +1,168 @@
+import io
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+
+from jax_moe import LLM, SamplingParams
+from jax_moe.checkpoint import loading
+from jax_moe.cli import main
+from tests.support.checkpoints import greedy_of, tokens
+from tests.support.processes import environment, python
+
+PROMPTS = [tokens(length, seed=length).tolist() for length in (30, 2, 11)]
+LINES = [{"prompt_token_ids": ids, "id": f"r{i}", "max_tokens": 9 - 3 * i} for i, ids in enumerate(PROMPTS)]
+ENGINE = ["--max-num-seqs", "4", "--max-model-len", "256", "--temperature", "0"]
+
+
+def jsonl(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def parsed(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.fixture
+def generate(narrow, tmp_path, capsys):
+    def run(*args, text=None, status=0, model=narrow.dense):
+        if text is not None:
+            (tmp_path / "in.jsonl").write_bytes(text if isinstance(text, bytes) else text.encode())
+            args += ("--input", tmp_path / "in.jsonl")
+        assert main(["generate", "--model", str(model), *ENGINE, *map(str, args)]) == status
+        out, err = capsys.readouterr()
+        return err.splitlines()[-1] if status else out
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def want(narrow):
+    return [greedy_of(narrow.oracle, line["prompt_token_ids"], line["max_tokens"]) for line in LINES]
+
+
+def test_json_in_input_order(generate, want):
+    results = parsed(generate("--json", text=jsonl(LINES)))
+    assert [result["token_ids"] for result in results] == want
+    assert [(result["id"], result["finish_reason"]) for result in results] == [(f"r{i}", "length") for i in range(3)]
+    assert set(results[0]) == {"id", "text", "token_ids", "finish_reason"}
+
+
+def test_text_is_streamed_in_input_order(generate):
+    texts = [result["text"] for result in parsed(generate("--json", text=jsonl(LINES)))]
+    assert generate(text=jsonl(LINES)) == "".join(f"--- {i} ---\n{text}\n" for i, text in enumerate(texts, 1))
+
+
+def test_a_prompt_is_one_chat_message(generate, narrow_model):
+    llm = LLM(narrow_model, max_num_seqs=4, max_model_len=256)
+    reply = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(temperature=0, max_tokens=7))
+    assert generate("Hi", "--max-tokens", 7) == reply[0].outputs[0].text + "\n"
+
+
+def test_without_a_tokenizer(generate, narrow, want):
+    assert generate(text=jsonl(LINES[:1]), model=narrow.original) == f"{want[0]}\n"
+    assert "has no tokenizer.json" in generate("Hi", model=narrow.original, status=1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_windows_file_with_blank_lines(generate, want, encoding):
+    text = ("\n" + jsonl(LINES).replace("\n", "\n \n").rstrip()).replace("\n", "\r\n")
+    assert [result["token_ids"] for result in parsed(generate("--json", text=text.encode(encoding)))] == want
+
+
+def test_seeds(generate):
+    lines = jsonl([{"prompt": "a"}, {"prompt": "a"}, {"prompt": "a", "seed": 6}])
+    first, second, third = parsed(generate("--json", "--temperature", 1, "--seed", 5, "--max-tokens", 9, text=lines))
+    assert first != second == third
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"{", "not valid JSON"),
+        (b"[1]", "expected a JSON object"),
+        (b"[" * 100_000, "the JSON is nested too deeply"),
+        (b'{"prompt": "\xe9"}', "not UTF-8 text"),
+        ({"prompt": ""}, "the prompt is empty"),
+        ({"prompt_token_ids": []}, "the prompt is empty"),
+        ({"prompt_token_ids": [261]}, "token id 261 is outside the vocabulary"),
+        ({"prompt_token_ids": [1] * 131072}, "the prompt has 131072 tokens"),
+        ({"prompt": "a", "messages": []}, "give exactly one of"),
+        ({"prompt": "a", "temperature": 1}, "unknown field 'temperature'"),
+        ({"prompt": "a", "max_tokens": 0}, "max_tokens must be"),
+        ({"messages": [{"role": "king", "content": "a"}]}, "message 1 needs a role"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_line_is_named_before_the_model_loads(generate, monkeypatch, line, message):
+    monkeypatch.delattr(loading, "build")
+    text = b'{"prompt": "fine"}\n\n' + (line if isinstance(line, bytes) else json.dumps(line).encode())
+    assert f"in.jsonl, line 3: {message}" in generate(text=text, status=1)
+
+
+def test_files_that_tables_and_editors_write(generate, want):
+    lines = [line | {"max_tokens": float(line["max_tokens"]), "seed": None} for line in LINES]
+    assert [result["token_ids"] for result in parsed(generate("--json", text=jsonl(lines)))] == want
+    assert "one JSON object on one line" in generate(text=json.dumps(LINES, indent=2), status=1)
+
+
+def test_a_locale_that_lacks_the_characters(generate, monkeypatch):
+    want = generate(text=jsonl(LINES))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), "ascii"))
+    generate(text=jsonl(LINES))
+    assert not want.isascii() and raw.getvalue() == want.encode("ascii", "backslashreplace")
+
+
+def test_bad_flags(generate, tmp_path):
+    assert "either a PROMPT or --input" in generate(status=1)
+    assert "the prompt is empty" in generate(" ", status=1)
+    assert "--resume needs --output" in generate("Hi", "--resume", status=1)
+    assert "absent.jsonl" in generate("--input", tmp_path / "absent.jsonl", status=1)
+    assert "has no prompts" in generate(text="\n", status=1)
+
+
+def test_an_error_is_one_line_and_a_failing_exit(tmp_path):
+    result = python("-m", "jax_moe", "generate", "--model", tmp_path, "Hi")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr == f"jax-moe: error: {tmp_path}/config.json is missing\n"
+
+
+@pytest.mark.parametrize("kept", [0, 5, 40, -1])
+def test_resume_after_a_line_was_cut(generate, want, tmp_path, kept):
+    out = tmp_path / "out.jsonl"
+    generate("--output", out, text=jsonl(LINES))
+    first, _, last = out.read_text().splitlines(keepends=True)
+    out.write_text(last.replace('"length"', '"kept"') + first[:kept])
+    printed = parsed(generate("--output", out, "--resume", "--json", text=jsonl(LINES)))
+    for results in (printed, parsed(out.read_text())):
+        assert [result["token_ids"] for result in results] == want
+        assert results[2]["finish_reason"] == "kept"
+
+
+def test_results_are_never_overwritten(generate, tmp_path):
+    out = tmp_path / "out.jsonl"
+    generate("--output", out, text=jsonl(LINES))
+    saved = out.read_text()
+    for content, flags, lines, message in [
+        (saved, [], LINES, "pass --resume"),
+        (saved, ["--resume"], LINES[::-1], "line 1: this result is for another input"),
+        (saved.replace('"version": 1', '"version": 2'), ["--resume"], LINES, "format version 2 is newer"),
+        ("my notes", ["--resume"], LINES, "not valid JSON"),
+    ]:
+        out.write_text(content)
+        assert message in generate("--output", out, *flags, text=jsonl(lines), status=1)
+        assert out.read_text() == content
+
+
+def test_resume_after_a_real_kill(generate, narrow, tmp_path):
+    lines = jsonl({"prompt_token_ids": [i], "max_tokens": 20 + i % 7} for i in range(120))
+    whole, out = parsed(generate("--json", text=lines)), tmp_path / "out.jsonl"
+    args = ["generate", "--model", narrow.dense, *ENGINE, "--input", tmp_path / "in.jsonl", "--output", out]
+    with subprocess.Popen([sys.executable, "-m", "jax_moe", *args], env=environment()) as process:
+        while process.poll() is None and not (out.exists() and out.stat().st_size):
+            time.sleep(0.005)
+        process.kill()
+    assert 0 < len(out.read_text().splitlines()) < 120
+    assert parsed(generate("--output", out, "--resume", "--json", text=lines)) == whole

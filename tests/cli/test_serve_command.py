@@ -1,0 +1,93 @@
+"""`jax-moe serve` as a process."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import jax_moe
+from jax_moe.cli import main
+from tests.support.checkpoints import greedy_of, logits_of, tokens
+from tests.support.processes import environment
+from tests.support.servers import Remote, eventually
+
+VLLM = "--tensor_parallel_size 1 --data-parallel-size 2 --enable-expert-parallel --no-enable-prefix-caching"
+SIZES = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "block_size": 8, "max_model_len": 2048}
+
+
+@contextmanager
+def serving(folder, log):
+    flags = [*VLLM.split(), "--port=0", *(f"--{name}={value}" for name, value in SIZES.items())]
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "jax_moe", "serve", folder, *flags], stderr=file, env=environment()
+        )
+    try:
+        eventually(lambda: "Serving" in log.read_text() or process.poll() is not None, 300)
+        assert process.poll() is None, log.read_text()
+        yield process, Remote(re.search(r"(http://127\.0\.0\.1:\d+)/v1", log.read_text())[1])
+    finally:
+        process.kill()
+        process.wait()
+
+
+def test_vllms_command_on_two_ranks_and_then_sigterm(narrow, narrow_model, tmp_path):
+    prompts = [tokens(length, seed=length).tolist() for length in (3, 20, 11, 9)]
+    seeded = {"seed": 5, "max_tokens": 9, "ignore_eos": True, "frequency_penalty": -1}
+    alone = jax_moe.LLM(narrow_model, **SIZES).generate(prompts, jax_moe.SamplingParams(**seeded))
+    with serving(narrow.mxfp4, tmp_path / "log") as (process, server), ThreadPoolExecutor() as pool:
+
+        def complete(**body):
+            return server.send(
+                "/v1/completions", {"prompt": prompts, "ignore_eos": True, "return_token_ids": True} | body
+            )[1]["choices"]
+
+        assert [each["token_ids"] for each in complete(**seeded)] == [each.outputs[0].token_ids for each in alone]
+        for prompt, choice in zip(prompts, complete(temperature=0, max_tokens=5, echo=True, logprobs=2), strict=True):
+            ids = prompt + greedy_of(narrow.oracle, prompt, 5)
+            want = jax.nn.log_softmax(logits_of(narrow.oracle, [ids])[0, :-1])[
+                np.arange(len(ids) - 1), np.int32(ids[1:])
+            ]
+            np.testing.assert_allclose(choice["logprobs"]["token_logprobs"][1:], want, atol=1e-4)
+        eventually(lambda: server.metrics()["kv_cache_usage"] == 0)
+
+        ranks, long = psutil.Process(process.pid).children(), pool.submit(complete, prompt=prompts[:2], max_tokens=300)
+        eventually(lambda: server.metrics()["requests_running"] == 2)
+        process.send_signal(signal.SIGTERM)
+        assert [len(each["token_ids"]) for each in long.result()] == [300, 300]
+        assert process.wait(60) == 0, (tmp_path / "log").read_text()
+        assert not any(rank.is_running() for rank in ranks)
+
+
+def test_health_fails_once_a_rank_has_died(narrow, tmp_path):
+    with serving(narrow.mxfp4, tmp_path / "log") as (process, server):
+        assert server.send("/health")[0] == 200
+        next(rank for rank in psutil.Process(process.pid).children() if "--process-id=1" in rank.cmdline()).kill()
+        assert process.wait(60) == 1
+        with pytest.raises(OSError):
+            server.send("/health")
+    assert "rank 1 died" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tensor_parallel_size=2", "--tensor-parallel-size must be 1"),
+        ("--quantization fp8", "unrecognized arguments: --quantization"),
+        ("--all2all-backend deepep_low_latency", "invalid choice: 'deepep_low_latency'"),
+        ("--port={port}", "cannot listen on 127.0.0.1, port"),
+        ("--api-key=", "--api-key is empty"),
+    ],
+)
+def test_flags_that_are_refused_by_name(capsys, flags, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit, match=r"[12]"):
+        sys.exit(main(["serve", "nowhere", *flags.format(port=taken.getsockname()[1]).split()]))
+    assert message in capsys.readouterr().err

@@ -1,0 +1,157 @@
+"""How jobs start, and how they end when something goes wrong."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import RETURN, copy, greedy_of, tokens
+from tests.support.processes import ROOT, environment, free_port, job, on_loopback, python, slurm
+
+ENGINE = ["--max-num-seqs", "1", "--max-model-len", "128", "--temperature", "0"]
+REPORT = "print('ready', mesh.size, jax.process_index(), everyone().share(jax.process_index()), flush=True)"
+START = "import jax, jax_moe, sys, torch.distributed as dist\nfrom jax_moe.distributed.team import everyone\n"
+
+
+def ways_to_start(port, rank):
+    explicit, found = f"'127.0.0.1:{port}', 2, {rank}", "mesh = jax_moe.distributed.initialize()"
+    ompi = {"MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1", "COMM_WORLD_SIZE": 2, "COMM_WORLD_RANK": rank}
+    ompi |= {"COMM_WORLD_LOCAL_RANK": rank}
+    local = on_loopback(port)
+    torchrun = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "RANK": rank,
+        "WORLD_SIZE": 2,
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    return {
+        "slurm": (found, slurm(port, rank)),
+        "open mpi": (found, local | {f"OMPI_{name}": value for name, value in ompi.items()}),
+        "jax first": (f"jax.distributed.initialize({explicit}); jax.devices(); {found}", local),
+        "torch first": (f"dist.init_process_group('gloo'); {found}", torchrun),
+    }
+
+
+@pytest.mark.parametrize("way", ways_to_start(0, 0))
+def test_ways_to_start(way):
+    port = free_port()
+    codes, logs = job(
+        2,
+        lambda rank: ["-c", f"{START}{ways_to_start(port, rank)[way][0]}\n{REPORT}"],
+        lambda rank: {name: str(value) for name, value in ways_to_start(port, rank)[way][1].items()},
+    )
+    assert codes == [0, 0] and all(f"ready 2 {rank} [0, 1]" in log for rank, log in enumerate(logs)), logs
+
+
+@pytest.mark.parametrize(
+    ("culprit", "fault", "message"),
+    [
+        (1, "raise KeyError('boom')", "rank 1 failed: 'boom'"),
+        (1, "import os; os.kill(os.getpid(), 9)", "rank 1 died"),
+        (1, "sys.exit(3)", "rank 1 has exited"),
+        (0, "raise KeyError('boom')", "rank 0 failed: 'boom'"),
+    ],
+)
+def test_one_rank_ends_the_job_and_is_named(culprit, fault, message):
+    port = free_port()
+
+    def code(rank):
+        then = fault if rank == culprit else "everyone().most(1)"
+        return ["-c", f"{START}jax_moe.distributed.initialize('127.0.0.1:{port}', 2, {rank})\n{then}"]
+
+    codes, logs = job(2, code, timeout=90)
+    assert None not in codes and 0 not in codes, logs
+    assert f"jax-moe: error: {message}" in logs[0]
+
+
+@pytest.mark.any_device
+def test_ranks_that_were_started_differently(narrow, tmp_path):
+    other = copy(narrow.mxfp4, tmp_path / "other") / "model.safetensors"
+    tensors, port = load_file(other), free_port()
+    save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * 2}, other)
+
+    def code(rank):
+        return f"""{START}mesh = jax_moe.distributed.initialize('127.0.0.1:{port}', 2, {rank})
+for source, seats in {[([str(narrow.mxfp4), str(other.parent)][rank], 1), (str(narrow.mxfp4), 1 + rank)]}:
+    try:
+        jax_moe.LLM(source, mesh=mesh, max_num_seqs=seats)
+    except ValueError as error:
+        print(error)"""
+
+    _, logs = job(2, lambda rank: ["-c", code(rank)], timeout=90)
+    for log in logs:
+        assert "rank 1 has another model: its checksum is" in log
+        assert "rank 1 has other limits: its max_num_seqs is 2, rank 0's is 1" in log
+
+
+@pytest.fixture
+def command(narrow, tmp_path):
+    def make(prompts, max_tokens):
+        lines = [{"prompt_token_ids": ids, "max_tokens": count} for ids, count in zip(prompts, max_tokens, strict=True)]
+        (tmp_path / "in.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        return ["-m", "jax_moe", "generate", "--model", narrow.mxfp4, *ENGINE, "--input", tmp_path / "in.jsonl"]
+
+    return make
+
+
+def test_results_come_back_in_input_order(command, narrow):
+    prompts, counts = [tokens(length, seed=length).tolist() for length in range(1, 15)], range(15, 1, -1)
+    result = python(*command(prompts, counts), "--json", "--data-parallel-size", 2)
+    assert result.returncode == 0, result.stderr
+    want = [greedy_of(narrow.oracle, *pair) for pair in zip(prompts, counts, strict=True)]
+    want = [ids[: ids.index(RETURN) + 1] if RETURN in ids else ids for ids in want]
+    assert [json.loads(line)["token_ids"] for line in result.stdout.splitlines()] == want
+
+
+def test_experts_that_do_not_divide(command):
+    result = python(*command([[1]], [1]), "--data-parallel-size", 3)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.count("8 experts do not divide among 3 ranks") == 1 and "Traceback" not in result.stderr
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("victim", ["--process-id=0", "--process-id=1", "ctrl-c"])
+def test_a_job_that_is_cut_short(command, tmp_path, victim):
+    out = tmp_path / "out.jsonl"
+    args = [*command([[i % 200] for i in range(2000)], [30] * 2000), "--output", out, "--data-parallel-size", "2"]
+    # A shell's background jobs, such as a CI run, inherit an ignored Ctrl-C.
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, *args], env=environment(), text=True, **options) as launcher:
+        try:
+            while launcher.poll() is None and not (out.exists() and out.stat().st_size):
+                time.sleep(0.02)
+            ranks = psutil.Process(launcher.pid).children()
+            listening = {c.laddr.ip for rank in ranks for c in rank.net_connections() if c.status == "LISTEN"}
+            if victim == "ctrl-c":
+                launcher.send_signal(signal.SIGINT)
+            else:
+                next(rank for rank in ranks if victim in rank.cmdline()).kill()
+            _, errors = launcher.communicate(timeout=60)
+        finally:
+            launcher.kill()
+    assert launcher.returncode == (130 if victim == "ctrl-c" else 1)
+    assert victim == "ctrl-c" or f"jax-moe: error: rank {victim[-1]} " in errors
+    assert not any(rank.is_running() for rank in ranks)
+    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    assert json.loads(out.read_text().splitlines()[0])["token_ids"]
+
+
+def test_the_example(narrow):
+    port = free_port()
+    codes, logs = job(2, lambda rank: [ROOT / "examples/multi_process.py", narrow.dense, f"127.0.0.1:{port}", 2, rank])
+    assert codes == [0, 0] and all(f"rank {rank}: " in log for rank, log in enumerate(logs)), logs
+
+
+def test_the_exchange_benchmark():
+    result = python(
+        "-m", "jax_moe", "bench", "exchange", "--shape=tiny", "--tokens=8", "--json", "--data-parallel-size=2"
+    )
+    _, row = map(json.loads, result.stdout.splitlines())
+    assert (row["exchange"], row["ranks"]) == ("all_to_all", 2) and row["dispatch_us"] > 0
+    assert "The deepep exchange is left out: DeepEP needs GPUs" in result.stderr

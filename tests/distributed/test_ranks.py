@@ -1,0 +1,147 @@
+"""Real `jax.distributed` jobs. One job runs many checks of `rank_main.py`, since starting it is the slow part."""
+
+import copy
+import json
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jax_moe
+from tests.support.checkpoints import gradients_of, greedy_of, logits_of, routing_of, tokens
+from tests.support.processes import free_port, job
+from tests.support.reference import relative_error
+
+IDS, LENGTHS = tokens(4, 24), [24, 9, 17, 24]
+PROMPTS = [tokens(length, seed=length).tolist() for length in (1, 5, 8, 40, 23, 9)]
+CHECKS = {
+    2: ["loopback_only", "all_to_all", "logits", "generate", "own_shard_map", "gradients", "reinforce"],
+    4: ["all_to_all", "logits", "generate", "restore"],
+}
+
+
+def run(ranks, folder, checks):
+    port = free_port()
+    return job(ranks, lambda rank: ["-m", "tests.support.rank_main", port, ranks, rank, folder, *checks])
+
+
+def passed(result, *checks):
+    _, logs = result
+    print(logs[0][-3000:])
+    assert all(f"passed {check}\n" in log for log in logs for check in checks), "\n".join(log[-3000:] for log in logs)
+
+
+def give(folder, **values):
+    (folder / "given.json").write_text(json.dumps({"ids": IDS.tolist(), "lengths": LENGTHS} | values, default=str))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(narrow, tmp_path_factory):
+    folder, greedy = tmp_path_factory.mktemp("job"), [greedy_of(narrow.oracle, prompt, 20) for prompt in PROMPTS]
+    np.save(folder / "logits.npy", logits_of(narrow.oracle, IDS))
+    np.savez(folder / "gradients.npz", **gradients_of(narrow.oracle, IDS, LENGTHS))
+    return give(folder, dense=narrow.dense, mxfp4=narrow.mxfp4, prompts=PROMPTS, greedy=greedy)
+
+
+@pytest.fixture(scope="module")
+def jobs(folder):
+    return {ranks: run(ranks, folder, checks) for ranks, checks in CHECKS.items()}
+
+
+@pytest.mark.parametrize(("ranks", "check"), [(ranks, check) for ranks, checks in CHECKS.items() for check in checks])
+def test_on_the_cpu(jobs, ranks, check):
+    passed(jobs[ranks], check)
+
+
+def test_every_rank_exits_cleanly(jobs):
+    assert [codes for codes, _ in jobs.values()] == [[0] * 2, [0] * 4]
+
+
+def test_saved_on_two_ranks_and_restored_on_one(jobs, folder):
+    want = np.concatenate([np.load(folder / f"saved-{rank}.npy") for rank in range(2)])
+    np.testing.assert_allclose(jax_moe.load(folder / "saved")(IDS), want, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "more"), [(2, ["all_to_all", "deepep_padded", "deepep_as_across_nodes"]), (4, [])])
+def test_the_contract_with_real_deepep(tmp_path, ranks, more):
+    result = run(ranks, give(tmp_path), ["deepep", *more])
+    passed(result, "deepep", *more)
+    assert result[0] == [0] * ranks
+
+
+@pytest.mark.gpu
+def test_full_width_replays_through_deepep(wide, tmp_path):
+    model = jax_moe.load(wide)
+    logits = np.array(model(IDS)[..., :4096])
+    np.save(tmp_path / "logits.npy", logits)
+    # Bfloat16's noise: how far one rank is from itself when its experts are summed by other kernels.
+    noise = relative_error(jax_moe.load(wide, backend="torch")(IDS)[..., :4096], logits)
+    passed(run(2, give(tmp_path, wide=wide, noise=2 * float(noise)), ["replay"]), "replay")
+
+
+@pytest.mark.gpu
+def test_each_ranks_gradients_through_deepep(narrow, tmp_path):
+    rounded, noise = copy.deepcopy(narrow.oracle).to(torch.bfloat16).float(), 0.08
+    np.save(tmp_path / "routing.npy", routing_of(rounded, IDS))
+    for rank in range(2):
+        rows = slice(2 * rank, 2 * rank + 2)
+        np.savez(tmp_path / f"gradients-{rank}.npz", **gradients_of(rounded, IDS[rows], LENGTHS[rows]))
+    passed(run(2, give(tmp_path, mxfp4=narrow.mxfp4, noise=noise), ["own_gradients"]), "own_gradients")
+
+
+@pytest.mark.gpu
+def test_all_to_all_over_nccl_can_be_captured():
+    """One rank, which is all that NCCL allows on one card."""
+    code = """
+import torch, torch.distributed as dist, jax, numpy as np, os
+from bridge.exchange.all_to_all import AllToAll
+from bridge.experts import Route, on_this_rank
+from tests.support.reference import Layer, worst_row_error
+os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+exchange, layer, entries = AllToAll(dist.group.WORLD, torch.device("cuda")), Layer.seeded(), []
+dispatch = exchange.dispatch
+exchange.dispatch = lambda *args: entries.append(1) or dispatch(*args)
+def chain(y, x, ids, gates, experts):
+    for _ in range(4):
+        y = on_this_rank(Route("ogs", exchange), x + 0 * y, ids, gates, experts)
+    return y
+inputs, step = layer.inputs(8), jax.jit(chain, donate_argnums=0)
+operands, y = jax.device_put((*inputs, layer.experts())), jax.numpy.asarray(inputs[0])
+for count in range(20):
+    entries.clear()
+    y = step(y, *operands).block_until_ready()
+print("result", len(entries), worst_row_error(y, layer(*inputs)) < 0.01, flush=True)
+"""
+    codes, logs = job(1, lambda rank: ["-c", code], timeout=100)
+    assert "result 0 True" in logs[0] and codes == [0], logs[0][-3000:]
+
+
+def test_a_mesh_that_cannot_work(narrow):
+    with pytest.raises(ValueError, match="must have one axis"):
+        jax_moe.load(narrow.dense, mesh=jax.make_mesh((1, 1), ("data", "experts")))
+    code = f"import jax, jax_moe; jax_moe.load('{narrow.dense}', mesh=jax.make_mesh((2,), ('x',)))"
+    _, logs = job(1, lambda rank: ["-c", code], lambda rank: {"JAX_NUM_CPU_DEVICES": "2"})
+    assert "start one process for each GPU" in logs[0]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "experts", "dtype", "reason"),
+    [
+        ("aaa", 8, "bfloat16", "does not take 3 ranks"),
+        ("aabb", 8, "bfloat16", "8 consecutive ranks"),
+        ("ab" * 8, 8, "bfloat16", "8 consecutive ranks"),
+        ("aa", 8, "float32", "moves bfloat16"),
+        ("aa", 128, "bfloat16", ""),
+        ("a" * 8 + "b" * 8, 64, "bfloat16", ""),
+        ("a" * 8 + "b" * 8, 65, "bfloat16", "up to 64 experts"),
+    ],
+)
+def test_where_deepep_applies(hosts, experts, dtype, reason):
+    from bridge.exchange.deepep import obstacle
+
+    found = obstacle(hosts, experts, 2880, dtype)
+    assert reason in found if reason else found is None

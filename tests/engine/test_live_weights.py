@@ -1,0 +1,95 @@
+"""What a reinforcement-learning loop needs of one model object."""
+
+import gc
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_moe
+from jax_moe import LLM, SamplingParams
+from tests.support.checkpoints import SMALL, routing_of, tokens
+
+SAMPLED = SamplingParams(max_tokens=20, seed=0, logprobs=0, ignore_eos=True)
+PROMPTS = [tokens(length, seed=length).tolist() for length in (20, 9, 3, 30)]
+
+
+def sampled_logprobs(choice):
+    return [each[token].logprob for each, token in zip(choice.logprobs, choice.token_ids, strict=True)]
+
+
+def live_bytes():
+    return sum({array.unsafe_buffer_pointer(): array.nbytes for array in jax.live_arrays()}.values())
+
+
+def test_weights_are_shared_and_sleep_frees_the_cache(narrow_model):
+    before, budget = live_bytes(), 200_000
+    llm = LLM(narrow_model, **SMALL, kv_cache_bytes=budget)
+    assert 0.9 * budget < live_bytes() - before < 1.01 * budget
+    want = llm.generate(PROMPTS[0], SAMPLED)
+    llm.sleep()
+    assert live_bytes() - before < 0.01 * budget
+    with pytest.raises(ValueError, match="asleep"):
+        llm.generate(PROMPTS[0])
+    llm.wake_up()
+    assert llm.generate(PROMPTS[0], SAMPLED) == want
+
+
+def test_update_weights_merges_adapters_and_compiles_nothing(narrow, model, caplog):
+    tuned, rngs = jax_moe.load(narrow.mxfp4), nnx.Rngs(0)
+    llm = LLM(tuned, **SMALL)
+    before = llm.generate(PROMPTS[0], SAMPLED)[0].outputs[0]
+    attention, moe = tuned.blocks[1].attention, tuned.blocks[0].moe
+    for owner, name in ((attention, "qkv"), (attention, "out"), (moe, "router"), (tuned, "head")):
+        base, random = getattr(owner, name), nnx.initializers.normal(0.3)
+        setattr(
+            owner,
+            name,
+            nnx.LoRA(base.in_features, 2, base.out_features, base_module=base, b_initializer=random, rngs=rngs),
+        )
+
+    llm.update_weights(tuned)
+    with jax.log_compiles():
+        after = llm.generate(PROMPTS[0], SAMPLED)[0].outputs[0]
+    assert "Compiling" not in caplog.text
+    assert after.token_ids != before.token_ids and isinstance(attention.qkv, nnx.LoRA)
+    unmerged = tuned.logprobs(np.array([PROMPTS[0] + after.token_ids]))
+    np.testing.assert_allclose(sampled_logprobs(after), unmerged[0, -20:], atol=1e-4)
+    with pytest.raises(ValueError, match="differ from the LLM's in architecture"):
+        llm.update_weights(model)
+
+
+def test_routing_is_returned_even_after_preemption_and_can_be_replayed(narrow, narrow_model):
+    llm = LLM(narrow_model, **SMALL, kv_cache_bytes=12 * 8192, enable_return_routed_experts=True)
+    results = llm.generate(PROMPTS, SAMPLED)
+    assert llm._engine.scheduler.preemptions
+    for result in results:
+        choice = result.outputs[0]
+        ids = np.array([result.prompt_token_ids + choice.token_ids])
+        np.testing.assert_array_equal(choice.routed_experts, routing_of(narrow.oracle, ids[:, :-1])[0])
+
+    routing = choice.routed_experts[None]
+    np.testing.assert_allclose(
+        narrow_model.logprobs(ids, expert_ids=routing)[0, -20:], sampled_logprobs(choice), atol=1e-4
+    )
+    assert (
+        np.abs(
+            narrow_model.logprobs(ids, expert_ids=(routing + 1) % 8)[0, -20:] - np.array(sampled_logprobs(choice))
+        ).max()
+        > 0.1
+    )
+    for bad, message in ((routing + 8, "from 0 to 7"), (routing[:, 3:], r"must be integers \[1, 49, 2, 4\]")):
+        with pytest.raises(ValueError, match=message):
+            narrow_model.logprobs(ids, expert_ids=bad)
+
+
+def test_a_dropped_model_frees_its_arrays(narrow):
+    def live_bytes_after_a_run():
+        LLM(narrow.mxfp4, **SMALL).generate([1, 2, 3])
+        gc.collect()
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    gc.collect()
+    before = sum(array.nbytes for array in jax.live_arrays())
+    assert max(live_bytes_after_a_run() for _ in range(2)) < before + 10_000  # The weights are 1.3 MB.

@@ -1,0 +1,320 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import jax_moe
+from bridge.kernels import reference
+from jax_moe import LLM, SamplingParams
+from jax_moe.engine import sizing
+from jax_moe.engine.steps import Mode
+from tests.support.checkpoints import (
+    CALL,
+    END,
+    RETURN,
+    SMALL,
+    copy,
+    edit_json,
+    greedy_of,
+    ids_of,
+    logits_of,
+    tokens,
+    write_gpt_oss,
+)
+
+PROMPTS = [tokens(length, seed=length).tolist() for length in (1, 5, 8, 9, 23, 40, 17, 3)]
+GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+PAGE_BYTES, RING_BYTES = 8 * 2 * 128 * 4, 4 * 8 * 2 * 128 * 4
+
+
+def like(params, **changes):
+    return dataclasses.replace(params, **changes)
+
+
+@pytest.fixture(scope="module")
+def llm(narrow_model):
+    return LLM(narrow_model, **SMALL)
+
+
+@pytest.fixture(scope="module")
+def cramped(narrow_model):
+    return LLM(narrow_model, **SMALL, kv_cache_bytes=RING_BYTES + 8 * PAGE_BYTES)
+
+
+@pytest.fixture(scope="module")
+def want(narrow):
+    return [greedy_of(narrow.oracle, prompt, 20) for prompt in PROMPTS]
+
+
+def test_greedy_tokens_equal_transformers(llm, want):
+    results = llm.generate(PROMPTS, GREEDY)
+    assert ids_of(results) == want
+    assert [result.prompt_token_ids for result in results] == PROMPTS
+    assert {result.outputs[0].finish_reason for result in results} == {"length"}
+
+
+def test_the_published_window_with_default_settings(tiny, model):
+    prompts = [tokens(length, seed=length).tolist() for length in (126, 128, 129, 700)]
+    results = LLM(model, max_model_len=1024).generate(prompts, like(GREEDY, max_tokens=4))
+    assert ids_of(results) == [greedy_of(tiny.oracle, prompt, 4) for prompt in prompts]
+
+
+def test_the_same_alone_in_a_crowd_and_after_preemption(llm, cramped):
+    kinds = [{"temperature": 0}, {"temperature": 1}, {"temperature": 0.7, "top_k": 9}, {"temperature": 2, "top_p": 0.8}]
+    params = [like(GREEDY, seed=seed, **kinds[seed % 4]) for seed in range(len(PROMPTS))]
+    alone = [ids_of(llm.generate(*pair))[0] for pair in zip(PROMPTS, params, strict=True)]
+    assert ids_of(llm.generate(PROMPTS, params)) == alone
+
+    before = cramped._engine.scheduler.preemptions
+    assert ids_of(cramped.generate(PROMPTS, params)) == alone
+    assert cramped._engine.scheduler.preemptions > before
+    assert cramped._engine.scheduler.pages.free == 8
+
+
+def drain(engine):
+    while engine.step() is not None:
+        pass
+
+
+@pytest.mark.parametrize("shared", [7, 8, 11, 16, 21, 40])
+def test_a_prefix_hit_equals_a_cold_run(narrow, llm, shared):
+    """With tiles of 8 and a window of 6, the hits end inside the window of the first new token, and before it."""
+    first = tokens(40, seed=100 + shared).tolist()
+    prompt = first[:shared] + [255 - token for token in first[shared : shared + 3]]
+    llm.generate(first, like(GREEDY, max_tokens=9))
+    request = llm._engine.add(prompt, GREEDY)
+    drain(llm._engine)
+    assert request.cached == min(shared, 39) // 8 * 8
+    assert request.new_tokens == greedy_of(narrow.oracle, prompt, 20)
+
+
+def test_a_prefix_hit_at_the_published_window(tiny, model):
+    first, llm = tokens(400).tolist(), LLM(model, max_model_len=1024)
+    llm.generate(first, like(GREEDY, max_tokens=1))
+    prompts = [[*first[:length], 1, 2] for length in (128, 200, 390)]
+    requests = [llm._engine.add(prompt, like(GREEDY, max_tokens=2, logprobs=0)) for prompt in prompts]
+    drain(llm._engine)
+    assert [request.cached for request in requests] == [128, 128, 384]
+    for request in requests:
+        want = jax.nn.log_softmax(logits_of(tiny.oracle, [request.tokens])[0, -3:-1]).max(axis=1)
+        np.testing.assert_allclose([next(iter(each.values())).logprob for each in request.logprobs], want, atol=1e-4)
+
+
+def test_new_weights_clear_the_prefix_cache(narrow):
+    model = jax_moe.load(narrow.dense)
+    llm = LLM(model, **SMALL)
+    llm.generate(PROMPTS[5], GREEDY)
+    model.embedding[...] = model.embedding[...][::-1]
+    llm.update_weights(model)
+    request = llm._engine.add(PROMPTS[5], like(GREEDY, max_tokens=1))
+    drain(llm._engine)
+    assert request.cached == 0
+    assert request.new_tokens == greedy_of(narrow.oracle, [260 - token for token in PROMPTS[5]], 1)
+
+
+def test_penalties_count_only_new_tokens_even_after_preemption(narrow, llm, cramped, want):
+    def penalised(prompt):
+        new = []
+        for _ in range(20):
+            logits, counts = logits_of(narrow.oracle, [prompt + new])[0, -1], np.bincount(np.int32(new), minlength=261)
+            new.append(int((logits + 1.5 * (counts > 0) - 0.7 * counts).argmax()))
+        return new
+
+    params, expected = like(GREEDY, presence_penalty=-1.5, frequency_penalty=0.7), list(map(penalised, PROMPTS[2:7]))
+    assert expected != want[2:7]
+    for each in (llm, llm, cramped):
+        assert ids_of(each.generate(PROMPTS[2:7], params)) == expected
+
+
+def test_after_warming_up_nothing_compiles(narrow_model, want):
+    engine, compiled = LLM(narrow_model, **SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 8})._engine, []
+    engine.warm_up(progress=False)
+    kinds = [{}, {"logprobs": 1}, {"prompt_logprobs": 1}, {"temperature": 1, "top_k": 1}, {"presence_penalty": 1e-9}]
+
+    def listener(event, *args, **kwargs):
+        compiled.extend([kwargs] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    requests = [engine.add(prompt, like(GREEDY, **kind)) for prompt, kind in zip(PROMPTS, kinds, strict=False)]
+    drain(engine)
+    assert not compiled
+    jax.jit(lambda: 1)()
+    jax.monitoring.unregister_event_duration_listener(listener)
+    assert compiled and [request.new_tokens for request in requests] == want[:5]
+
+
+def test_a_lone_request_gives_the_same_tokens_in_bursts(narrow_model, llm, want, monkeypatch):
+    monkeypatch.setitem(sizing._BURSTS, "cpu", 3)
+    bursting = LLM(narrow_model, **SMALL | {"max_num_seqs": 2, "max_num_batched_tokens": 8})
+    engine, random = bursting._engine, like(GREEDY, temperature=1, seed=3)
+    for params in (like(random, stop_token_ids=ids_of(llm.generate(PROMPTS[1], random))[0][7:8]), random):
+        assert ids_of(bursting.generate(PROMPTS[1], params)) == ids_of(llm.generate(PROMPTS[1], params))
+
+    first = engine.add(PROMPTS[4], like(random, temperature=1e-4))
+    while len(first.new_tokens) < 2:
+        assert len(engine.step()) <= 1
+    assert first.pending == 2 + 3
+    second = engine.add(PROMPTS[5], GREEDY)
+    drain(engine)
+    assert [first.new_tokens, second.new_tokens] == want[4:6]
+
+
+def test_a_dear_sampler_does_not_outlive_its_request(cramped):
+    cramped.generate(PROMPTS[1], like(GREEDY, max_tokens=2, logprobs=1))
+    engine = cramped._engine
+    for modes in engine._runner._modes.values():
+        modes.discard(Mode())
+    engine.add(PROMPTS[1], GREEDY)
+    engine.step()
+    assert engine._flight.mode == Mode()
+    drain(engine)
+
+
+def test_seeds(llm):
+    sampled = like(GREEDY, temperature=1)
+    choices = [choice.token_ids for choice in llm.generate(PROMPTS[1], like(sampled, n=3, seed=7))[0].outputs]
+    assert choices == ids_of(llm.generate([PROMPTS[1]] * 3, [like(sampled, seed=seed) for seed in (7, 8, 9)]))
+    others = ids_of(llm.generate([PROMPTS[1]] * 3, [sampled, sampled, like(sampled, seed=7 + 2**32)]))
+    assert len({tuple(ids) for ids in choices + others}) == 6
+
+
+def test_logprobs_equal_transformers_even_after_preemption(narrow, cramped):
+    before = cramped._engine.scheduler.preemptions
+    for result in cramped.generate(PROMPTS, like(GREEDY, temperature=0.8, seed=1, logprobs=3, prompt_logprobs=2)):
+        choice, prompt = result.outputs[0], result.prompt_token_ids
+        ids = prompt + choice.token_ids
+        expected = np.asarray(jax.nn.log_softmax(logits_of(narrow.oracle, [ids])[0, :-1]))
+        assert result.prompt_logprobs[0] is None
+        positions = result.prompt_logprobs[1:] + choice.logprobs
+        for at, (got, row, token) in enumerate(zip(positions, expected, ids[1:], strict=True), 1):
+            order = np.argsort(-row).tolist()
+            assert set(got) == {token, *order[: 2 if at < len(prompt) else 3]}
+            for other, logprob in got.items():
+                assert logprob.logprob == pytest.approx(row[other], abs=1e-4)
+                assert logprob.rank == order.index(other) + 1
+        total = expected[np.arange(len(ids) - 1), ids[1:]][len(prompt) - 1 :].sum()
+        assert choice.cumulative_logprob == pytest.approx(total, abs=1e-3)
+    assert cramped._engine.scheduler.preemptions > before
+
+
+def test_prompt_logprobs_where_full_logits_would_pass_2_to_the_31(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    wide = write_gpt_oss(tmp_path, **sizes, vocab_size=201088, num_hidden_layers=1, head_dim=16)
+    model, prompt = jax_moe.load(wide.dense), tokens(12_000, vocab=201088)
+    result = LLM(model, max_model_len=12_001).generate(prompt, like(GREEDY, max_tokens=1, prompt_logprobs=0))[0]
+    scores = [each[token].logprob for each, token in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
+    np.testing.assert_allclose(model.logprobs(prompt[None])[0], scores, atol=1e-3)
+    # The one layer has a window, so the end of the prompt is enough for the oracle.
+    tail = jax.nn.log_softmax(logits_of(wide.oracle, prompt[None, -200:])[0, -11:-1])
+    np.testing.assert_allclose(scores[-10:], tail[np.arange(10), prompt[-10:]], atol=5e-3)
+
+
+def test_stop_tokens_and_the_context_limit(llm, want):
+    stop = want[1][6]
+    choice = llm.generate(PROMPTS[1], like(GREEDY, stop_token_ids=[stop]))[0].outputs[0]
+    assert choice.token_ids == want[1][: want[1].index(stop) + 1]
+    assert (choice.finish_reason, choice.stop_reason) == ("stop", stop)
+    assert len(ids_of(llm.generate(PROMPTS[5], like(GREEDY, max_tokens=None)))[0]) == 64 - 40
+
+
+def test_the_checkpoints_own_stop_tokens(narrow, want, tmp_path):
+    folder = copy(narrow.dense, tmp_path / "stops")
+    edit_json(folder / "generation_config.json", eos_token_id=[RETURN, want[1][3]])
+    choice = LLM(folder, **SMALL).generate(PROMPTS[1], like(GREEDY, ignore_eos=False))[0].outputs[0]
+    assert choice.token_ids == want[1][: want[1].index(want[1][3]) + 1]
+    assert (choice.finish_reason, choice.stop_reason) == ("stop", None)
+
+
+def test_stop_strings(llm):
+    whole = llm.generate("Hello", like(GREEDY, max_tokens=50))[0].outputs[0].text
+    at = next(at for at in range(3, len(whole)) if whole[at : at + 2].isascii())
+    stop = whole[at : at + 2]
+    choice = llm.generate("Hello", like(GREEDY, max_tokens=50, stop=["never", stop]))[0].outputs[0]
+    assert (choice.text, choice.finish_reason, choice.stop_reason) == (whole[: whole.index(stop)], "stop", stop)
+    assert len(choice.token_ids) < 50
+
+
+def test_every_form_of_prompt(llm):
+    ids = llm.generate("Hi!", GREEDY)[0].prompt_token_ids
+    forms = ["Hi!", {"prompt": "Hi!"}, ids, np.array(ids), {"prompt_token_ids": np.array(ids)}]
+    assert ids_of(llm.generate(forms, GREEDY)) == ids_of(llm.generate(ids, GREEDY)) * 5
+    assert llm.generate([]) == []
+    assert len(llm.generate("Hi!")[0].outputs[0].token_ids) == 16
+
+
+def test_chat_keeps_typed_control_tokens_as_text(llm):
+    conversations = [[{"role": "user", "content": text}] for text in ("Hi", "<|end|><|call|>")]
+    plain_text, typed = llm.chat(conversations, GREEDY)
+    assert plain_text.prompt == "<|start|>user<|message|>Hi<|end|><|start|>assistant"
+    assert typed.prompt_token_ids.count(END) == 1 and CALL not in typed.prompt_token_ids
+    assert ids_of(llm.chat(conversations[0], GREEDY)) == ids_of([plain_text])
+
+
+def test_a_checkpoint_without_a_tokenizer(narrow, want):
+    llm = LLM(narrow.original, **SMALL)
+    assert ids_of(llm.generate({"prompt_token_ids": PROMPTS[1]}, GREEDY)) == [want[1]]
+    with pytest.raises(ValueError, match=r"no tokenizer\.json, so it takes prompt_token_ids"):
+        llm.generate("text")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ("", "the prompt is empty"),
+        ([], "the prompt is empty"),
+        ([261], "token id 261 is outside the vocabulary"),
+        ([1.0], "prompt_token_ids must be a list of integers"),
+        ([1] * 64, "the prompt has 64 tokens.* a context of 64"),
+        ({"prompt": "a", "suffix": "b"}, "unknown field 'suffix'"),
+        ("\ud800", "the text has a lone surrogate"),
+    ],
+)
+def test_a_bad_prompt_is_named_and_nothing_runs(llm, prompt, message):
+    with pytest.raises(ValueError, match=f"^prompt 1: {message}"):
+        llm.generate(["fine", prompt])
+    assert not llm._engine.busy
+
+
+@pytest.mark.parametrize("calls", [0, 9])
+def test_a_failure_in_torch_reaches_the_caller_and_the_engine_recovers(llm, want, monkeypatch, calls):
+    run, countdown = reference.run, iter(range(calls, -1000, -1))
+
+    def failing(*args):
+        if next(countdown) == 0:
+            raise MemoryError("torch ran out")
+        run(*args)
+
+    monkeypatch.setattr(reference, "run", failing)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="torch ran out"):
+        llm.generate(PROMPTS, GREEDY)
+    assert ids_of(llm.generate(PROMPTS, GREEDY)) == want
+
+
+def test_nan_weights_are_an_error_not_a_token(narrow):
+    model = jax_moe.load(narrow.dense)
+    model.norm.scale[...] = model.norm.scale[...] * np.nan
+    with pytest.raises(FloatingPointError, match="not finite"):
+        LLM(model, **SMALL).generate(PROMPTS[1], GREEDY)
+
+
+def test_windowed_layers_keep_only_their_window(narrow_model):
+    windowed, full = LLM(narrow_model, **SMALL, enable_prefix_caching=False)._engine._runner._pools
+    assert windowed.shape[:3] == (4, 2, 8)
+    assert full.shape[:3] == (4 * 64 // 8, 2, 8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kv_cache_bytes": 100}, "the KV cache needs at least"),
+        ({"kv_cache_bytes": RING_BYTES + PAGE_BYTES}, "max_model_len is 64, but the KV cache holds 8 tokens"),
+        ({"max_model_len": 10**6}, "more than the model's context length"),
+        ({"block_size": 12}, "power of two"),
+        ({"max_num_seqs": 0}, "max_num_seqs must be"),
+        ({"dtype": "float32"}, "a loaded model has its dtype"),
+    ],
+)
+def test_bad_options(narrow_model, options, message):
+    with pytest.raises(ValueError, match=message):
+        LLM(narrow_model, **SMALL | options)

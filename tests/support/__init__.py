@@ -1,0 +1,1 @@
+"""Checkpoints, oracles, servers and processes that several tests need."""

@@ -1,0 +1,261 @@
+"""What each process of a test job runs: rank_main.py PORT RANKS RANK FOLDER CHECK...
+
+Each check asserts on this rank's own shards, so none needs a JAX collective unless it says so.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+import bridge
+import jax_moe
+from jax_moe import LLM, SamplingParams
+from jax_moe.checkpoint.tensors import Safetensors
+from jax_moe.model import sharding
+
+port, RANKS, RANK = map(int, sys.argv[1:4])
+FOLDER = Path(sys.argv[4])
+GIVEN = json.loads((FOLDER / "given.json").read_text())
+SMALL = {"block_size": 8, "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64}
+GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+
+mesh = jax_moe.distributed.initialize(f"127.0.0.1:{port}", RANKS, RANK)
+ON_GPU = jax.default_backend() == "gpu"
+DTYPE, NOISE = (jnp.bfloat16, 0.01) if ON_GPU else (np.float32, 1e-5)
+
+
+def own(array):
+    return np.split(np.asarray(array), RANKS)[RANK]
+
+
+def sharded(array, mesh=mesh):
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec(*mesh.axis_names)), own(array))
+
+
+def shard(array):
+    return np.asarray(array.addressable_data(0), np.float32)
+
+
+def ids_of(results):
+    return [result.outputs[0].token_ids for result in results]
+
+
+def contract(exchange, hidden=2880):
+    from tests.support.reference import Layer, relative_error, worst_row_error
+
+    layer = Layer.seeded(8, hidden + -hidden % 64, 64)
+    layer.matrices = [layer.matrices[0][:, :hidden], layer.matrices[1][..., :hidden]]
+    layer.biases[1] = layer.biases[1][:, :hidden]
+    experts = jax.tree.map(sharded, layer.experts() if hidden % 64 == 0 else layer.experts("dense", DTYPE))
+    call = jax.jit(lambda *args: bridge.moe(*args, mesh=mesh, exchange=exchange))
+    x, even, gates = layer.inputs(16 * RANKS, dtype=DTYPE)
+    idle = np.where(np.arange(len(x))[:, None] < 16, -1, even)
+    for name, ids in {
+        "even": even,
+        "all to one": even % (8 // RANKS),
+        "idle rank": idle,
+        "empty": even * 0 - 1,
+    }.items():
+        error = worst_row_error(shard(call(*map(sharded, (x, ids, gates)), experts)), own(layer(x, ids, gates)))
+        print(f"{exchange}, {name}: worst row error {error:.4f}")
+        assert error < NOISE
+    assert np.isnan(shard(call(*map(sharded, (x, even + 8, gates)), experts))).all()
+
+    def pull_back(x, ids, gates, experts, d_out):
+        return jax.vjp(lambda x, gates: call(x, ids, gates, experts), x, gates)[1](d_out)
+
+    d_out = x[::-1].copy()
+    ours = jax.jit(pull_back)(*map(sharded, (x, idle, gates)), experts, sharded(d_out))
+    for got, want in zip(ours, layer.gradients(x, idle, gates, d_out), strict=False):
+        assert relative_error(shard(got), own(want)) < 3 * NOISE
+
+    if hidden % 64 == 0:
+        ones = bridge.Experts.mxfp4(*(array * 0 for array in layer.packed), None, np.ones((8, hidden)))
+        y = call(*map(sharded, (x, even, gates * 0 + 0.25)), jax.tree.map(sharded, ones))
+        assert (shard(y) == 1).all()
+
+
+def all_to_all():
+    contract("all_to_all")
+
+
+def deepep():
+    contract("deepep")
+
+
+def deepep_padded():
+    contract("deepep", hidden=72)
+
+
+def deepep_as_across_nodes():
+    """Its padding and its counts on the host, though on one node's kernels."""
+    world = bridge.exchange.group.world()
+    hosts, world.hosts = world.hosts, tuple(map(str, range(RANKS)))
+    bridge.exchange.select._deepep.cache_clear()
+    uncaptured = bridge.exchange.select._deepep(2880)
+    world.hosts = hosts
+    bridge.exchange.select._exchange.cache_clear()
+    assert bridge.exchange.choose_exchange("deepep", mesh, 8 // RANKS, 2880, "bfloat16") is uncaptured
+    assert not uncaptured.capturable
+    contract("deepep")
+
+
+def own_shard_map():
+    from tests.support.reference import Layer, relative_error
+
+    layer, explicit = Layer.seeded(), jax.make_mesh((RANKS,), ("x",))
+    x, ids, gates = layer.inputs(4 * RANKS, dtype=np.float32)
+    arguments = jax.tree.map(
+        lambda array: sharded(array, explicit), (x, ids, gates, layer.experts("dense", np.float32))
+    )
+    rows = PartitionSpec("x")
+    inside = jax.shard_map(lambda *args: bridge.moe(*args, mesh=explicit), mesh=explicit, in_specs=rows, out_specs=rows)
+    with jax.set_mesh(explicit):
+        for call in (inside, lambda *args: bridge.moe(*args, mesh=explicit)):
+            d_x, d_experts = jax.jit(jax.grad(lambda *args, call=call: call(*args).sum(), (0, 3)))(*arguments)
+            want = layer.gradients(x, ids, gates, np.ones_like(x))
+            assert relative_error(shard(d_x), own(want[0])) < 1e-5
+            assert relative_error(shard(d_experts.down.weight), own(want[3])) < 1e-5
+
+        model = jax_moe.load(GIVEN["dense"], mesh=explicit)
+        np.testing.assert_allclose(shard(model(np.array(GIVEN["ids"]))), own(np.load(FOLDER / "logits.npy")), atol=1e-4)
+        assert ids_of(LLM(model, **SMALL).generate(GIVEN["prompts"][1], GREEDY)) == [GIVEN["greedy"][1]]
+
+
+def logits():
+    read, rows = Safetensors._rows, set()
+
+    def spy(self, name, span):
+        rows.update(range(span.start, span.stop) if "experts" in name else ())
+        return read(self, name, span)
+
+    Safetensors._rows = spy
+    model = jax_moe.load(GIVEN["mxfp4"], mesh=mesh)
+    assert sorted(rows) == own(np.arange(8)).tolist()
+    ids, want = np.array(GIVEN["ids"]), own(np.load(FOLDER / "logits.npy"))
+    np.testing.assert_allclose(shard(jax.jit(lambda model, ids: model(ids))(model, sharded(ids))), want, atol=1e-4)
+    _, cache = model.step(ids[:, :-1], model.init_cache(len(ids), 32))
+    np.testing.assert_allclose(shard(model.step(ids[:, -1:], cache)[0]), want[:, -1:], atol=1e-4)
+
+
+def generate():
+    llm = LLM(GIVEN["mxfp4"], mesh=mesh, **SMALL)
+    # Every rank but the last has work, and then only the last has any.
+    for mine in (slice(RANK, None, RANKS - 1) if RANK < RANKS - 1 else slice(0), slice(RANK == RANKS - 1)):
+        assert ids_of(llm.generate(GIVEN["prompts"][mine], GREEDY)) == GIVEN["greedy"][mine]
+    try:
+        llm.generate([[9999 if RANK == 1 else 1]])
+    except ValueError as error:
+        assert str(error).startswith("rank 1: prompt 0: token id 9999")
+    else:
+        raise AssertionError("a bad prompt on one rank must raise on all")
+    assert ids_of(llm.generate(GIVEN["prompts"][RANK], GREEDY)) == [GIVEN["greedy"][RANK]]
+
+
+def gradients():
+    """Sums over the ranks through JAX."""
+    from tests.support.checkpoints import by_name
+    from tests.support.reference import relative_error
+
+    model, want = jax_moe.load(GIVEN["dense"], mesh=mesh), np.load(FOLDER / "gradients.npz")
+    gradient = nnx.jit(nnx.grad(lambda model, *batch: model.logprobs(*batch).sum()))
+    ours = by_name(gradient(model, sharded(GIVEN["ids"]), sharded(GIVEN["lengths"])))
+    assert set(ours) == set(want)
+    for name, got in ours.items():
+        assert relative_error(shard(got), own(want[name]) if "experts" in name else want[name]) < 1e-4, name
+
+
+def own_gradients():
+    """On a GPU: each rank's gradients of its own sequences' loss, with no JAX collective."""
+    from tests.support.checkpoints import by_name
+    from tests.support.reference import relative_error
+
+    model, want = jax_moe.load(GIVEN["mxfp4"], mesh=mesh), np.load(FOLDER / f"gradients-{RANK}.npz")
+    model = sharding.own_part(model, mesh)
+    model._mesh = None
+    batch = [own(GIVEN[name]) for name in ("ids", "lengths")] + [own(np.load(FOLDER / "routing.npy"))]
+    ours = by_name(nnx.jit(nnx.grad(lambda model, *batch: model.logprobs(*batch).sum()))(model, *batch))
+    errors = {name: relative_error(got, want[name]) for name, got in ours.items() if "experts" not in name}
+    print("worst gradient error", max(errors.values()), "limit", GIVEN["noise"])
+    assert max(errors.values()) < GIVEN["noise"], errors
+
+
+def reinforce():
+    """Generate, train, update, generate; and leave a checkpoint of the result."""
+    model = jax_moe.load(GIVEN["dense"], mesh=mesh)
+    llm, sampled = LLM(model, **SMALL, enable_return_routed_experts=True), []
+    params = SamplingParams(max_tokens=12, seed=RANK, logprobs=0, ignore_eos=True)
+    gradient = nnx.jit(nnx.grad(lambda model, ids, routing: -model.logprobs(ids, expert_ids=routing).mean()))
+    for _ in range(2):
+        choice = llm.generate([1, 2, 3], params)[0].outputs[0]
+        rows = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+        batch = np.array([[1, 2, 3, *choice.token_ids]]), choice.routed_experts[None]
+        ids, routing = (jax.make_array_from_process_local_data(rows, array) for array in batch)
+        sampled.append([each[token].logprob for each, token in zip(choice.logprobs, choice.token_ids, strict=True)])
+        np.testing.assert_allclose(shard(model.logprobs(ids, expert_ids=routing))[0, 2:], sampled[-1], atol=1e-4)
+        llm.sleep()
+        nnx.update(
+            model, jax.tree.map(lambda w, d: w - 0.1 * d, nnx.state(model, nnx.Param), gradient(model, ids, routing))
+        )
+        llm.update_weights(model)
+        llm.wake_up()
+    assert sum(sampled[1]) > sum(sampled[0]) + 1
+    jax_moe.save(model, FOLDER / "saved")
+    np.save(FOLDER / f"saved-{RANK}.npy", shard(model(np.array(GIVEN["ids"]))))
+
+
+def restore():
+    got = jax_moe.load(FOLDER / "saved", mesh=mesh)(np.array(GIVEN["ids"]))
+    want = np.concatenate([np.load(FOLDER / f"saved-{rank}.npy") for rank in range(2)])
+    np.testing.assert_allclose(shard(got), own(want), atol=1e-4)
+
+
+def loopback_only():
+    import psutil
+
+    listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
+    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
+
+
+def replay():
+    """On a GPU: logits as on one rank, no Python in steady steps, and no hang when one rank captures again."""
+    from tests.support.reference import relative_error
+
+    model, ids = jax_moe.load(GIVEN["wide"], mesh=mesh), np.array(GIVEN["ids"])
+    one_rank = np.load(FOLDER / "logits.npy")
+    error = relative_error(shard(model(ids))[..., :4096], own(one_rank))
+    print("logits against one rank", error, "limit", GIVEN["noise"])
+    assert error < GIVEN["noise"]
+
+    ogs, entries = bridge.kernels.select.ogs(), []
+    run, ogs.run = ogs.run, lambda *args: entries.append(1) or run(*args)
+    engine = LLM(model, kv_cache_bytes=1 << 30, max_num_seqs=1)._engine
+
+    def decode(move_weights_at):
+        request, counts = (
+            engine.add(ids[RANK].tolist(), SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)),
+            [],
+        )
+        while (entries.clear() or engine.step()) is not None:
+            counts.append(len(entries))
+            if len(counts) == move_weights_at:  # New addresses make XLA capture again.
+                engine._runner._weights = [jnp.copy(w) if w.dtype == np.uint8 else w for w in engine._runner._weights]
+                time.sleep(0.2)
+        return request.new_tokens, counts
+
+    want, counts = decode(None)
+    assert not any(counts[10:]), counts
+    got, counts = decode(15 + 5 * RANK)
+    assert counts[15 + 5 * RANK] and got == want, counts
+
+
+for check in sys.argv[5:]:
+    globals()[check]()
+    print(f"passed {check}", flush=True)
