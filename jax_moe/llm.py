@@ -77,7 +77,7 @@ class LLM:
         )
         if not isinstance(model, Model):
             model = load(model, dtype, backend, mesh, exchange=exchange)
-        elif dtype is not None or {backend, exchange} != {"auto"} or mesh not in (None, model._mesh):
+        elif dtype is not None or {backend, exchange} != {"auto"} or mesh not in (None, model.mesh):
             raise ValueError(
                 "a loaded model has its dtype, backend, mesh and exchange already: pass them to jax_moe.load"
             )
@@ -134,7 +134,7 @@ class LLM:
         self, prompts: Sequence[Mapping[str, Any]], params: Params, progress: bool, /, **variables: Any
     ) -> list[RequestOutput]:
         with self._lock:
-            with self._engine.team.together():
+            with self._engine.ranks.synchronized():
                 jobs = self._jobs(prompts, params, variables)
             with closing(offline.generate(self._engine, jobs, progress=progress)) as finished:
                 bar = tqdm(finished, "Generating", len(jobs), unit="prompt", disable=None if progress else True)

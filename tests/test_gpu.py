@@ -17,7 +17,7 @@ from jax_moe import LLM, SamplingParams
 from jax_moe.engine import sizing
 from jax_moe.ops.attention import attend, cudnn
 from jax_moe.ops.attention.merge import merge
-from jax_moe.ops.kv_cache import KV, Rows
+from jax_moe.ops.kv_cache import KV, RowGroup
 from tests.support.checkpoints import logits_of, tokens
 from tests.support.processes import script
 from tests.support.reference import Layer, worst_row_error
@@ -242,7 +242,7 @@ def test_bursts_run_no_python_and_choose_the_likeliest_tokens(wide, entries):
     entries.clear()
     while len(request.new_tokens) < 220:
         engine.step()
-    assert engine._flight.burst and not entries
+    assert engine._pending.burst and not entries
     # A router that rounding flips changes about a quarter of the tokens. A wrong position would change all.
     likeliest = model([request.tokens[:-1]])[0, 99:].argmax(-1)
     print("tokens that agree", agree := np.mean(likeliest == np.array(request.new_tokens)))
@@ -255,7 +255,7 @@ def test_a_pool_past_31_bits():
     for pages in (8, sizing._MAX_POOL_ELEMENTS // (2 * 128 * 8 * 64)):
         pool, table = jnp.zeros((pages, 2, 128, 8, 64), "bfloat16"), np.int32([[pages - 1, pages // 2 + 1, 2]])
         for first, end in ((0, 149), (149, 298), (298, 299)):
-            rows = Rows(np.int32([first]), np.int32([end - first]), np.int32([0]), table, end - first)
+            rows = RowGroup(np.int32([first]), np.int32([end - first]), np.int32([0]), table, end - first)
             out, pool = step(q[first:end], KV(k[first:end], v[first:end]), jnp.zeros(64), (rows,), pool, None)
             outs.append(np.float32(out))
     np.testing.assert_allclose(np.concatenate(outs[3:]), np.concatenate(outs[:3]), atol=0.01)

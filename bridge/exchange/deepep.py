@@ -25,7 +25,7 @@ _MAX_TARGET_NODES = 8  # For one token.
 _MAX_HIDDEN = 7936  # A row and its routing must fit 16 KiB of shared memory.
 
 
-def obstacle(hosts: Sequence[str], experts: int, hidden: int, dtype: str) -> str | None:
+def unsupported_reason(hosts: Sequence[str], experts: int, hidden: int, dtype: str) -> str | None:
     """Why DeepEP cannot serve ranks on these hosts that have `experts` experts each, or None if it can."""
     nodes = [set(hosts[first : first + _NODE]) for first in range(0, len(hosts), _NODE)]
     if len(hosts) not in _RANK_COUNTS:

@@ -24,13 +24,19 @@ def choose_exchange(name: str, mesh: Mesh | None, experts: int, hidden: int, dty
 
 @functools.cache
 def _exchange(name: str, experts: int, hidden: int, dtype: str) -> Exchange:
-    obstacle = deepep.obstacle(group.world().hosts, experts, hidden, dtype) if on_gpu() else "DeepEP needs GPUs"
-    if name == "deepep" and obstacle:
-        raise ValueError(f"{obstacle}: choose the all_to_all exchange")
+    unsupported_reason = (
+        deepep.unsupported_reason(group.world().hosts, experts, hidden, dtype) if on_gpu() else "DeepEP needs GPUs"
+    )
+    if name == "deepep" and unsupported_reason:
+        raise ValueError(f"{unsupported_reason}: choose the all_to_all exchange")
     if name == "auto":
-        level = logging.WARNING if obstacle and on_gpu() else logging.INFO
-        logger.log(level, "Ranks exchange tokens through %s", f"all_to_all, since {obstacle}" if obstacle else "DeepEP")
-    return _all_to_all() if obstacle or name == "all_to_all" else _deepep(hidden)
+        level = logging.WARNING if unsupported_reason and on_gpu() else logging.INFO
+        logger.log(
+            level,
+            "Ranks exchange tokens through %s",
+            f"all_to_all, since {unsupported_reason}" if unsupported_reason else "DeepEP",
+        )
+    return _all_to_all() if unsupported_reason or name == "all_to_all" else _deepep(hidden)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from bridge.experts import router
 from bridge.experts.autodiff import on_this_rank
-from bridge.experts.layer import Route
+from bridge.experts.layer import MoeBackend
 from bridge.experts.weights import Experts, in_checkpoint_order
 
-__all__ = ["Experts", "Route", "in_checkpoint_order", "on_this_rank", "router"]
+__all__ = ["Experts", "MoeBackend", "in_checkpoint_order", "on_this_rank", "router"]

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from bridge.exchange import group
 from bridge.exchange.select import choose_exchange
 from bridge.experts.autodiff import on_this_rank
-from bridge.experts.layer import Route
+from bridge.experts.layer import MoeBackend
 from bridge.experts.weights import Experts, sizes
 from bridge.kernels import select as backends
 
@@ -59,11 +59,11 @@ def moe(
 
     def local(x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> jax.Array:
         count, hidden, _ = sizes(experts)
-        route = Route(backend, choose_exchange(exchange, mesh, count, hidden, x.dtype.name))
+        moe_backend = MoeBackend(backend, choose_exchange(exchange, mesh, count, hidden, x.dtype.name))
         rows = [array.reshape(-1, array.shape[-1]) for array in (x, ids.astype(jnp.int32), gates)]
-        y = on_this_rank(route, *rows, experts).reshape(x.shape)
-        if route.exchange.ranks > 1:  # No rank would claim an id that names no expert.
-            y = jnp.where(((ids < -1) | (ids >= count * route.exchange.ranks)).any(-1, keepdims=True), jnp.nan, y)
+        y = on_this_rank(moe_backend, *rows, experts).reshape(x.shape)
+        if moe_backend.exchange.ranks > 1:  # No rank would claim an id that names no expert.
+            y = jnp.where(((ids < -1) | (ids >= count * moe_backend.exchange.ranks)).any(-1, keepdims=True), jnp.nan, y)
         return y
 
     if mesh is None or mesh.size == 1 or axis in jax.sharding.get_abstract_mesh().manual_axes:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from bridge.experts import layer
-from bridge.experts.layer import Route
+from bridge.experts.layer import MoeBackend
 from bridge.experts.weights import Experts
 from bridge.interop.custom_call import varying_like
 
@@ -37,29 +37,29 @@ def _batchable(call: Callable[..., Any], per_token: bool = True) -> Callable[...
     return batchable
 
 
-def _forward(route: Route, experts: Experts, tokens: tuple[jax.Array, ...]) -> jax.Array:
-    return _batchable(functools.partial(layer.forward, route))(experts, tokens)
+def _forward(backend: MoeBackend, experts: Experts, tokens: tuple[jax.Array, ...]) -> jax.Array:
+    return _batchable(functools.partial(layer.forward, backend))(experts, tokens)
 
 
-def _remember(route: Route, experts: Experts, tokens: tuple[jax.Array, ...]) -> Any:
-    return _forward(route, experts, tokens), (experts, tokens)
+def _fwd(backend: MoeBackend, experts: Experts, tokens: tuple[jax.Array, ...]) -> Any:
+    return _forward(backend, experts, tokens), (experts, tokens)
 
 
-def _pull_back(route: Route, saved: Any, d_out: jax.Array) -> Any:
+def _bwd(backend: MoeBackend, saved: Any, d_out: jax.Array) -> Any:
     experts, tokens = saved[0], (*saved[1], d_out)
-    alone = route.exchange.ranks == 1
-    d_x, d_gates, received = _batchable(functools.partial(layer.backward, route), alone)(experts, tokens)
+    alone = backend.exchange.ranks == 1
+    d_x, d_gates, received = _batchable(functools.partial(layer.backward, backend), alone)(experts, tokens)
     # A call of its own, which XLA drops unless the experts are being trained.
-    gate_up, down = _batchable(functools.partial(layer.weight_gradients, route), False)(experts, received or tokens)
+    gate_up, down = _batchable(functools.partial(layer.weight_gradients, backend), False)(experts, received or tokens)
     return dataclasses.replace(experts, gate_up=gate_up, down=down), (d_x, None, d_gates)
 
 
 _differentiable = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_differentiable.defvjp(_remember, _pull_back)
+_differentiable.defvjp(_fwd, _bwd)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def on_this_rank(route: Route, x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> jax.Array:
+def on_this_rank(backend: MoeBackend, x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> jax.Array:
     """The layer for this rank's own tokens [tokens, ...] and its own experts. Ids count all ranks' experts."""
     operands = experts, (x, ids, gates)
-    return _differentiable(route, *varying_like(operands, operands))
+    return _differentiable(backend, *varying_like(operands, operands))

@@ -16,10 +16,10 @@ from bridge.spec import MoeSpec, Projection, Routed
 Weights = tuple[Projection, Projection]
 
 
-class Route(NamedTuple):
+class MoeBackend(NamedTuple):
     """What runs the experts, and how tokens reach them."""
 
-    backend: str
+    kernel: str
     exchange: Exchange
 
 
@@ -28,16 +28,16 @@ class _Layer:
     """The torch side."""
 
     spec: MoeSpec
-    route: Route
+    backend: MoeBackend
 
     def forward(self, results: Any, tokens: tuple[torch.Tensor, ...], weights: Weights) -> None:
-        (out, scratch), (backend, exchange) = results, self.route
+        (out, scratch), (kernel, exchange) = results, self.backend
         delivery = exchange.dispatch(Routed(*tokens), self.spec.experts, out)
-        backends.kernel(backend).run(self.spec, delivery.tokens, weights, delivery.results, scratch)
+        backends.kernel(kernel).run(self.spec, delivery.tokens, weights, delivery.results, scratch)
         exchange.combine(delivery, out)
 
     def backward(self, results: Any, tokens: tuple[torch.Tensor, ...], weights: Weights) -> None:
-        (d_x, d_gates, received), (x, ids, gates, d_out), exchange = results, tokens, self.route.exchange
+        (d_x, d_gates, received), (x, ids, gates, d_out), exchange = results, tokens, self.backend.exchange
         delivery = exchange.dispatch(Routed(x, ids, gates), self.spec.experts, d_x)
         rows = *delivery.tokens, exchange.dispatch(Routed(d_out, ids, gates), self.spec.experts, d_x).tokens.x
         d_slots = self._recomputed(rows, weights).to_tokens(delivery.results)
@@ -49,18 +49,18 @@ class _Layer:
         self._recomputed(rows, weights).to_weights(*results)
 
     def _recomputed(self, rows: tuple[torch.Tensor, ...], weights: Weights) -> Backward:
-        return Backward(self.spec, backends.kernel(self.route.backend), Routed(*rows[:3]), weights, rows[3])
+        return Backward(self.spec, backends.kernel(self.backend.kernel), Routed(*rows[:3]), weights, rows[3])
 
 
-def _layer(route: Route, x: jax.Array, ids: jax.Array, experts: Experts) -> tuple[_Layer, Weights]:
-    if route.backend == "torch":
+def _layer(backend: MoeBackend, x: jax.Array, ids: jax.Array, experts: Experts) -> tuple[_Layer, Weights]:
+    if backend.kernel == "torch":
         experts = in_checkpoint_order(experts)
     count, hidden, intermediate = sizes(experts)
     spec = MoeSpec(
-        tokens=route.exchange.ranks * len(x),
+        tokens=backend.exchange.ranks * len(x),
         top_k=ids.shape[1],
         experts=count,
-        ranks=route.exchange.ranks,
+        ranks=backend.exchange.ranks,
         hidden=hidden,
         intermediate=intermediate,
         dtype=x.dtype,
@@ -68,33 +68,33 @@ def _layer(route: Route, x: jax.Array, ids: jax.Array, experts: Experts) -> tupl
         alpha=experts.alpha,
         limit=experts.limit,
     )
-    return _Layer(spec, route), (experts.gate_up, experts.down)
+    return _Layer(spec, backend), (experts.gate_up, experts.down)
 
 
-def forward(route: Route, experts: Experts, tokens: tuple[jax.Array, ...]) -> jax.Array:
+def forward(backend: MoeBackend, experts: Experts, tokens: tuple[jax.Array, ...]) -> jax.Array:
     x, ids, gates = tokens
-    (layer, weights), kernel = _layer(route, x, ids, experts), backends.kernel(route.backend)
+    (layer, weights), kernel = _layer(backend, x, ids, experts), backends.kernel(backend.kernel)
     # Scratch is a result, so that XLA keeps it for as long as a graph can replay into it.
     results = shapes_of(x), kernel.scratch(layer.spec)
     if kernel.CAPTURABLE:
-        backends.warm_up(route.backend, layer.spec, shapes_of(weights))
-    capture = kernel.CAPTURABLE and route.exchange.capturable
+        backends.warm_up(backend.kernel, layer.spec, shapes_of(weights))
+    capture = kernel.CAPTURABLE and backend.exchange.capturable
     return custom_call(layer.forward, results, (x, ids, gates), weights, capture=capture)[0]
 
 
-def backward(route: Route, experts: Experts, tokens: tuple[jax.Array, ...]) -> Any:
+def backward(backend: MoeBackend, experts: Experts, tokens: tuple[jax.Array, ...]) -> Any:
     """From x, ids, gates and the result's gradient: the gradients of x and of the gates.
 
     With several ranks, also those four as this rank received them, so that `weight_gradients` need not communicate.
     """
     x, ids, gates, _ = tokens
-    (layer, weights), ranks = _layer(route, x, ids, experts), route.exchange.ranks
+    (layer, weights), ranks = _layer(backend, x, ids, experts), backend.exchange.ranks
     received = tuple(jax.ShapeDtypeStruct((ranks * len(x), each.shape[1]), each.dtype) for each in tokens if ranks > 1)
     return custom_call(layer.backward, (*shapes_of((x, gates)), received), tokens, weights, capture=False)
 
 
-def weight_gradients(route: Route, experts: Experts, rows: tuple[jax.Array, ...]) -> Weights:
+def weight_gradients(backend: MoeBackend, experts: Experts, rows: tuple[jax.Array, ...]) -> Weights:
     """Packed matrices get None."""
-    layer, weights = _layer(route._replace(exchange=Identity()), rows[0], rows[1], experts)
+    layer, weights = _layer(backend._replace(exchange=Identity()), rows[0], rows[1], experts)
     trainable = tuple(each if each.scales is None else Projection(None, None, each.bias) for each in weights)
     return custom_call(layer.weight_gradients, shapes_of(trainable), rows, weights, capture=False)

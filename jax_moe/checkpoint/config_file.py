@@ -15,14 +15,14 @@ _REQUIRED: Any = object()
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConfigFile:
     """Each getter takes the spellings of one setting, and treats null as absent."""
 
     path: Path
     values: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> Settings:
+    def read(cls, path: Path) -> ConfigFile:
         return cls(path, parse_object(read_text(path, MAX_BYTES), path))
 
     def refuse(self, reason: str) -> NoReturn:
@@ -50,8 +50,8 @@ class Settings:
             self.refuse(f"{names[0]} must be a number above {above}, not {value!r:.80}")
         return None if value is None else float(value)
 
-    def section(self, *names: str) -> Settings:
-        return Settings(self.path, self.get(*names, kind=dict, default={}))
+    def section(self, *names: str) -> ConfigFile:
+        return ConfigFile(self.path, self.get(*names, kind=dict, default={}))
 
     def token_ids(self, name: str) -> set[int]:
         value = self.get(name, kind=(int, list), default=[])

@@ -17,14 +17,14 @@ from tqdm.auto import tqdm
 
 import bridge
 from bridge.exchange import choose_exchange, group
-from bridge.experts import Route
+from bridge.experts import MoeBackend
 from bridge.kernels import resolve_backend
 from jax_moe.checkpoint import canonical
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.checkpoint.weights import Weights
 from jax_moe.config import ModelConfig
 from jax_moe.distributed import memory
-from jax_moe.distributed.ranks import team_of
+from jax_moe.distributed.ranks import ranks_of
 from jax_moe.model import Model, sharding
 from jax_moe.model.layers import Attention, Block, Linear, MoE, RMSNorm
 
@@ -52,7 +52,7 @@ def load(
     """
     if mesh is not None:
         group.axis_of(mesh)
-    with team_of(mesh).together():
+    with ranks_of(mesh).synchronized():
         checkpoint = Checkpoint(source)
     return build(checkpoint, dtype, backend, mesh, exchange)
 
@@ -78,31 +78,31 @@ def build(
     checkpoint: Checkpoint, dtype: DTypeLike | None, backend: str, mesh: Mesh | None = None, exchange: str = "auto"
 ) -> Model:
     memory.share_device()
-    config, team = checkpoint.config, team_of(mesh)
-    with team.together():
+    config, ranks = checkpoint.config, ranks_of(mesh)
+    with ranks.synchronized():
         backend, dtype = resolve_backend(backend), compute_dtype(dtype)
         if mesh is not None:
             group.check_divides(config.num_experts, "experts", mesh)
-        count = config.num_experts // team.size
+        count = config.num_experts // ranks.size
         # At its smallest before any download, and then as the tensors are.
-        memory.check_fits(checkpoint.name, weight_bytes(config, dtype, True, team.size))
-        weights = checkpoint.weights(dtype, experts=range(team.rank * count, (team.rank + 1) * count))
-        memory.check_fits(checkpoint.name, weight_bytes(config, dtype, weights.packed, team.size))
+        memory.check_fits(checkpoint.name, weight_bytes(config, dtype, True, ranks.size))
+        weights = checkpoint.weights(dtype, experts=range(ranks.rank * count, (ranks.rank + 1) * count))
+        memory.check_fits(checkpoint.name, weight_bytes(config, dtype, weights.packed, ranks.size))
         if backend == "ogs" and dtype != jnp.bfloat16 and weights.packed:
             raise ValueError(
                 f"the ogs backend runs MXFP4 experts in bfloat16 only: for {dtype}, choose the torch backend"
             )
-    if checkpoint.seeded and team.rank == 0:
+    if checkpoint.seeded and ranks.rank == 0:
         logger.warning("%s has seeded weights: it measures speed, and its output means nothing", checkpoint.name)
 
     with jax.set_mesh(None):
-        if team.size > 1:
+        if ranks.size > 1:
             settings = {"dtype": dtype.name, "backend": backend, "exchange": exchange, "MXFP4": weights.packed}
-            team.check_same("another model", dataclasses.asdict(config) | settings | {"checksum": _checksum(weights)})
-        with team.together():
-            route = Route(backend, choose_exchange(exchange, mesh, count, config.hidden_size, dtype.name))
-            model = _read(checkpoint, weights, route, mesh if team.size > 1 else None, quiet=team.rank > 0)
-    return model if model._mesh is None else sharding.join(model, model._mesh)
+            ranks.check_same("another model", dataclasses.asdict(config) | settings | {"checksum": _checksum(weights)})
+        with ranks.synchronized():
+            moe_backend = MoeBackend(backend, choose_exchange(exchange, mesh, count, config.hidden_size, dtype.name))
+            model = _read(checkpoint, weights, moe_backend, mesh if ranks.size > 1 else None, quiet=ranks.rank > 0)
+    return model if model.mesh is None else sharding.join(model, model.mesh)
 
 
 def _checksum(weights: Weights) -> int:
@@ -111,8 +111,8 @@ def _checksum(weights: Weights) -> int:
     return functools.reduce(lambda total, name: zlib.crc32(np.asarray(weights[name]).tobytes(), total), names, 0)
 
 
-def _read(checkpoint: Checkpoint, weights: Weights, route: Route, mesh: Mesh | None, quiet: bool) -> Model:
-    config, title = checkpoint.config, f"Loading ({weights.dtype}, {route.backend} backend)"
+def _read(checkpoint: Checkpoint, weights: Weights, backend: MoeBackend, mesh: Mesh | None, quiet: bool) -> Model:
+    config, title = checkpoint.config, f"Loading ({weights.dtype}, {backend.kernel} backend)"
     with tqdm(total=len(weights), desc=title, unit="tensor", disable=quiet or None) as bar:
 
         def read(name: str) -> jax.Array:
@@ -127,11 +127,13 @@ def _read(checkpoint: Checkpoint, weights: Weights, route: Route, mesh: Mesh | N
             embedding=read("embedding"),
             head=Linear(read("head")),
             norm=RMSNorm(read("norm"), config.norm_eps),
-            blocks=[_block(config, layer, weights, read, route) for layer in range(len(config.windows))],
+            blocks=[_block(config, layer, weights, read, backend) for layer in range(len(config.windows))],
         )
 
 
-def _block(config: ModelConfig, layer: int, weights: Weights, read: Callable[[str], jax.Array], route: Route) -> Block:
+def _block(
+    config: ModelConfig, layer: int, weights: Weights, read: Callable[[str], jax.Array], backend: MoeBackend
+) -> Block:
     at = f"layers.{layer}."
 
     def linear(name: str) -> Linear:
@@ -145,9 +147,9 @@ def _block(config: ModelConfig, layer: int, weights: Weights, read: Callable[[st
     if "down" in arrays:
         experts = bridge.Experts.dense(**arrays, alpha=alpha, limit=limit)
     else:
-        experts = bridge.Experts.mxfp4(**arrays, alpha=alpha, limit=limit, backend=route.backend)
+        experts = bridge.Experts.mxfp4(**arrays, alpha=alpha, limit=limit, backend=backend.kernel)
     window, sinks = config.windows[layer], read(at + "sinks")
     return Block(
         Attention(config, window, norm=norm("attention_norm"), qkv=linear("qkv"), out=linear("out"), sinks=sinks),
-        MoE(config.top_k, route, norm=norm("moe_norm"), router=linear("router"), experts=experts),
+        MoE(config.top_k, backend, norm=norm("moe_norm"), router=linear("router"), experts=experts),
     )

@@ -16,7 +16,7 @@ import tensorstore
 from flax import traverse_util
 
 from jax_moe.checkpoint.canonical import groups
-from jax_moe.checkpoint.config_file import Settings
+from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.checkpoint.tensors import Stored, Tensors
 
 VERSION = 1
@@ -29,7 +29,7 @@ _WRITE_BUFFER_GB = 2
 def is_one(folder: Path) -> bool:
     if not (folder / MANIFEST).is_file():
         return False
-    manifest = Settings.read(folder / MANIFEST)
+    manifest = ConfigFile.read(folder / MANIFEST)
     if (version := manifest.count("version")) > VERSION:
         manifest.refuse(f"format version {version} is newer than this release reads ({VERSION}): upgrade jax-moe")
     return True

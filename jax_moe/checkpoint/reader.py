@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jax_moe.checkpoint import orbax
 from jax_moe.checkpoint.architectures import gpt_oss, granite, original
 from jax_moe.checkpoint.canonical import Recipe, shapes
-from jax_moe.checkpoint.config_file import Settings
+from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.checkpoint.source import locate
 from jax_moe.checkpoint.tensors import Safetensors
 from jax_moe.checkpoint.weights import Weights
@@ -20,7 +20,7 @@ _HARMONY_VOCAB_SIZE = 201088
 _HARMONY_STOPS = {END_OF_TEXT, RETURN, CALL}  # Some copies of generation_config.json lack the last.
 
 
-def format_of(settings: Settings) -> ModuleType:
+def format_of(settings: ConfigFile) -> ModuleType:
     if quantization := settings.section("quantization_config").values:
         method = quantization.get("quant_method")
         if method != "mxfp4":
@@ -43,7 +43,7 @@ class Checkpoint:
         self._source = locate(source)
         self.folder = self._source.folder
         self.is_orbax = orbax.is_one(self.folder)
-        self.settings = Settings.read(self.folder / "config.json")
+        self.settings = ConfigFile.read(self.folder / "config.json")
         self.format = format_of(self.settings)
         fields = self.format.fields(self.settings)
         try:
@@ -57,7 +57,7 @@ class Checkpoint:
     def _stop_ids(self) -> frozenset[int]:
         ids = self.settings.token_ids("eos_token_id")
         if (path := self.folder / "generation_config.json").is_file():
-            ids |= Settings.read(path).token_ids("eos_token_id")
+            ids |= ConfigFile.read(path).token_ids("eos_token_id")
         if self.config.vocab_size == _HARMONY_VOCAB_SIZE:
             ids |= _HARMONY_STOPS
         return frozenset(ids)

@@ -15,11 +15,11 @@ from tqdm.auto import tqdm
 from bridge.experts import in_checkpoint_order
 from jax_moe.checkpoint import canonical, orbax, tensors
 from jax_moe.checkpoint.architectures import gpt_oss, granite, original
-from jax_moe.checkpoint.config_file import Settings
+from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.checkpoint.reader import Checkpoint, format_of
 from jax_moe.checkpoint.staging import staged
 from jax_moe.checkpoint.weights import Weights
-from jax_moe.distributed.ranks import Solo, team_of
+from jax_moe.distributed.ranks import SingleRank, ranks_of
 from jax_moe.model import Model, adapters, sharding
 from jax_moe.model.layers import Block
 from jax_moe.text.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
 
     `path` must not exist yet. On a mesh every process calls this, with one path on a file system that they share.
     """
-    config, mesh, team = model.config, model._mesh, team_of(model._mesh)
+    config, mesh, ranks = model.config, model.mesh, ranks_of(model.mesh)
     own = sharding.own_part(adapters.merged(model), mesh)
     packed = own.blocks[0].moe.experts.layout != "dense"
     tables = {"embedding": own.embedding[...], "norm": own.norm.scale[...], "head": own.head.weight[...]}
@@ -52,12 +52,12 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
 
     settings = (gpt_oss if config.swiglu_limit else granite).settings_of(config, packed)
     names = canonical.shapes(config, packed)
-    with staged(Path(path), team) as folder:
-        with _progress(names, quiet=team.rank > 0) as bar:
+    with staged(Path(path), ranks) as folder:
+        with _progress(names, quiet=ranks.rank > 0) as bar:
             orbax.write(folder, names, tensor, bar.update)
-        if team.rank == 0:
+        if ranks.rank == 0:
             orbax.write_manifest(folder)
-            _write_settings(folder, settings | {"eos_token_id": sorted(model._tokenizer.stop_ids)}, model._tokenizer)
+            _write_settings(folder, settings | {"eos_token_id": sorted(model.tokenizer.stop_ids)}, model.tokenizer)
 
 
 def _block_tensors(block: Block) -> dict[str, jax.Array]:
@@ -75,7 +75,7 @@ def _block_tensors(block: Block) -> dict[str, jax.Array]:
 def convert(source: str, target: Path, to: str | None) -> None:
     """Rewrite a checkpoint as "orbax" or "safetensors", by default the one that it is not. No value changes."""
     checkpoint = Checkpoint(source)
-    with staged(target, Solo()) as folder:
+    with staged(target, SingleRank()) as folder:
         weights, settings = checkpoint.weights(dtype=None), checkpoint.settings.values
         if checkpoint.format is original:
             stops = {"eos_token_id": sorted(checkpoint.tokenizer.stop_ids)}
@@ -86,7 +86,7 @@ def convert(source: str, target: Path, to: str | None) -> None:
                 orbax.write_manifest(folder)
             else:
                 _write_safetensors(
-                    folder, checkpoint, Settings(checkpoint.settings.path, settings), weights, bar.update
+                    folder, checkpoint, ConfigFile(checkpoint.settings.path, settings), weights, bar.update
                 )
         for name in _COPIED:
             if (checkpoint.folder / name).is_file():
@@ -95,7 +95,7 @@ def convert(source: str, target: Path, to: str | None) -> None:
 
 
 def _write_safetensors(
-    folder: Path, checkpoint: Checkpoint, settings: Settings, weights: Weights, progress: Callable[[], Any]
+    folder: Path, checkpoint: Checkpoint, settings: ConfigFile, weights: Weights, progress: Callable[[], Any]
 ) -> None:
     recipes = format_of(settings).recipes(settings, checkpoint.config, weights.packed)
     groups, sizes = canonical.groups(recipes), []

@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
-from jax_moe.checkpoint.config_file import Settings
+from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.textfile import refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
@@ -51,7 +51,7 @@ def _shards(folder: Path) -> list[Path]:
         if not paths:
             raise FileNotFoundError(f"{folder} has no .safetensors file; pickled weights are never read")
         return paths
-    index = Settings.read(folder / INDEX)
+    index = ConfigFile.read(folder / INDEX)
     names = sorted({str(name) for name in index.get("weight_map", kind=dict).values()})
     for name in names:
         if Path(name).name != name:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jax_moe.cli import flags, process, ranks
+from jax_moe.cli import flags, launcher, process
 from jax_moe.textfile import parse_object, read_text
 from jax_moe.tools.bench.shapes import CASES, DEFAULT_CASES, SHAPES, TOKEN_COUNTS, Case
 
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--rows", type=Path, nargs="+", default=[], metavar="F.jsonl", help="what --json printed")
     group.add_argument("--output", type=Path, default=Path("performance.png"), help="default: %(default)s")
     flags.add_model_flags(parser)
-    ranks.add_flags(parser)
+    launcher.add_flags(parser)
 
 
 def _print(rows: Iterator[dict[str, Any]], as_json: bool, silent: bool) -> None:
@@ -84,9 +84,9 @@ def _scale(args: argparse.Namespace, most: int) -> None:
     if args.suite in (None, "engine"):
         with _checkpoint(args, args.shape or "20b") as source:
             for count in sorted({most} | {2**power for power in range(most.bit_length())}):
-                ranks.launch([*args.argv, f"--model={source}", "--only=engine"], count)
+                launcher.launch([*args.argv, f"--model={source}", "--only=engine"], count)
     if args.suite != "engine":
-        ranks.launch([*args.argv, "--only=exchange"], most)
+        launcher.launch([*args.argv, "--only=exchange"], most)
 
 
 def _load(args: argparse.Namespace) -> None:
@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> None:
     sizes = *(args.tokens or ()), args.requests, args.concurrency, args.input_tokens, args.output_tokens
     if any(size is not None and size < 1 for size in sizes):
         raise ValueError("counts of tokens and of requests must be at least 1")
-    count = ranks.local_ranks(args)
+    count = launcher.local_ranks(args)
     alone = args.suite not in (None, "engine", "exchange") or args.http or "own-loop" in args.cases
     if alone and (count > 1 or args.coordinator_address):
         raise ValueError("that benchmark runs on one rank")
@@ -124,7 +124,7 @@ def run(args: argparse.Namespace) -> None:
     elif count > 1:
         _scale(args, count)
     else:
-        with ranks.joined(args) as mesh:
+        with launcher.joined(args) as mesh:
             _measure(args, mesh)
 
 
@@ -132,15 +132,15 @@ def _measure(args: argparse.Namespace, mesh: Any) -> None:
     from jax_moe.checkpoint import loading
     from jax_moe.checkpoint.reader import Checkpoint
     from jax_moe.distributed import memory
-    from jax_moe.distributed.ranks import team_of
+    from jax_moe.distributed.ranks import ranks_of
     from jax_moe.tools.bench import engine, exchange, hardware, layer, seeded, training
 
     memory.share_device()
     chosen = args.only or args.suite
     suites = [chosen] if chosen else ["engine", "exchange"] if mesh else ["layer", "engine"]
-    if "exchange" in suites and team_of(mesh).size == 1:
+    if "exchange" in suites and ranks_of(mesh).size == 1:
         raise ValueError("the exchange suite needs --data-parallel-size 2 or more")
-    show = functools.partial(_print, as_json=args.json, silent=team_of(mesh).rank > 0)
+    show = functools.partial(_print, as_json=args.json, silent=ranks_of(mesh).rank > 0)
     ceilings = hardware.measure()
     shape, tokens = args.shape or ("20b" if ceilings.is_gpu else "tiny"), args.tokens or TOKEN_COUNTS
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jax_moe.cli import flags, inputs, process, ranks
+from jax_moe.cli import flags, inputs, launcher, process
 from jax_moe.cli.inputs import Input
 from jax_moe.cli.printer import JsonPrinter, ReplyPrinter, TextPrinter
 from jax_moe.cli.results import ResultFile
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="input i, counted from 0, samples with this seed + i, or its own")
     flags.add_model_flags(parser)
     flags.add_engine_flags(parser)
-    ranks.add_flags(parser)
+    launcher.add_flags(parser)
 
 
 def _read_inputs(args: argparse.Namespace) -> list[Input]:
@@ -78,16 +78,16 @@ def _generate(
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """On a mesh, rank 0 has all the inputs, and the other ranks come here with none."""
     from jax_moe.checkpoint import loading
-    from jax_moe.distributed.ranks import team_of
+    from jax_moe.distributed.ranks import ranks_of
     from jax_moe.engine import multi_rank, offline
 
     jobs = [offline.Job(item.name, _encode(item, checkpoint), item.params) for item in todo.values()]
-    options, indices, team = flags.engine_options(args), list(todo), team_of(mesh)
-    if team.most(len(jobs)) == (0,):
+    options, indices, ranks = flags.engine_options(args), list(todo), ranks_of(mesh)
+    if ranks.all_max(len(jobs)) == (0,):
         return
     model = loading.build(checkpoint, args.dtype, args.backend, mesh, args.exchange)
     engine = multi_rank.engine_for(model, options, seed=None)
-    if team.rank > 0:
+    if ranks.rank > 0:
         multi_rank.follow(engine)
         return
     for each in jobs:
@@ -99,18 +99,18 @@ def _generate(
         index, choice = indices[job], output.outputs[0]
         result = {"text": choice.text, "token_ids": choice.token_ids, "finish_reason": choice.finish_reason}
         yield index, {"id": todo[index].fields.get("id"), **result}
-    if isinstance(engine, multi_rank.Leader):
-        engine.dismiss()
+    if isinstance(engine, multi_rank.Coordinator):
+        engine.shutdown()
 
 
 def run(args: argparse.Namespace) -> None:
-    if (count := ranks.local_ranks(args)) > 1:
+    if (count := launcher.local_ranks(args)) > 1:
         if args.input is None or args.input.is_file():  # A pipe can be read only once, by rank 0.
             _read_inputs(args)
-        ranks.launch(args.argv, count)
+        launcher.launch(args.argv, count)
         return
-    with ranks.joined(args) as mesh, ExitStack() as stack:
-        leads = ranks.leads(mesh)
+    with launcher.joined(args) as mesh, ExitStack() as stack:
+        leads = launcher.leads(mesh)
         items, file = _read_inputs(args) if leads else [], None
         if leads and args.output:
             file = stack.enter_context(closing(ResultFile(args.output, items, args.resume)))

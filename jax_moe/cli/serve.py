@@ -9,7 +9,7 @@ import socket
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from jax_moe.cli import flags, process, ranks
+from jax_moe.cli import flags, launcher, process
 
 if TYPE_CHECKING:
     from jax_moe.engine.engine import Engine
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu-memory-utilization", type=float, metavar="F", help="JAX's share; default: 0.9")
     flags.add_model_flags(parser)
     flags.add_engine_flags(parser)
-    ranks.add_flags(parser)
+    launcher.add_flags(parser)
 
     group = parser.add_argument_group("vLLM's flags for what is always so")
     group.add_argument("--tensor-parallel-size", "-tp", type=int, default=1, metavar="1")
@@ -85,10 +85,10 @@ async def _serve(args: argparse.Namespace, engine: "Engine", listener: socket.so
     import asyncio
 
     from jax_moe.server import app
-    from jax_moe.server.service import Settings
+    from jax_moe.server.service import ServerOptions
 
     limits = {"max_queued": args.max_queued_requests, "stall_seconds": args.stall_seconds}
-    settings = Settings(names=args.served_model_name or [args.model], api_keys=args.api_key, **limits)
+    settings = ServerOptions(names=args.served_model_name or [args.model], api_keys=args.api_key, **limits)
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     async with app.serving(engine, settings, listener):
         for number in _SIGNALS:
@@ -102,15 +102,15 @@ async def _serve(args: argparse.Namespace, engine: "Engine", listener: socket.so
 
 def run(args: argparse.Namespace) -> None:
     _settle(args)
-    if (count := ranks.local_ranks(args)) > 1:
+    if (count := launcher.local_ranks(args)) > 1:
         _bind(args).close()
-        ranks.launch(args.argv, count, passed_on=_SIGNALS)
+        launcher.launch(args.argv, count, passed_on=_SIGNALS)
         return
     with ExitStack() as stack:
         if args.gpu_memory_utilization:
             os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.gpu_memory_utilization)
-        mesh = stack.enter_context(ranks.joined(args))
-        listener = stack.enter_context(_bind(args)) if ranks.leads(mesh) else None
+        mesh = stack.enter_context(launcher.joined(args))
+        listener = stack.enter_context(_bind(args)) if launcher.leads(mesh) else None
 
         import asyncio
 
@@ -128,5 +128,5 @@ def run(args: argparse.Namespace) -> None:
             return
         process.allow_many_connections()
         asyncio.run(_serve(args, engine, listener))
-        if isinstance(engine, multi_rank.Leader):
-            engine.dismiss()
+        if isinstance(engine, multi_rank.Coordinator):
+            engine.shutdown()

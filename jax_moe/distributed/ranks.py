@@ -23,14 +23,14 @@ class SharedError(ValueError):
     """Raised on every rank at once. Its message names the rank at fault."""
 
 
-class Solo:
+class SingleRank:
     rank, size = 0, 1
 
-    def most(self, *numbers: int) -> tuple[int, ...]:
+    def all_max(self, *numbers: int) -> tuple[int, ...]:
         """The largest of each number over the ranks."""
         return numbers
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, which JSON must be able to hold."""
         return [value]
 
@@ -38,12 +38,12 @@ class Solo:
         """End the job, since the other ranks are waiting for this one. Alone, there is nothing to do."""
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def synchronized(self) -> Iterator[None]:
         """Wait for every rank at the end of the block; bad input on any is raised on all."""
         yield
 
     def check_same(self, what: str, settings: dict[str, Any]) -> None:
-        first, *others = self.share(settings)
+        first, *others = self.all_gather(settings)
         for rank, theirs in enumerate(others, 1):
             for name in first:
                 if theirs[name] != first[name]:
@@ -52,7 +52,7 @@ class Solo:
                     )
 
 
-class Team(Solo):
+class Ranks(SingleRank):
     def __init__(self) -> None:
         self._group = group.world()
         self.rank, self.size, hosts = self._group.rank, self._group.size, self._group.hosts
@@ -60,10 +60,10 @@ class Team(Solo):
         sys.excepthook = self._on_uncaught
         atexit.register(self._leave)
 
-    def most(self, *numbers: int) -> tuple[int, ...]:
+    def all_max(self, *numbers: int) -> tuple[int, ...]:
         return tuple(map(max, zip(*self._gather(_STEP, *numbers), strict=True)))
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         data = b"" if value is None else json.dumps(value).encode()
         sizes = [size for (size,) in self._gather(_SHARE, len(data))]
         parts = self._group.gather_bytes(data, sizes) if any(sizes) else [b""] * self.size
@@ -74,13 +74,13 @@ class Team(Solo):
         self._watchdog.fail(reason if isinstance(error, SharedError) else f"rank {self.rank} failed: {reason}")
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def synchronized(self) -> Iterator[None]:
         failure = None
         try:
             yield
         except (ValueError, OSError, ImportError) as error:
             failure = error
-        for rank, message in enumerate(self.share(failure and str(failure))):
+        for rank, message in enumerate(self.all_gather(failure and str(failure))):
             if message is not None:
                 raise SharedError(f"rank {rank}: {message}") from failure
 
@@ -112,9 +112,9 @@ class Team(Solo):
 
 
 @functools.cache
-def everyone() -> Solo:
-    return Team() if jax.process_count() > 1 else Solo()
+def everyone() -> SingleRank:
+    return Ranks() if jax.process_count() > 1 else SingleRank()
 
 
-def team_of(mesh: jax.sharding.Mesh | None) -> Solo:
-    return Solo() if mesh is None or mesh.size == 1 else everyone()
+def ranks_of(mesh: jax.sharding.Mesh | None) -> SingleRank:
+    return SingleRank() if mesh is None or mesh.size == 1 else everyone()

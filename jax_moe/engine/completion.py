@@ -4,14 +4,14 @@ import numpy as np
 
 from jax_moe.engine.request import Request
 from jax_moe.outputs import CompletionOutput, Logprob
-from jax_moe.text.detokenizer import TextStream
+from jax_moe.text.detokenizer import Detokenizer
 from jax_moe.text.tokenizer import Tokenizer
 
 
 class Completion:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.request, self._tokenizer = request, tokenizer
-        self._stream = TextStream(tokenizer, request.params.stop or (), request.params.skip_special_tokens)
+        self._stream = Detokenizer(tokenizer, request.params.stop or (), request.params.skip_special_tokens)
 
     @property
     def stop_string(self) -> str | None:

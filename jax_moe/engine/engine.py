@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_moe.distributed.ranks import team_of
+from jax_moe.distributed.ranks import ranks_of
 from jax_moe.engine import batch
 from jax_moe.engine.limits import Bucket
 from jax_moe.engine.request import Request
-from jax_moe.engine.runner import Flight, Runner, mode_of
-from jax_moe.engine.scheduler import Plan, Row, Scheduler
+from jax_moe.engine.runner import PendingStep, Runner, mode_of
+from jax_moe.engine.scheduler import Plan, ScheduledChunk, Scheduler
 from jax_moe.engine.sizing import Options, choose_limits
 from jax_moe.engine.steps import NOT_FINITE, Mode
 from jax_moe.model import Model, adapters, sharding
@@ -52,31 +52,31 @@ def _logprobs(scores: Any, at: Any, token: int, count: int) -> dict[int, Logprob
 
 
 def _own_weights(model: Model) -> Model:
-    return sharding.own_part(adapters.merged(model), model._mesh)
+    return sharding.own_part(adapters.merged(model), model.mesh)
 
 
 class Engine:
     """Tokens in, tokens out. One thread at a time may use it. On a mesh, all ranks step in lockstep, busy or not."""
 
     def __init__(self, model: Model, options: Options, seed: int | None) -> None:
-        self.config, self.tokenizer, self.team = model.config, model._tokenizer, team_of(model._mesh)
-        self.team.check_same("other limits", dataclasses.asdict(options))
+        self.config, self.tokenizer, self.ranks = model.config, model.tokenizer, ranks_of(model.mesh)
+        self.ranks.check_same("other limits", dataclasses.asdict(options))
         weights = _own_weights(model)
-        with self.team.together():
+        with self.ranks.synchronized():
             limits = choose_limits(weights, options)
         # Free memory differs between ranks, but any of them must be able to take any request.
-        self.limits = dataclasses.replace(limits, context=-self.team.most(-limits.context)[0])
+        self.limits = dataclasses.replace(limits, context=-self.ranks.all_max(-limits.context)[0])
         self._runner = Runner(weights, self.limits, options)
         self.wake_up()
         self.scheduler = Scheduler(self.limits)
         self.counters = Counters()
-        self._seeds = random.Random(None if seed is None else f"{seed}/{self.team.rank}")
-        self._flight: Flight | None = None
-        self._unread: deque[tuple[Flight, Any]] = deque()  # A burst's steps are handed out one at a time.
+        self._seeds = random.Random(None if seed is None else f"{seed}/{self.ranks.rank}")
+        self._pending: PendingStep | None = None
+        self._results: deque[tuple[PendingStep, Any]] = deque()  # A burst's steps are handed out one at a time.
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._flight or self._unread)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._pending or self._results)
 
     @property
     def status(self) -> Status:
@@ -85,14 +85,14 @@ class Engine:
         return Status(*queues, pages - scheduler.pages.free, pages, scheduler.preemptions)
 
     @property
-    def hungry(self) -> bool:
+    def wants_requests(self) -> bool:
         """A short queue is enough to fill a step, and keeps memory flat however many prompts there are."""
-        return len(self.scheduler.waiting) < self.limits.tiles
+        return len(self.scheduler.waiting) < self.limits.chunks
 
     def update_weights(self, model: Model) -> None:
         self._runner.set_weights(_own_weights(model))
-        if self._flight:  # Left by an interrupted call. Its buffers must come back.
-            self._runner.collect(self._flight)
+        if self._pending:  # Left by an interrupted call. Its buffers must come back.
+            self._runner.collect(self._pending)
         self._drop_requests()  # And with them the prefixes that the old weights cached.
 
     def sleep(self) -> None:
@@ -129,13 +129,13 @@ class Engine:
 
     def compile_for(self, work: Sequence[tuple[int, SamplingParams]], progress: bool) -> None:
         """Compile what these prompt lengths and settings are likely to need. Anything else compiles when it is met."""
-        requests, tiles = self.team.most(
+        requests, chunks = self.ranks.all_max(
             sum(params.n for _, params in work),
-            sum(-(-length // self.limits.tile) * params.n for length, params in work),
+            sum(-(-length // self.limits.chunk) * params.n for length, params in work),
         )
-        buckets = self.limits.buckets(requests, tiles)
-        if 0 < tiles <= self.limits.tiles and requests <= self.limits.seats:  # The first step takes every prompt.
-            buckets = [bucket for bucket in buckets if not bucket.tiles] + [self.limits.bucket(0, tiles)]
+        buckets = self.limits.buckets(requests, chunks)
+        if 0 < chunks <= self.limits.chunks and requests <= self.limits.slots:  # The first step takes every prompt.
+            buckets = [bucket for bucket in buckets if not bucket.chunks] + [self.limits.bucket(0, chunks)]
         settings = {params for _, params in work}
         self._compile(buckets, {mode_of(settings), *(mode_of([params]) for params in settings)}, progress)
 
@@ -150,16 +150,16 @@ class Engine:
                     self._runner.collect(self._runner.launch(Plan([], []), bucket, mode))
             for mode in filter(self._runner.bursts, modes):
                 self._runner.collect(self._runner.launch_burst(Plan([], []), mode))
-        self._runner.never_waits |= for_any_request
+        self._runner.precompiled |= for_any_request
         # A full collection of what imports and tracing have left would stall every request for a quarter of a second.
         gc.collect()
         gc.freeze()
 
     def _compile(self, buckets: list[Bucket], modes: set[Mode], progress: bool, scores: bool = False) -> None:
         # Together, since a rank that launched while another compiled could run into DeepEP's timeout.
-        with self.team.together(), jax.set_mesh(None):
+        with self.ranks.synchronized(), jax.set_mesh(None):
             if buckets:
-                self._runner.compile(buckets, modes, progress and self.team.rank == 0, scores)
+                self._runner.compile(buckets, modes, progress and self.ranks.rank == 0, scores)
 
     def step(self) -> list[Request] | None:
         """Returns the requests that got a token, or None if no rank had anything left to do.
@@ -167,23 +167,23 @@ class Engine:
         If the step fails, every request is dropped and the error is raised. With several ranks, the job ends.
         """
         try:
-            if self._unread:
-                return self._land(*self._unread.popleft())
+            if self._results:
+                return self._process_results(*self._results.popleft())
             busy, plan = self.busy, self.scheduler.schedule()
-            anyone_busy, decodes, tiles = self.team.most(busy, *map(len, plan))
-            previous, self._flight = self._flight, None
-            if decodes or tiles:
-                self._flight = self._launch(plan, self.limits.bucket(decodes, tiles))
+            anyone_busy, decodes, chunks = self.ranks.all_max(busy, *map(len, plan))
+            previous, self._pending = self._pending, None
+            if decodes or chunks:
+                self._pending = self._launch(plan, self.limits.bucket(decodes, chunks))
             if not previous:
                 return [] if anyone_busy else None
-            self._unread.extend((previous, results) for results in self._runner.collect(previous))
-            return self._land(*self._unread.popleft())
+            self._results.extend((previous, results) for results in self._runner.collect(previous))
+            return self._process_results(*self._results.popleft())
         except BaseException as error:
-            self.team.abort(error)
+            self.ranks.abort(error)
             self._drop_everything()
             raise
 
-    def _launch(self, plan: Plan, bucket: Bucket) -> Flight:
+    def _launch(self, plan: Plan, bucket: Bucket) -> PendingStep:
         if not self._runner.is_compiled(bucket):
             self._compile([bucket], set(), progress=False)
         mode = mode_of(row.request.params for rows in plan for row in rows)
@@ -192,19 +192,19 @@ class Engine:
                 return self._runner.launch_burst(plan, mode)
             return self._runner.launch(plan, bucket, mode)
 
-    def _land(self, flight: Flight, results: Any) -> list[Request]:
+    def _process_results(self, pending: PendingStep, results: Any) -> list[Request]:
         sampled, prompt_scores, expert_ids = results
-        if not flight.bucket.tiles:
+        if not pending.bucket.chunks:
             self.counters.steps += 1
-            self.counters.rows += len(flight.plan.decodes)
+            self.counters.rows += len(pending.plan.decodes)
             self.counters.experts_used += float(sampled.experts_used)
-        for index, row in enumerate(flight.plan.tiles):
+        for index, row in enumerate(pending.plan.chunks):
             self._keep_prompt_logprobs(row, index, prompt_scores)
         if expert_ids is not None:
-            self._keep_routing(flight, expert_ids)
+            self._keep_routing(pending, expert_ids)
 
         advanced, tokens = [], sampled.tokens.tolist()
-        for index, (request, _, _, samples, _, _) in batch.placed(flight.plan, flight.bucket):
+        for index, (request, _, _, samples, _, _) in batch.placed(pending.plan, pending.bucket):
             if not samples or request.finish_reason:
                 continue
             if tokens[index] == NOT_FINITE:
@@ -215,18 +215,18 @@ class Engine:
             advanced.append(request)
         return advanced
 
-    def _keep_prompt_logprobs(self, row: Row, tile: int, scores: Any) -> None:
+    def _keep_prompt_logprobs(self, row: ScheduledChunk, chunk: int, scores: Any) -> None:
         request, count = row.request, row.request.params.prompt_logprobs
         if count is None or request.finish_reason:
             return
         # A preempted request passes positions that it has scored before.
         for position in range(len(request.prompt_logprobs), min(row.start + row.length, request.prompt_length - 1)):
-            at = tile, position - row.start
+            at = chunk, position - row.start
             request.prompt_logprobs.append(_logprobs(scores, at, request.tokens[position + 1], count))
 
-    def _keep_routing(self, flight: Flight, expert_ids: Any) -> None:
-        firsts = batch.first_tokens(flight.bucket, self.limits.tile)
-        for index, (request, start, length, *_) in batch.placed(flight.plan, flight.bucket):
+    def _keep_routing(self, pending: PendingStep, expert_ids: Any) -> None:
+        firsts = batch.first_tokens(pending.bucket, self.limits.chunk)
+        for index, (request, start, length, *_) in batch.placed(pending.plan, pending.bucket):
             if not request.finish_reason:
                 known = len(request.routed_experts) - start  # Some are, after a preemption.
                 request.routed_experts.extend(expert_ids[firsts[index] + known : firsts[index] + length].copy())
@@ -234,8 +234,8 @@ class Engine:
     def _drop_requests(self) -> None:
         for request in (*self.scheduler.running, *self.scheduler.waiting):
             request.finish_reason = request.finish_reason or "abort"
-        self.scheduler, self._flight = Scheduler(self.limits), None
-        self._unread.clear()
+        self.scheduler, self._pending = Scheduler(self.limits), None
+        self._results.clear()
 
     def _drop_everything(self) -> None:
         """Also the device's buffers: a step that fails takes the donated ones with it."""

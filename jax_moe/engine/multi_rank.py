@@ -1,6 +1,6 @@
 """One front end for the engines of all ranks: rank 0 takes every request, and hands each to the least busy rank.
 
-Before each step the ranks swap mail. Rank 0 sends new requests and cancellations; the others send their new tokens
+Before each step the ranks swap commands. Rank 0 sends new requests and cancellations; the others send their new tokens
 and their status.
 """
 
@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from jax_moe.distributed.ranks import team_of
+from jax_moe.distributed.ranks import ranks_of
 from jax_moe.engine.engine import Engine, Status
 from jax_moe.engine.request import Request
 from jax_moe.engine.sizing import Options
@@ -19,7 +19,7 @@ from jax_moe.sampling_params import SamplingParams
 _SAMPLING = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty", "logprobs", "prompt_logprobs")
 
 
-class Leader(Engine):
+class Coordinator(Engine):
     """Rank 0's engine. A request that runs elsewhere is mirrored here, without its routing."""
 
     def __init__(self, model: Model, options: Options, seed: int | None) -> None:
@@ -27,22 +27,22 @@ class Leader(Engine):
         self._numbers = itertools.count()
         self._mirrors: dict[int, Request] = {}
         self._placed: dict[Request, tuple[int, int]] = {}  # Its rank and its number.
-        self._load = [0] * self.team.size
-        self._mail: list[list[Any]] = []
-        self._statuses = dict.fromkeys(range(1, self.team.size), Status(0, 0, 0, self.limits.pages, 0))
+        self._load = [0] * self.ranks.size
+        self._commands: list[list[Any]] = []
+        self._statuses = dict.fromkeys(range(1, self.ranks.size), Status(0, 0, 0, self.limits.pages, 0))
 
     @property
     def status(self) -> Status:
         return Status(*map(sum, zip(super().status, *self._statuses.values(), strict=True)))
 
     @property
-    def hungry(self) -> bool:
-        return min(self._load) < self.limits.seats + self.limits.tiles
+    def wants_requests(self) -> bool:
+        return min(self._load) < self.limits.slots + self.limits.chunks
 
     def compile_for(self, work: Sequence[tuple[int, SamplingParams]], progress: bool) -> None:
         # Enough to cover any rank's share.
-        share = sorted(work, key=lambda each: -each[0])[: -(-len(work) // self.team.size)]
-        self.team.share([["compile", [(length, _settings(params)) for length, params in share]]])
+        share = sorted(work, key=lambda each: -each[0])[: -(-len(work) // self.ranks.size)]
+        self.ranks.all_gather([["compile", [(length, _settings(params)) for length, params in share]]])
         super().compile_for(share, progress)
 
     def submit(self, request: Request) -> None:
@@ -54,7 +54,7 @@ class Leader(Engine):
         else:
             self._mirrors[number] = request
             fields = request.tokens, _settings(request.params), request.seed, request.max_length, [*request.stop_ids]
-            self._mail.append(["add", rank, number, *fields])
+            self._commands.append(["add", rank, number, *fields])
 
     def finish(self, request: Request, reason: str) -> None:
         if request not in self._placed:
@@ -64,11 +64,11 @@ class Leader(Engine):
             super().finish(request, reason)
         else:
             request.finish_reason = reason
-            self._mail.append(["finish", rank, number])
+            self._commands.append(["finish", rank, number])
 
     def step(self) -> list[Request] | None:
-        mail, self._mail, advanced = self._mail, [], []
-        for rank, news in enumerate(self.team.share(mail or None)[1:], 1):
+        commands, self._commands, advanced = self._commands, [], []
+        for rank, news in enumerate(self.ranks.all_gather(commands or None)[1:], 1):
             status, *tokens = news or [self._statuses[rank]]
             self._statuses[rank] = Status(*status)
             for number, *fields in tokens:
@@ -82,9 +82,9 @@ class Leader(Engine):
                 self._forget(request)
         return None if own is None and not advanced else advanced
 
-    def dismiss(self) -> None:
+    def shutdown(self) -> None:
         """Let the other ranks return from `follow`."""
-        self.team.share([["dismiss"]])
+        self.ranks.all_gather([["shutdown"]])
 
     def _forget(self, request: Request) -> tuple[int, int]:
         rank, number = self._placed.pop(request)
@@ -115,20 +115,22 @@ def _take_news(request: Request, token: int, reason: str | None, cached: int, *s
 
 
 def follow(engine: Engine) -> None:
-    """Run what the `Leader` sends, until it dismisses this rank."""
+    """Run what the `Coordinator` sends, until it dismisses this rank."""
     requests: dict[int, Request] = {}
     numbers: dict[Request, int] = {}
     news: list[Any] = []
     status = None
     while True:
         changed, status = news or engine.status != status, engine.status
-        mail, news = engine.team.share([status, *news] if changed else None)[0] or [], []
-        if mail and mail[0][0] == "dismiss":
+        commands, news = engine.ranks.all_gather([status, *news] if changed else None)[0] or [], []
+        if commands and commands[0][0] == "shutdown":
             return
-        if mail and mail[0][0] == "compile":
-            engine.compile_for([(length, SamplingParams(**params)) for length, params in mail[0][1]], progress=False)
+        if commands and commands[0][0] == "compile":
+            engine.compile_for(
+                [(length, SamplingParams(**params)) for length, params in commands[0][1]], progress=False
+            )
             continue
-        for verb, _, number, *fields in (letter for letter in mail if letter[1] == engine.team.rank):
+        for verb, _, number, *fields in (letter for letter in commands if letter[1] == engine.ranks.rank):
             if verb == "add":
                 tokens, params, seed, max_length, stop_ids = fields
                 request = Request(tokens, len(tokens), SamplingParams(**params), seed, max_length, frozenset(stop_ids))
@@ -145,5 +147,5 @@ def follow(engine: Engine) -> None:
 
 def engine_for(model: Model, options: Options, seed: int | None) -> Engine:
     """Rank 0's takes every request. The other ranks give theirs to `follow`."""
-    team = team_of(model._mesh)
-    return (Leader if team.size > 1 and team.rank == 0 else Engine)(model, options, seed)
+    ranks = ranks_of(model.mesh)
+    return (Coordinator if ranks.size > 1 and ranks.rank == 0 else Engine)(model, options, seed)

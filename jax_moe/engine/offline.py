@@ -46,7 +46,7 @@ def generate(
     choices: dict[int, list[Completion]] = {}
     try:
         while True:
-            while engine.hungry and (entry := next(unstarted, None)):
+            while engine.wants_requests and (entry := next(unstarted, None)):
                 index, (_, prompt, params) = entry
                 requests = [engine.add(prompt.token_ids, params, choice) for choice in range(params.n)]
                 choices[index] = [Completion(request, engine.tokenizer) for request in requests]

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from jax_moe.engine import batch, steps
 from jax_moe.engine.limits import Bucket, Limits
-from jax_moe.engine.steps import Hidden, Mode, Sampled, Seats
-from jax_moe.ops.sampling import Scores
+from jax_moe.engine.steps import Hidden, Mode, Sampled, SlotState
+from jax_moe.ops.sampling import TokenLogprobs
 
-LONE = Bucket(1, 0)
+SINGLE_DECODE = Bucket(1, 0)
 # A decode step has many tiny kernels: let independent ones run at once, and add none to sum up a split product.
 _FOR_DECODE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT", "xla_gpu_experimental_force_split_k": 1}
 
@@ -23,22 +23,34 @@ def overwrite(buffer: jax.Array, values: jax.Array) -> jax.Array:
 
 # The model comes as flat leaves, which `jit` dispatches many times faster than a module. An argument named `_` only
 # lends its memory to the result.
-def _forward(tree: Any, limits: Limits, bucket: Bucket, weights: Any, inbox: Any, last: Any, pools: Any, _: Any) -> Any:
-    return steps.forward(tree.unflatten(weights), batch.unpack(inbox, bucket, limits), last, pools)
+def _forward(
+    tree: Any, limits: Limits, bucket: Bucket, weights: Any, device_batch: Any, last: Any, pools: Any, _: Any
+) -> Any:
+    return steps.forward(tree.unflatten(weights), batch.unpack(device_batch, bucket, limits), last, pools)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=(5, 7, 8), keep_unused=True)
 def sample(
-    static: Any, limits: Limits, bucket: Bucket, mode: Mode, head: Any, inbox: Any, hidden: Any, seats: Seats, _: Any
+    static: Any,
+    limits: Limits,
+    bucket: Bucket,
+    mode: Mode,
+    head: Any,
+    device_batch: Any,
+    hidden: Any,
+    slots: SlotState,
+    _: Any,
 ) -> Any:
     config, tree = static
-    results = steps.sample(config, tree.unflatten(head), batch.unpack(inbox, bucket, limits), hidden, seats, mode)
-    return batch.advance(inbox, bucket), *results
+    results = steps.sample(
+        config, tree.unflatten(head), batch.unpack(device_batch, bucket, limits), hidden, slots, mode
+    )
+    return batch.advance(device_batch, bucket), *results
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def score_tiles(tree: Any, head: Any, hidden: Hidden, targets: jax.Array) -> Scores:
-    return steps.score_tiles(tree.unflatten(head), hidden, targets)
+def score_chunks(tree: Any, head: Any, hidden: Hidden, targets: jax.Array) -> TokenLogprobs:
+    return steps.score_chunks(tree.unflatten(head), hidden, targets)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=_FOR_DECODE)
@@ -47,15 +59,15 @@ def burst(tree: Any, limits: Limits, mode: Mode, weights: Any, state: Any) -> An
     model = tree.unflatten(weights)
 
     def step(index: jax.Array, state: Any) -> Any:
-        inbox, last, pools, results = state
-        rows = batch.unpack(inbox, LONE, limits)
+        device_batch, last, pools, results = state
+        rows = batch.unpack(device_batch, SINGLE_DECODE, limits)
         hidden, pools = steps.forward(model, rows, last, pools)
-        sampled, seats = steps.sample(model.config, model.head, rows, hidden, Seats(last, None), mode)
+        sampled, slots = steps.sample(model.config, model.head, rows, hidden, SlotState(last, None), mode)
         # An update in place would be a copy on another stream.
         results = jax.tree.map(
             lambda old, new: jnp.where(jax.lax.broadcasted_iota(int, old.shape, 0) == index, new, old), results, sampled
         )
-        return batch.advance(inbox, LONE), seats.last_tokens, pools, results
+        return batch.advance(device_batch, SINGLE_DECODE), slots.last_tokens, pools, results
 
     return jax.lax.fori_loop(0, limits.burst, step, state)
 

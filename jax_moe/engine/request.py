@@ -20,8 +20,8 @@ class Request:
     # The scheduler's, and ahead of the device by the steps in flight.
     computed: int = 0  # Positions whose keys and values are in the cache.
     pending: int = 0  # Tokens that are sampled but have not reached the host.
-    decoding: bool = False  # Whether its next input is the token last sampled at its seat.
-    seat: int | None = None
+    decoding: bool = False  # Whether its next input is the token last sampled at its slot.
+    slot: int | None = None
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # Of its full pages.
     cached: int = 0  # Prompt tokens that came from the prefix cache.

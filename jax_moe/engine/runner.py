@@ -20,21 +20,21 @@ from jax_moe.engine import batch, programs
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.scheduler import Plan
 from jax_moe.engine.sizing import Options
-from jax_moe.engine.steps import Hidden, Mode, Sampled, Seats
+from jax_moe.engine.steps import Hidden, Mode, Sampled, SlotState
 from jax_moe.model import Model
 from jax_moe.ops import kv_cache
-from jax_moe.ops.sampling import GREEDY_BELOW, Scores
+from jax_moe.ops.sampling import GREEDY_BELOW, TokenLogprobs
 from jax_moe.sampling_params import SamplingParams
 
 
-class Flight(NamedTuple):
+class PendingStep(NamedTuple):
     """A step, or a burst of them, that the device may still be running."""
 
     plan: Plan
     bucket: Bucket
     mode: Mode
     sampled: Sampled
-    prompt_scores: Scores | None
+    prompt_scores: TokenLogprobs | None
     expert_ids: jax.Array | None
     burst: bool = False  # Then `sampled` has one more axis in front.
 
@@ -62,7 +62,7 @@ class Runner:
         self._returns_routing = options.enable_return_routed_experts
         self._modes: dict[Bucket, set[Mode]] = {}  # Of the buckets that are compiled.
         self._burst_modes: set[Mode] = set()
-        self.never_waits = False  # Whether a step takes a sampler that does more than it needs, rather than compile.
+        self.precompiled = False  # Whether a step takes a sampler that does more than it needs, rather than compile.
         self.release()
 
     def release(self) -> None:
@@ -73,16 +73,16 @@ class Runner:
         self._burst_results: list[Sampled] = []
         self._counts: jax.Array | None = None
         self._uploads: deque[jax.Array] = deque()
-        self._in_inbox: np.ndarray = np.zeros(0)
+        self._host_copy: np.ndarray = np.zeros(0)
 
     def allocate(self) -> None:
         if not self._pools:
             limits = self.limits
             sizes = limits.pages, limits.page_size, limits.rings
             self._pools = kv_cache.allocate(self._config, self._dtype, *sizes, self._device)
-            self._last_tokens = self._zeros((limits.seats,), np.int32)
-            size = batch.size(Bucket(limits.seats, limits.tiles), limits)
-            self._inbox, *uploads = (self._zeros((size,), np.int32) for _ in range(3))
+            self._last_tokens = self._zeros((limits.slots,), np.int32)
+            size = batch.size(Bucket(limits.slots, limits.chunks), limits)
+            self._device_batch, *uploads = (self._zeros((size,), np.int32) for _ in range(3))
             self._uploads.extend(uploads)
             if limits.burst > 1:  # The graph writes the first, and the others take turns to carry it to the host.
                 for _ in range(3):
@@ -106,9 +106,9 @@ class Runner:
         for bucket in reversed(buckets):  # The slowest first.
             if bucket not in self._modes:
                 jobs.append((self._forward(bucket), self._forward_args(bucket)))
-            if scores and bucket.tiles:
-                jobs.append((programs.score_tiles, self._score_args(Plan([], []), bucket)))
-        bursts = {mode for mode in modes if self.bursts(mode) and programs.LONE in buckets} - self._burst_modes
+            if scores and bucket.chunks:
+                jobs.append((programs.score_chunks, self._score_args(Plan([], []), bucket)))
+        bursts = {mode for mode in modes if self.bursts(mode) and programs.SINGLE_DECODE in buckets} - self._burst_modes
         jobs += [(programs.burst, self._burst_args(mode)) for mode in bursts]
         for bucket in buckets:
             for mode in set(modes) - self._modes.get(bucket, set()):
@@ -129,71 +129,75 @@ class Runner:
     def bursts(self, mode: Mode) -> bool:
         return self.limits.burst > 1 and mode.bursts
 
-    def launch(self, plan: Plan, bucket: Bucket, mode: Mode) -> Flight:
+    def launch(self, plan: Plan, bucket: Bucket, mode: Mode) -> PendingStep:
         self.allocate()
-        if self.never_waits:
+        if self.precompiled:
             mode = min((each for each in self._modes[bucket] if each.covers(mode)), key=sum)
         spare = self._spares(bucket, mode).pop()
 
         self._send(batch.pack(plan, bucket, self.limits, self._config.vocab_size), bucket)
         hidden, self._pools = self._forward(bucket)(*self._forward_args(bucket))
         self._hidden[bucket] = hidden
-        self._inbox, sampled, (self._last_tokens, counts) = programs.sample(*self._sample_args(bucket, mode, spare))
+        self._device_batch, sampled, (self._last_tokens, counts) = programs.sample(
+            *self._sample_args(bucket, mode, spare)
+        )
         self._counts = counts if mode.penalties else self._counts
         jax.copy_to_host_async(sampled)
 
-        scored = any(row.request.params.prompt_logprobs is not None for row in plan.tiles)
-        prompt_scores = programs.score_tiles(*self._score_args(plan, bucket)) if scored else None
+        scored = any(row.request.params.prompt_logprobs is not None for row in plan.chunks)
+        prompt_scores = programs.score_chunks(*self._score_args(plan, bucket)) if scored else None
         expert_ids = jnp.copy(hidden.expert_ids) if self._returns_routing else None
-        return Flight(plan, bucket, mode, sampled, prompt_scores, expert_ids)
+        return PendingStep(plan, bucket, mode, sampled, prompt_scores, expert_ids)
 
-    def launch_burst(self, plan: Plan, mode: Mode) -> Flight:
+    def launch_burst(self, plan: Plan, mode: Mode) -> PendingStep:
         self.allocate()
-        packed = batch.pack(plan, programs.LONE, self.limits, self._config.vocab_size)
-        self._send(packed, programs.LONE, self.limits.burst)
-        self._inbox, self._last_tokens, self._pools, written = programs.burst(*self._burst_args(mode))
+        packed = batch.pack(plan, programs.SINGLE_DECODE, self.limits, self._config.vocab_size)
+        self._send(packed, programs.SINGLE_DECODE, self.limits.burst)
+        self._device_batch, self._last_tokens, self._pools, written = programs.burst(*self._burst_args(mode))
         _, spare, in_flight = self._burst_results
         sampled = jax.copy_to_host_async(programs.copy(written, spare))
         self._burst_results = [written, in_flight, sampled]
-        return Flight(plan, programs.LONE, mode, sampled, None, None, burst=True)
+        return PendingStep(plan, programs.SINGLE_DECODE, mode, sampled, None, None, burst=True)
 
-    def collect(self, flight: Flight) -> list[tuple[Any, Any, Any]]:
+    def collect(self, pending: PendingStep) -> list[tuple[Any, Any, Any]]:
         """Wait for a launch. Returns each step's `sampled`, `prompt_scores` and `expert_ids` as NumPy arrays."""
-        results = jax.tree.map(np.array, (flight.sampled, flight.prompt_scores, flight.expert_ids))
-        if flight.burst:
+        results = jax.tree.map(np.array, (pending.sampled, pending.prompt_scores, pending.expert_ids))
+        if pending.burst:
             return [(Sampled(tokens, used, None), None, None) for tokens, used in zip(*results[0][:2], strict=True)]
-        self._spares(flight.bucket, flight.mode).append(flight.sampled)
+        self._spares(pending.bucket, pending.mode).append(pending.sampled)
         return [results]
 
     def _send(self, packed: np.ndarray, bucket: Bucket, steps: int = 1) -> None:
-        if not np.array_equal(packed, self._in_inbox):
+        if not np.array_equal(packed, self._host_copy):
             # Uploads have one size, and each takes the place of one that has landed, so the free memory never moves.
             self._uploads.popleft().delete()
-            self._uploads.append(jax.device_put(np.pad(packed, (0, len(self._inbox) - len(packed))), self._device))
-            self._inbox = programs.overwrite(self._inbox, self._uploads[-1])
-        self._in_inbox = batch.advance(packed, bucket, steps)
+            self._uploads.append(
+                jax.device_put(np.pad(packed, (0, len(self._device_batch) - len(packed))), self._device)
+            )
+            self._device_batch = programs.overwrite(self._device_batch, self._uploads[-1])
+        self._host_copy = batch.advance(packed, bucket, steps)
 
     def _forward(self, bucket: Bucket) -> Any:
-        return programs.forward(not bucket.tiles, self._eager)
+        return programs.forward(not bucket.chunks, self._eager)
 
     def _forward_args(self, bucket: Bucket) -> tuple[Any, ...]:
-        operands = self._weights, self._inbox, self._last_tokens, self._pools, self._hidden_of(bucket)
+        operands = self._weights, self._device_batch, self._last_tokens, self._pools, self._hidden_of(bucket)
         return self._tree, self.limits, bucket, *operands
 
     def _burst_args(self, mode: Mode) -> tuple[Any, ...]:
-        state = self._inbox, self._last_tokens, self._pools, self._burst_results[0]
+        state = self._device_batch, self._last_tokens, self._pools, self._burst_results[0]
         return self._tree, self.limits, mode, self._weights, state
 
     def _sample_args(self, bucket: Bucket, mode: Mode, spare: Sampled | None) -> tuple[Any, ...]:
         if mode.penalties and self._counts is None:
-            self._counts = jnp.zeros((self.limits.seats, self._config.vocab_size), jnp.int32, device=self._device)
-        seats = Seats(self._last_tokens, self._counts if mode.penalties else None)
+            self._counts = jnp.zeros((self.limits.slots, self._config.vocab_size), jnp.int32, device=self._device)
+        slots = SlotState(self._last_tokens, self._counts if mode.penalties else None)
         static = (self._config, self._head_tree), self.limits, bucket, mode
-        return *static, self._head, self._inbox, self._hidden_of(bucket), seats, spare
+        return *static, self._head, self._device_batch, self._hidden_of(bucket), slots, spare
 
     def _score_args(self, plan: Plan, bucket: Bucket) -> tuple[Any, ...]:
-        targets = np.zeros((bucket.tiles, self.limits.tile), np.int32)
-        for index, (request, start, length, *_) in enumerate(plan.tiles):
+        targets = np.zeros((bucket.chunks, self.limits.chunk), np.int32)
+        for index, (request, start, length, *_) in enumerate(plan.chunks):
             following = request.tokens[start + 1 : start + 1 + length]
             targets[index, : len(following)] = following
         return self._head_tree, self._head, self._hidden_of(bucket), targets
@@ -203,7 +207,7 @@ class Runner:
 
     def _hidden_of(self, bucket: Bucket) -> Hidden:
         if bucket not in self._hidden:
-            config, tokens = self._config, bucket.decodes + bucket.tiles * self.limits.tile
+            config, tokens = self._config, bucket.decodes + bucket.chunks * self.limits.chunk
             states = self._zeros((tokens, config.hidden_size), self._dtype)
             self._hidden[bucket] = Hidden(states, self._zeros((tokens, len(config.windows), config.top_k), np.int32))
         return self._hidden[bucket]

@@ -55,10 +55,10 @@ def _working_bytes(model: Model, rows: int, tokens: int) -> int:
 
 def choose_limits(model: Model, options: Options) -> Limits:
     config, page_size = model.config, options.block_size
-    default_seats, default_tokens = (512, 4096) if jax.default_backend() == "gpu" else (16, 512)
-    seats = options.max_num_seqs or default_seats
-    tile = page_size * -(-max(window or 1 for window in config.windows) // page_size)
-    tiles = max(1, (options.max_num_batched_tokens or default_tokens) // tile)
+    default_slots, default_tokens = (512, 4096) if jax.default_backend() == "gpu" else (16, 512)
+    slots = options.max_num_seqs or default_slots
+    chunk = page_size * -(-max(window or 1 for window in config.windows) // page_size)
+    chunks = max(1, (options.max_num_batched_tokens or default_tokens) // chunk)
     context = options.max_model_len or config.context_length
     if context > config.context_length:
         raise ValueError(f"max_model_len {context} is more than the model's context length of {config.context_length}")
@@ -68,15 +68,15 @@ def choose_limits(model: Model, options: Options) -> Limits:
 
     page, ring = cache_bytes(1, 0), cache_bytes(0, 1)
     budget = options.kv_cache_bytes or memory.cache_budget(
-        _working_bytes(model, max(seats + tiles, tile), tiles * tile)
+        _working_bytes(model, max(slots + chunks, chunk), chunks * chunk)
     )
-    if budget < seats * ring + page:
+    if budget < slots * ring + page:
         raise ValueError(
-            f"the KV cache needs at least {seats * ring + page:,} bytes for {seats} requests, but has "
+            f"the KV cache needs at least {slots * ring + page:,} bytes for {slots} requests, but has "
             f"{max(budget, 0):,}: lower max_num_seqs, or give it more memory"
         )
-    budget -= seats * ring
-    most = min(seats * -(-context // page_size), _MAX_POOL_ELEMENTS // (2 * page_size * config.qkv_sizes[1]))
+    budget -= slots * ring
+    most = min(slots * -(-context // page_size), _MAX_POOL_ELEMENTS // (2 * page_size * config.qkv_sizes[1]))
     pages = min(most, budget // page) if page else most
     if context > pages * page_size:
         if options.max_model_len:
@@ -89,14 +89,21 @@ def choose_limits(model: Model, options: Options) -> Limits:
         # Snapshots do not shorten a context that the user has chosen, by its length or by its bytes.
         chosen = options.max_model_len or options.kv_cache_bytes
         spare = budget - page * -(-context // page_size) if chosen else budget // 4
-        snapshots = min(max(4 * tiles, pages // _PAGES_PER_SNAPSHOT), _MAX_SNAPSHOTS, spare // ring)
+        snapshots = min(max(4 * chunks, pages // _PAGES_PER_SNAPSHOT), _MAX_SNAPSHOTS, spare // ring)
         pages = min(pages, (budget - snapshots * ring) // page) if page else pages
         context = min(context, pages * page_size)
         if not (caches := snapshots > 0):
             logger.info("Prefix caching is off, since one request can fill the KV cache: lower max_model_len")
-    size = cache_bytes(pages, seats + snapshots) / 1e9
+    size = cache_bytes(pages, slots + snapshots) / 1e9
     logger.info("The KV cache holds %d tokens in %.1f GB; a request can have %d", pages * page_size, size, context)
-    sizes = {"seats": seats, "pages": pages, "page_size": page_size, "tile": tile, "tiles": tiles, "context": context}
-    step_by_step = options.enforce_eager or options.enable_return_routed_experts or model._mesh is not None
+    sizes = {
+        "slots": slots,
+        "pages": pages,
+        "page_size": page_size,
+        "chunk": chunk,
+        "chunks": chunks,
+        "context": context,
+    }
+    step_by_step = options.enforce_eager or options.enable_return_routed_experts or model.mesh is not None
     burst = 1 if step_by_step else _BURSTS.get(jax.default_backend(), 1)
     return Limits(**sizes, caches_prefixes=caches, snapshots=snapshots, burst=burst)

@@ -13,7 +13,7 @@ from jax_moe.model import transformer as models
 from jax_moe.model.layers import Linear, logits_of
 from jax_moe.ops import sampling
 from jax_moe.ops.kv_cache import Pool, valid_tokens
-from jax_moe.ops.sampling import Scores
+from jax_moe.ops.sampling import TokenLogprobs
 from jax_moe.sampling_params import MAX_LOGPROBS
 
 NOT_FINITE = -1  # In place of a token whose logits are NaN.
@@ -42,17 +42,17 @@ class Hidden(NamedTuple):
     expert_ids: jax.Array  # [tokens, layers, top_k]
 
 
-class Seats(NamedTuple):
+class SlotState(NamedTuple):
     """What the sampler remembers of each running request."""
 
-    last_tokens: jax.Array  # [seats]
-    counts: jax.Array | None  # [seats, vocab], in the steps that have penalties.
+    last_tokens: jax.Array  # [slots]
+    counts: jax.Array | None  # [slots, vocab], in the steps that have penalties.
 
 
 class Sampled(NamedTuple):
     tokens: jax.Array  # [rows]
     experts_used: jax.Array  # The mean, over the layers, of the distinct experts that got a token.
-    scores: Scores | None
+    scores: TokenLogprobs | None
 
 
 def forward(
@@ -66,41 +66,41 @@ def _count_new_tokens(batch: Batch, last_tokens: jax.Array, counts: jax.Array) -
     """Each token after a prompt is counted when it comes back as an input, so also after a preemption."""
     groups, start, prompt_length = batch.groups(), batch.field("start"), batch.field("prompt_length")
     ends_prompt = (start < prompt_length) & (prompt_length <= start + batch.field("count"))
-    counts = counts.at[jnp.where(ends_prompt, batch.field("seat"), len(counts))].set(0, mode="drop")
+    counts = counts.at[jnp.where(ends_prompt, batch.field("slot"), len(counts))].set(0, mode="drop")
 
     row = np.repeat(np.arange(len(start)), [rows.width for rows in groups for _ in range(len(rows.start))])
     positions = jnp.concatenate([rows.positions.reshape(-1) for rows in groups])
     new = valid_tokens(groups) & (positions >= prompt_length[row])
-    return counts.at[batch.field("seat")[row], batch.inputs(last_tokens)].add(new.astype(counts.dtype))
+    return counts.at[batch.field("slot")[row], batch.inputs(last_tokens)].add(new.astype(counts.dtype))
 
 
 def sample(
-    config: ModelConfig, head: Linear, batch: Batch, hidden: Hidden, seats: Seats, mode: Mode
-) -> tuple[Sampled, Seats]:
-    """The token after each row. It is also left at the row's seat, where the next step finds it without the host."""
-    (tiles, tile), (last_tokens, counts) = batch.tokens.shape, seats
+    config: ModelConfig, head: Linear, batch: Batch, hidden: Hidden, slots: SlotState, mode: Mode
+) -> tuple[Sampled, SlotState]:
+    """The token after each row. It is also left at the row's slot, where the next step finds it without the host."""
+    (chunks, chunk), (last_tokens, counts) = batch.tokens.shape, slots
     states = hidden.states
-    if tiles:
-        firsts = first_tokens(Bucket(len(batch.header) - tiles, tiles), tile)
+    if chunks:
+        firsts = first_tokens(Bucket(len(batch.header) - chunks, chunks), chunk)
         states = states[firsts + jnp.maximum(batch.field("count") - 1, 0)]
     logits = penalised = logits_of(head, states)
     if counts is not None:
         counts = _count_new_tokens(batch, last_tokens, counts)
-        own, penalties = counts[batch.field("seat")], map(batch.field, ("presence_penalty", "frequency_penalty"))
+        own, penalties = counts[batch.field("slot")], map(batch.field, ("presence_penalty", "frequency_penalty"))
         penalised = sampling.penalise(logits, own, *penalties)
     tokens = sampling.sample(penalised, batch.sampling(), random=mode.random, filtered=mode.filtered)
     scores = sampling.score(logits, tokens, MAX_LOGPROBS) if mode.logprobs else None
 
-    seat = jnp.where(batch.field("samples") > 0, batch.field("seat"), len(last_tokens))
-    last_tokens = last_tokens.at[seat].set(tokens, mode="drop")
+    slot = jnp.where(batch.field("samples") > 0, batch.field("slot"), len(last_tokens))
+    last_tokens = last_tokens.at[slot].set(tokens, mode="drop")
     tokens = jnp.where(jnp.isfinite(states).all(axis=1), tokens, NOT_FINITE)
     used = (hidden.expert_ids[..., None] == jnp.arange(config.num_experts)).any(axis=(0, 2))
-    return Sampled(tokens, used.sum(axis=1).mean(dtype=jnp.float32), scores), Seats(last_tokens, counts)
+    return Sampled(tokens, used.sum(axis=1).mean(dtype=jnp.float32), scores), SlotState(last_tokens, counts)
 
 
-def score_tiles(head: Linear, hidden: Hidden, targets: jax.Array) -> Scores:
-    """Scores of `targets` [tiles, tile], which follow the tiles' tokens. Holds one tile's logits at a time."""
+def score_chunks(head: Linear, hidden: Hidden, targets: jax.Array) -> TokenLogprobs:
+    """Scores of `targets` [chunks, chunk], which follow the chunks' tokens. Holds one chunk's logits at a time."""
     states = hidden.states[-targets.size :].reshape(*targets.shape, -1)
     return jax.lax.map(
-        lambda tile: sampling.score(head(tile[0], dtype=jnp.float32), tile[1], MAX_LOGPROBS), (states, targets)
+        lambda chunk: sampling.score(head(chunk[0], dtype=jnp.float32), chunk[1], MAX_LOGPROBS), (states, targets)
     )

@@ -9,11 +9,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import bridge
-from bridge.experts import Route, on_this_rank
+from bridge.experts import MoeBackend, on_this_rank
 from bridge.experts import router as fused_router
 from jax_moe.config import ModelConfig
 from jax_moe.ops.attention import attend
-from jax_moe.ops.kv_cache import KV, Pool, Rows, valid_tokens
+from jax_moe.ops.kv_cache import KV, Pool, RowGroup, valid_tokens
 from jax_moe.ops.rope import Rotation, rotation
 
 
@@ -59,12 +59,12 @@ class RMSNorm(nnx.Module):
         return _rms_norm(x, self.scale[...], self.eps)
 
 
-def _as_sums(linear: nnx.Module, x: jax.Array) -> bool:
+def use_matvec(linear: nnx.Module, x: jax.Array) -> bool:
     """For one token on a GPU, a plain sum reads a matrix as fast as a matrix kernel, and takes in its neighbours."""
     return len(x) == 1 and isinstance(linear, Linear) and jax.default_backend() == "gpu"
 
 
-def _normed_row_times(x: jax.Array, norm: RMSNorm, linear: Any) -> jax.Array:
+def norm_matvec(x: jax.Array, norm: RMSNorm, linear: Any) -> jax.Array:
     """`linear(norm(x))`. The norm's factor is summed beside the product, and left to the kernels that read both."""
     wide = x[0].astype(jnp.float32)
     row, wide = jax.lax.optimization_barrier((wide * norm.scale[...], wide))
@@ -74,13 +74,13 @@ def _normed_row_times(x: jax.Array, norm: RMSNorm, linear: Any) -> jax.Array:
 
 def logits_of(head: Linear, x: jax.Array) -> jax.Array:
     """Float32, for x [..., hidden]."""
-    if not _as_sums(head, x.reshape(-1, x.shape[-1])):
+    if not use_matvec(head, x.reshape(-1, x.shape[-1])):
         return head(x, dtype=jnp.float32)
     row = jax.lax.optimization_barrier(x.reshape(-1).astype(jnp.float32))
     return (head.weight[...] * row).sum(1).reshape(*x.shape[:-1], -1)
 
 
-def _plus_row_times(x: jax.Array, row: jax.Array, linear: Any) -> jax.Array:
+def matvec_residual(x: jax.Array, row: jax.Array, linear: Any) -> jax.Array:
     """`x + linear(row)`. What is added goes inside the sum, since after it XLA would start another kernel."""
     row = jax.lax.optimization_barrier(row).astype(jnp.float32)
     rest = (x[0].astype(jnp.float32) + linear.bias[...]) / row.size
@@ -96,23 +96,25 @@ class Attention(nnx.Module):
         self.sinks = nnx.Param(sinks)
 
     def __call__(
-        self, x: jax.Array, rotate: Rotation, groups: tuple[Rows, ...], pool: Pool | None
+        self, x: jax.Array, rotate: Rotation, groups: tuple[RowGroup, ...], pool: Pool | None
     ) -> tuple[jax.Array, Pool | None]:
         """x plus its attention, and the pool with the new keys and values."""
-        qkv = _normed_row_times(x, self.norm, self.qkv) if _as_sums(self.qkv, x) else self.qkv(self.norm(x))
+        qkv = norm_matvec(x, self.norm, self.qkv) if use_matvec(self.qkv, x) else self.qkv(self.norm(x))
         # The casts undo a float32 adapter's promotion.
         parts = jnp.split(qkv.astype(x.dtype), list(itertools.accumulate(self.config.qkv_sizes[:2])), axis=-1)
         q, k, v = (part.reshape(len(x), -1, self.config.head_dim) for part in parts)
         heads, pool = attend(rotate(q), KV(rotate(k), v), self.sinks[...], groups, pool, self.window)
         heads = heads.reshape(len(x), -1)
-        if _as_sums(self.out, x):
-            return _plus_row_times(x, heads, self.out), pool
+        if use_matvec(self.out, x):
+            return matvec_residual(x, heads, self.out), pool
         return x + self.out(heads).astype(x.dtype), pool
 
 
 class MoE(nnx.Module):
-    def __init__(self, top_k: int, route: Route, *, norm: RMSNorm, router: Linear, experts: bridge.Experts) -> None:
-        self.top_k, self.route = top_k, route
+    def __init__(
+        self, top_k: int, backend: MoeBackend, *, norm: RMSNorm, router: Linear, experts: bridge.Experts
+    ) -> None:
+        self.top_k, self.backend = top_k, backend
         self.norm, self.router = norm, router
         self.experts = nnx.data(jax.tree.map(lambda w: (Packed if w.dtype == jnp.uint8 else nnx.Param)(w), experts))
 
@@ -122,7 +124,7 @@ class MoE(nnx.Module):
 
     def __call__(self, x: jax.Array, valid: jax.Array, ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """The experts' output, and their ids [tokens, top_k]. Given `ids`, the router only weighs them."""
-        if ids is None and isinstance(self.router, Linear) and fused_router.applies(self.route.backend, x):
+        if ids is None and isinstance(self.router, Linear) and fused_router.applies(self.backend.kernel, x):
             x, ids, gates = self._route_fused(x, valid)
         elif ids is None:
             x = self.norm(x)
@@ -132,7 +134,7 @@ class MoE(nnx.Module):
             logits = self.router(x, dtype=jnp.float32)
             logits = jnp.take_along_axis(logits, logits_at, axis=1, mode="fill", wrap_negative_indices=False)
             ids, gates = jnp.where(valid[:, None], ids, -1), jax.nn.softmax(logits)
-        return on_this_rank(self.route, x, ids, gates, self.expert_arrays), ids
+        return on_this_rank(self.backend, x, ids, gates, self.expert_arrays), ids
 
     def _route_fused(self, x: jax.Array, valid: jax.Array) -> tuple[jax.Array, ...]:
         eps, top_k = self.norm.eps, self.top_k
@@ -150,7 +152,7 @@ class Block(nnx.Module):
         self.attention, self.moe = attention, moe
 
     def __call__(
-        self, x: jax.Array, groups: tuple[Rows, ...], pool: Pool | None = None, expert_ids: jax.Array | None = None
+        self, x: jax.Array, groups: tuple[RowGroup, ...], pool: Pool | None = None, expert_ids: jax.Array | None = None
     ) -> tuple[jax.Array, Pool | None, jax.Array]:
         positions = jnp.concatenate([rows.positions.reshape(-1) for rows in groups])
         x, pool = self.attention(x, rotation(self.attention.config, positions), groups, pool)

@@ -16,7 +16,7 @@ from jax_moe.config import ModelConfig
 from jax_moe.model import sharding
 from jax_moe.model.layers import Block, Linear, RMSNorm, logits_of
 from jax_moe.ops import kv_cache
-from jax_moe.ops.kv_cache import PAGE_SIZE, Cache, Pool, Rows
+from jax_moe.ops.kv_cache import PAGE_SIZE, Cache, Pool, RowGroup
 from jax_moe.text.tokenizer import Tokenizer
 
 _LOGPROB_CHUNK = 512  # Positions whose logits are held at once.
@@ -42,7 +42,7 @@ class Model(nnx.Module):
         norm: RMSNorm,
         head: Linear,
     ) -> None:
-        self.config, self._tokenizer, self._mesh = config, tokenizer, mesh
+        self.config, self.tokenizer, self.mesh = config, tokenizer, mesh
         self.embedding = nnx.Param(embedding)
         self.blocks = nnx.List(blocks)
         self.norm, self.head = norm, head
@@ -77,9 +77,9 @@ class Model(nnx.Module):
                 f"not {batch} and {max_length}"
             )
         rows = None
-        if self._mesh and sharding.spans_ranks(self._mesh):
-            check_divides(batch, "sequences", self._mesh)
-            rows = NamedSharding(self._mesh, PartitionSpec(*self._mesh.axis_names))
+        if self.mesh and sharding.spans_ranks(self.mesh):
+            check_divides(batch, "sequences", self.mesh)
+            rows = NamedSharding(self.mesh, PartitionSpec(*self.mesh.axis_names))
         pools = kv_cache.allocate(self.config, self.dtype, batch * -(-max_length // PAGE_SIZE), PAGE_SIZE, batch, rows)
         return Cache(pools, jnp.zeros(batch, jnp.int32, device=rows), max_length)
 
@@ -96,7 +96,7 @@ class Model(nnx.Module):
         return _run(_step, self, tokens, lengths, cache)
 
 
-def embed(model: Model, tokens: jax.Array, groups: tuple[Rows, ...]) -> jax.Array:
+def embed(model: Model, tokens: jax.Array, groups: tuple[RowGroup, ...]) -> jax.Array:
     tokens = jnp.where(kv_cache.valid_tokens(groups), tokens, 0)
     # Under `jit` an id outside the vocabulary cannot raise, so it embeds as NaN.
     return model.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
@@ -105,7 +105,7 @@ def embed(model: Model, tokens: jax.Array, groups: tuple[Rows, ...]) -> jax.Arra
 _cached_block = jax.jit(Block.__call__)  # Traced once for all layers of a kind.
 
 
-def forward(model: Model, tokens: jax.Array, groups: tuple[Rows, ...], pools: tuple[Pool, ...]) -> Forward:
+def forward(model: Model, tokens: jax.Array, groups: tuple[RowGroup, ...], pools: tuple[Pool, ...]) -> Forward:
     """One rank's step over the cache, without the head. `tokens` is flat: the rows of each group in turn."""
     x, new_pools, expert_ids = embed(model, tokens, groups), [], []
     for block, old in zip(model.blocks, pools, strict=True):
@@ -115,20 +115,20 @@ def forward(model: Model, tokens: jax.Array, groups: tuple[Rows, ...], pools: tu
     return Forward(model.norm(x), cast(tuple[Pool, ...], tuple(new_pools)), jnp.stack(expert_ids, axis=1))
 
 
-def whole_rows(tokens: jax.Array, start: jax.Array, count: jax.Array, max_length: int = 0) -> tuple[Rows]:
+def whole_rows(tokens: jax.Array, start: jax.Array, count: jax.Array, max_length: int = 0) -> tuple[RowGroup]:
     """One row for each sequence, which owns consecutive pages."""
     batch, width = tokens.shape
     pages = jnp.arange(batch * -(-max_length // PAGE_SIZE), dtype=jnp.int32).reshape(batch, -1)
-    return (Rows(start, count, jnp.arange(batch, dtype=jnp.int32), pages, width),)
+    return (RowGroup(start, count, jnp.arange(batch, dtype=jnp.int32), pages, width),)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(function: Callable[..., Any], model: Model, *batch: Any) -> Any:
-    return sharding.on_each_rank(function, model._mesh, model, *batch)
+    return sharding.on_each_rank(function, model.mesh, model, *batch)
 
 
 @jax.checkpoint  # A backward pass then keeps only each block's input. The experts are not run again for it.
-def _block(block: Block, x: jax.Array, groups: tuple[Rows, ...], expert_ids: jax.Array | None) -> jax.Array:
+def _block(block: Block, x: jax.Array, groups: tuple[RowGroup, ...], expert_ids: jax.Array | None) -> jax.Array:
     return block(x, groups, None, expert_ids)[0]
 
 

@@ -10,7 +10,7 @@ _DIGIT_BITS = 4
 _TOP_BLOCK = 128
 
 
-class Sampling(NamedTuple):
+class SamplingArrays(NamedTuple):
     temperature: jax.Array  # [rows]
     top_k: jax.Array  # [rows]; the vocabulary's size keeps all.
     top_p: jax.Array  # [rows]
@@ -18,7 +18,7 @@ class Sampling(NamedTuple):
     position: jax.Array  # [rows]: with the seed, all that a draw depends on.
 
 
-class Scores(NamedTuple):
+class TokenLogprobs(NamedTuple):
     logprob: jax.Array  # [rows], of the given token.
     rank: jax.Array  # [rows]; 1 for the likeliest.
     top_ids: jax.Array  # [rows, count]
@@ -54,7 +54,7 @@ def penalise(logits: jax.Array, counts: jax.Array, presence: jax.Array, frequenc
     return logits - presence[:, None] * (counts > 0) - frequency[:, None] * counts
 
 
-def sample(logits: jax.Array, settings: Sampling, *, random: bool, filtered: bool) -> jax.Array:
+def sample(logits: jax.Array, settings: SamplingArrays, *, random: bool, filtered: bool) -> jax.Array:
     """A token for each row. The flags skip work that no row needs, and change no row's token."""
     if random:
         greedy = settings.temperature[:, None] < GREEDY_BELOW
@@ -78,8 +78,8 @@ def _top(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return top, jnp.take_along_axis(best, at // _TOP_BLOCK, axis=1) * _TOP_BLOCK + at % _TOP_BLOCK
 
 
-def score(logits: jax.Array, tokens: jax.Array, count: int) -> Scores:
+def score(logits: jax.Array, tokens: jax.Array, count: int) -> TokenLogprobs:
     logprobs = jax.nn.log_softmax(logits)
     chosen = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)
     top, ids = _top(logprobs, count)
-    return Scores(chosen[:, 0], 1 + (logprobs > chosen).sum(-1, dtype=jnp.int32), ids, top)
+    return TokenLogprobs(chosen[:, 0], 1 + (logprobs > chosen).sum(-1, dtype=jnp.int32), ids, top)

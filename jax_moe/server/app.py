@@ -15,16 +15,16 @@ from aiohttp import web
 
 from jax_moe.engine.engine import Engine
 from jax_moe.server import fields
-from jax_moe.server.endpoints.base import Json, Route
+from jax_moe.server.endpoints.base import Endpoint, Json
 from jax_moe.server.endpoints.chat_completions import ChatCompletions
 from jax_moe.server.endpoints.completions import Completions
 from jax_moe.server.endpoints.responses import Responses
 from jax_moe.server.fields import MAX_BODY, ApiError, Fields
-from jax_moe.server.service import Choice, Service, Settings
+from jax_moe.server.service import Choice, ServerOptions, Service
 
 logger = logging.getLogger(__name__)
 
-_ROUTES: dict[str, Callable[[Service, Fields], Route]] = {
+_ROUTES: dict[str, Callable[[Service, Fields], Endpoint]] = {
     "/v1/chat/completions": ChatCompletions,
     "/v1/completions": Completions,
     "/v1/responses": Responses,
@@ -36,13 +36,13 @@ _DRAIN_SECONDS = 3600
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-def _prepare(service: Service, make: Callable[[Service, Fields], Route], body: bytes) -> Route:
+def _prepare(service: Service, make: Callable[[Service, Fields], Endpoint], body: bytes) -> Endpoint:
     try:
-        route = make(service, fields.parse(body))
-        service.check(route.prompts, route.params)
+        endpoint = make(service, fields.parse(body))
+        service.check(endpoint.prompts, endpoint.params)
     except ValueError as error:
         raise ApiError(str(error)) from None
-    return route
+    return endpoint
 
 
 async def _write(response: web.StreamResponse, events: Iterable[Json | str]) -> None:
@@ -55,46 +55,48 @@ async def _write(response: web.StreamResponse, events: Iterable[Json | str]) -> 
         await response.write(text.encode())
 
 
-async def _stream(service: Service, route: Route, choices: list[Choice], request: web.Request) -> web.StreamResponse:
+async def _stream(
+    service: Service, endpoint: Endpoint, choices: list[Choice], request: web.Request
+) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     with suppress(ConnectionError):  # The client has hung up.
         await response.prepare(request)
-        await _write(response, route.opening())
+        await _write(response, endpoint.opening())
         try:
             async with aclosing(service.updates(choices)) as updates:
                 async for choice in updates:
-                    await _write(response, route.events(choice))
-            await _write(response, route.closing(choices))
+                    await _write(response, endpoint.events(choice))
+            await _write(response, endpoint.closing(choices))
         except ApiError as error:
-            await _write(response, [route.failure(error)])
+            await _write(response, [endpoint.failure(error)])
     return response
 
 
 async def _generate(
-    service: Service, make: Callable[[Service, Fields], Route], request: web.Request
+    service: Service, make: Callable[[Service, Fields], Endpoint], request: web.Request
 ) -> web.StreamResponse:
     if (request.content_length or 0) > MAX_BODY:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY, request.content_length or 0)
-    route = await asyncio.to_thread(_prepare, service, make, await request.read())
-    with service.admit(route.prompts, route.params, route.reply) as choices:
-        if route.streams:
-            return await _stream(service, route, choices, request)
+    endpoint = await asyncio.to_thread(_prepare, service, make, await request.read())
+    with service.admit(endpoint.prompts, endpoint.params, endpoint.reply) as choices:
+        if endpoint.streams:
+            return await _stream(service, endpoint, choices, request)
         async for _ in service.updates(choices):
             pass
     # With logprobs it can be large.
-    return web.json_response(text=await asyncio.to_thread(lambda: json.dumps(route.whole(choices))))
+    return web.json_response(text=await asyncio.to_thread(lambda: json.dumps(endpoint.full_response(choices))))
 
 
 def _check_key(service: Service, request: web.Request) -> None:
     scheme, _, key = request.headers.get("Authorization", "").partition(" ")
     given = key.strip().encode(errors="surrogateescape") if scheme.lower() == "bearer" else b""
-    if not any(hmac.compare_digest(given, each.encode()) for each in service.settings.api_keys):
+    if not any(hmac.compare_digest(given, each.encode()) for each in service.options.api_keys):
         raise ApiError("the API key is missing or wrong", 401, code="invalid_api_key")
 
 
 async def _guarded(service: Service, request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        if service.settings.api_keys and request.path not in _OPEN_PATHS:
+        if service.options.api_keys and request.path not in _OPEN_PATHS:
             _check_key(service, request)
         return await handler(request)
     except ApiError as error:
@@ -133,14 +135,14 @@ def _application(service: Service) -> web.Application:
         }
 
     async def models(request: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": list(map(card, service.settings.names))})
+        return web.json_response({"object": "list", "data": list(map(card, service.options.names))})
 
     async def model(request: web.Request) -> web.Response:
         return web.json_response(card(service.known(request.match_info["name"])))
 
     async def health(request: web.Request) -> web.Response:
-        if trouble := service.worker.trouble(service.settings.stall_seconds):
-            raise ApiError(trouble, 503)
+        if health_error := service.worker.health_error(service.options.stall_seconds):
+            raise ApiError(health_error, 503)
         return web.json_response({"status": "ok"})
 
     async def metrics(request: web.Request) -> web.Response:
@@ -166,7 +168,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 @asynccontextmanager
-async def serving(engine: Engine, settings: Settings, listener: socket.socket) -> AsyncIterator[Service]:
+async def serving(engine: Engine, settings: ServerOptions, listener: socket.socket) -> AsyncIterator[Service]:
     """Serve while the block runs. At its end no request is taken, and those that are running finish."""
     service = Service(engine, settings)
     runner = web.AppRunner(

@@ -29,7 +29,7 @@ class Metrics:
 
         device = jax.local_devices()[0]
         for name, meaning, read in (
-            ("requests_running", "Completions that hold a seat", lambda: worker.status.running),
+            ("requests_running", "Completions that hold a slot", lambda: worker.status.running),
             ("requests_waiting", "Completions that wait for one", lambda: worker.status.waiting),
             ("kv_cache_usage", "Share of the pages in use", lambda: worker.status.used_pages / worker.status.pages),
             ("preemptions", "Times that a completion lost its pages", lambda: worker.status.preemptions),

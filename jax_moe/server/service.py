@@ -12,7 +12,7 @@ from jax_moe.engine.request import Request
 from jax_moe.sampling_params import MAX_CHOICES, SamplingParams
 from jax_moe.server.fields import ApiError, Fields
 from jax_moe.server.metrics import Metrics
-from jax_moe.server.worker import News, Ticket, Worker
+from jax_moe.server.worker import News, Submission, Worker
 from jax_moe.text import harmony, template
 from jax_moe.text.reply import HarmonyReply, Reply, speaks_harmony
 
@@ -20,7 +20,7 @@ _COUNTED_AT_ONCE = 1 << 17  # Characters.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerOptions:
     names: Sequence[str]  # Under which the model is served.
     api_keys: Sequence[str] = ()
     max_queued: int = 4096
@@ -30,15 +30,15 @@ class Settings:
 class Choice:
     """One completion, as the client sees it: it ends at a stop string, whatever the engine has run ahead."""
 
-    def __init__(self, index: int, ticket: Ticket, reply: Reply) -> None:
-        self.index, self.ticket, self.reply = index, ticket, reply
+    def __init__(self, index: int, submission: Submission, reply: Reply) -> None:
+        self.index, self.submission, self.reply = index, submission, reply
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
 
     @property
     def request(self) -> Request:
-        assert self.ticket.request is not None
-        return self.ticket.request
+        assert self.submission.request is not None
+        return self.submission.request
 
     def take(self, news: News) -> None:
         first = self.request.prompt_length
@@ -61,7 +61,7 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, choices: Sequence[Choice]) -> "Usage":
-        firsts = [choice.request for choice in choices if choice.ticket.choice == 0]
+        firsts = [choice.request for choice in choices if choice.submission.choice == 0]
         thoughts = [part for choice in choices for part in choice.reply.parts if part.kind == "reasoning"]
         return cls(
             sum(request.prompt_length for request in firsts),
@@ -74,22 +74,22 @@ class Usage(NamedTuple):
 class Service:
     """Made on the event loop. Its checks and encoders may run on any thread."""
 
-    def __init__(self, engine: Engine, settings: Settings) -> None:
-        self.settings, self.tokenizer, self.context = settings, engine.tokenizer, engine.limits.context
+    def __init__(self, engine: Engine, settings: ServerOptions) -> None:
+        self.options, self.tokenizer, self.context = settings, engine.tokenizer, engine.limits.context
         self.harmony = harmony.Harmony(self.tokenizer) if speaks_harmony(self.tokenizer) else None
         if self.tokenizer.available:
             self.tokenizer.encode("", whole_prompt=False)  # Reads it now, and not in the first request.
         self.worker = Worker(engine)
         self.metrics = Metrics(self.worker)
         self._check, self._admitted = engine.check, 0
-        self._capacity = engine.limits.seats * engine.team.size + settings.max_queued
+        self._capacity = engine.limits.slots * engine.ranks.size + settings.max_queued
 
     def model_of(self, fields: Fields) -> str:
-        return self.known(fields.take("model", str) or self.settings.names[0])
+        return self.known(fields.take("model", str) or self.options.names[0])
 
     def known(self, name: str) -> str:
-        if name not in self.settings.names:
-            message = f"the model {name!r:.200} is not served here, only {', '.join(self.settings.names)}"
+        if name not in self.options.names:
+            message = f"the model {name!r:.200} is not served here, only {', '.join(self.options.names)}"
             raise ApiError(message, 404, param="model", code="model_not_found")
         return name
 
@@ -135,26 +135,26 @@ class Service:
     ) -> Iterator[list[Choice]]:
         """Whatever has not finished when the block ends is aborted."""
         inbox: asyncio.Queue[News] = asyncio.Queue()
-        tickets = [Ticket(prompt, params, choice, inbox) for prompt in prompts for choice in range(params.n)]
-        if self._admitted + len(tickets) > self._capacity:
+        submissions = [Submission(prompt, params, choice, inbox) for prompt in prompts for choice in range(params.n)]
+        if self._admitted + len(submissions) > self._capacity:
             raise ApiError("the queue is full: try again shortly", 429, code="queue_full")
-        choices = [Choice(index, ticket, reply(params)) for index, ticket in enumerate(tickets)]
-        self._admitted += len(tickets)
-        self.worker.submit(tickets)
+        choices = [Choice(index, submission, reply(params)) for index, submission in enumerate(submissions)]
+        self._admitted += len(submissions)
+        self.worker.submit(submissions)
         try:
             yield choices
         finally:
-            self._admitted -= len(tickets)
-            if unfinished := [choice.ticket for choice in choices if not choice.finish_reason]:
+            self._admitted -= len(submissions)
+            if unfinished := [choice.submission for choice in choices if not choice.finish_reason]:
                 self.worker.abort(unfinished)
                 self.metrics.completions.labels("abort").inc(len(unfinished))
 
     async def updates(self, choices: Sequence[Choice]) -> AsyncGenerator[Choice, None]:
         """Each choice whenever it has advanced, until all have finished."""
-        live, metrics, start = {choice.ticket: choice for choice in choices}, self.metrics, time.monotonic()
+        live, metrics, start = {choice.submission: choice for choice in choices}, self.metrics, time.monotonic()
         while live:
-            news = await choices[0].ticket.inbox.get()
-            if (choice := live.get(news.ticket)) is None:
+            news = await choices[0].submission.inbox.get()
+            if (choice := live.get(news.submission)) is None:
                 continue
             if news.error:
                 raise ApiError(news.error, 500)
@@ -165,9 +165,9 @@ class Service:
             choice.take(news)
             metrics.generation_tokens.inc(len(choice.tokens) - known)
             if choice.finish_reason:
-                del live[choice.ticket]
+                del live[choice.submission]
                 metrics.completions.labels(choice.finish_reason).inc()
                 metrics.latency.observe(time.monotonic() - start)
                 if not news.finish_reason:
-                    self.worker.abort([choice.ticket])
+                    self.worker.abort([choice.submission])
             yield choice

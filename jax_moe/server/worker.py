@@ -21,7 +21,7 @@ _SECONDS_PER_STREAM = 0.0004
 
 
 @dataclass(eq=False)
-class Ticket:
+class Submission:
     """One completion. The event loop may read what `News` has announced of its request, which only grows."""
 
     prompt: Sequence[int]
@@ -32,7 +32,7 @@ class Ticket:
 
 
 class News(NamedTuple):
-    ticket: Ticket
+    submission: Submission
     tokens: int  # New tokens so far.
     finish_reason: str | None
     error: str | None = None
@@ -42,8 +42,8 @@ class Worker:
     def __init__(self, engine: Engine) -> None:
         self.status = engine.status
         self._engine, self._loop = engine, asyncio.get_running_loop()
-        self._orders: queue.SimpleQueue[tuple[bool, Sequence[Ticket]] | None] = queue.SimpleQueue()
-        self._tickets: dict[Request, Ticket] = {}
+        self._orders: queue.SimpleQueue[tuple[bool, Sequence[Submission]] | None] = queue.SimpleQueue()
+        self._tickets: dict[Request, Submission] = {}
         self._unsent: dict[Request, None] = {}
         self._sent_at = 0.0
         self._stepping_since: float | None = None
@@ -51,19 +51,19 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, tickets: Sequence[Ticket]) -> None:
-        self._orders.put((True, tickets))
+    def submit(self, submissions: Sequence[Submission]) -> None:
+        self._orders.put((True, submissions))
 
-    def abort(self, tickets: Sequence[Ticket]) -> None:
+    def abort(self, submissions: Sequence[Submission]) -> None:
         """Harmless for those that have finished."""
-        self._orders.put((False, tickets))
+        self._orders.put((False, submissions))
 
     def stop(self) -> None:
         """Returns once the engine is idle."""
         self._orders.put(None)
         self._thread.join()
 
-    def trouble(self, stall_seconds: float) -> str | None:
+    def health_error(self, stall_seconds: float) -> str | None:
         since = self._stepping_since
         if not self._thread.is_alive():
             return "the engine has stopped"
@@ -79,17 +79,17 @@ class Worker:
                 if order is None:
                     stopping = True
                 else:
-                    self._obey(*order)
+                    self._apply(*order)
             idle = self._step()
 
-    def _obey(self, start: bool, tickets: Sequence[Ticket]) -> None:
-        for ticket in tickets:
+    def _apply(self, start: bool, submissions: Sequence[Submission]) -> None:
+        for submission in submissions:
             if start:
-                ticket.request = self._engine.add(ticket.prompt, ticket.params, ticket.choice)
-                self._tickets[ticket.request] = ticket
-            elif ticket.request and self._tickets.pop(ticket.request, None):
-                self._unsent.pop(ticket.request, None)
-                self._engine.finish(ticket.request, "abort")
+                submission.request = self._engine.add(submission.prompt, submission.params, submission.choice)
+                self._tickets[submission.request] = submission
+            elif submission.request and self._tickets.pop(submission.request, None):
+                self._unsent.pop(submission.request, None)
+                self._engine.finish(submission.request, "abort")
 
     def _step(self) -> bool:
         """Returns whether the engine is idle."""
@@ -109,7 +109,7 @@ class Worker:
         """The engine has dropped every request. One of our own then shows whether it still works."""
         logger.error("A step failed", exc_info=error)
         again, self._failure = self._failure is not None, f"a step failed: {' '.join(str(error).split())[-500:]}"
-        self._send([News(ticket, 0, None, self._failure) for ticket in self._tickets.values()])
+        self._send([News(submission, 0, None, self._failure) for submission in self._tickets.values()])
         self._tickets.clear()
         self._unsent.clear()
         if not again:
@@ -125,14 +125,14 @@ class Worker:
         news = []
         for request in dict.fromkeys(due):
             del self._unsent[request]
-            ticket = self._tickets.pop(request) if request.finish_reason else self._tickets[request]
-            news.append(News(ticket, len(request.tokens) - request.prompt_length, request.finish_reason))
+            submission = self._tickets.pop(request) if request.finish_reason else self._tickets[request]
+            news.append(News(submission, len(request.tokens) - request.prompt_length, request.finish_reason))
         self._send(news)
 
     def _send(self, news: list[News]) -> None:
         def deliver() -> None:
             for each in news:
-                each.ticket.inbox.put_nowait(each)
+                each.submission.inbox.put_nowait(each)
 
         if news:
             self._loop.call_soon_threadsafe(deliver)

@@ -7,7 +7,7 @@ from tokenizers.decoders import DecodeStream
 from jax_moe.text.tokenizer import Tokenizer
 
 
-class TextStream:
+class Detokenizer:
     """Without a tokenizer, the text stays empty."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), skip_special_tokens: bool = True) -> None:

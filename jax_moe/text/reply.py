@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from jax_moe.text.detokenizer import TextStream
+from jax_moe.text.detokenizer import Detokenizer
 from jax_moe.text.tokenizer import Tokenizer
 
 FIRST_CONTROL = 199998
@@ -45,7 +45,7 @@ class Reply:
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], skip_special_tokens: bool = True) -> None:
         self.parts = [Part("content")]
-        self._stream: TextStream | None = TextStream(tokenizer, stops, skip_special_tokens)
+        self._stream: Detokenizer | None = Detokenizer(tokenizer, stops, skip_special_tokens)
         self.stop_string: str | None = None
         self._shown: list[tuple[int, int]] = []  # Characters and tokens of each part.
 
@@ -118,4 +118,4 @@ class HarmonyReply(Reply):
             part = Part("reasoning" if channels[-1:] == ["analysis"] else "content")
         final = part.kind == "content" and channels[-1:] != ["commentary"]
         self.parts.append(part)
-        self._stream = TextStream(self._tokenizer, self._stops if final else ())
+        self._stream = Detokenizer(self._tokenizer, self._stops if final else ())

@@ -50,7 +50,7 @@ def test_to_orbax_and_back_is_bit_identical(sources, tmp_path, name):
     assert stored(back) == stored(source)
     assert json.loads((back / "config.json").read_text()) == json.loads((source / "config.json").read_text())
     ours, theirs = jax_moe.load(tmp_path / "or bax"), jax_moe.load(source)
-    assert ours._tokenizer == theirs._tokenizer
+    assert ours.tokenizer == theirs.tokenizer
     np.testing.assert_array_equal(ours(IDS), theirs(IDS))
 
 
@@ -99,7 +99,7 @@ def test_orbax_itself_reads_what_is_written():
 def test_version_1_still_opens():
     """The logits are those of `transformers`, for the checkpoint that this one was converted from."""
     model, want = jax_moe.load(VERSION_1), json.loads(VERSION_1.with_suffix(".json").read_text())
-    assert model._tokenizer.encode(want["text"], whole_prompt=True) == want["ids"]
+    assert model.tokenizer.encode(want["text"], whole_prompt=True) == want["ids"]
     np.testing.assert_allclose(model(np.array([want["ids"]]))[0, -1, :16], want["last_logits"], atol=1e-4)
 
 

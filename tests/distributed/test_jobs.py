@@ -15,7 +15,7 @@ from tests.support.processes import ROOT, environment, free_port, job, on_loopba
 
 ENGINE = ["--max-num-seqs", "1", "--max-model-len", "128", "--temperature", "0"]
 REPORT = "print('ready', mesh.size, jax.process_index(), everyone().share(jax.process_index()), flush=True)"
-START = "import jax, jax_moe, sys, torch.distributed as dist\nfrom jax_moe.distributed.team import everyone\n"
+START = "import jax, jax_moe, sys, torch.distributed as dist\nfrom jax_moe.distributed.ranks import everyone\n"
 
 
 def ways_to_start(port, rank):
@@ -62,7 +62,7 @@ def test_one_rank_ends_the_job_and_is_named(culprit, fault, message):
     port = free_port()
 
     def code(rank):
-        then = fault if rank == culprit else "everyone().most(1)"
+        then = fault if rank == culprit else "everyone().all_max(1)"
         return ["-c", f"{START}jax_moe.distributed.initialize('127.0.0.1:{port}', 2, {rank})\n{then}"]
 
     codes, logs = job(2, code, timeout=90)

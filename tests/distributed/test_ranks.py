@@ -98,7 +98,7 @@ def test_all_to_all_over_nccl_can_be_captured():
     code = """
 import torch, torch.distributed as dist, jax, numpy as np, os
 from bridge.exchange.all_to_all import AllToAll
-from bridge.experts import Route, on_this_rank
+from bridge.experts import MoeBackend, on_this_rank
 from tests.support.reference import Layer, worst_row_error
 os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
@@ -107,7 +107,7 @@ dispatch = exchange.dispatch
 exchange.dispatch = lambda *args: entries.append(1) or dispatch(*args)
 def chain(y, x, ids, gates, experts):
     for _ in range(4):
-        y = on_this_rank(Route("ogs", exchange), x + 0 * y, ids, gates, experts)
+        y = on_this_rank(MoeBackend("ogs", exchange), x + 0 * y, ids, gates, experts)
     return y
 inputs, step = layer.inputs(8), jax.jit(chain, donate_argnums=0)
 operands, y = jax.device_put((*inputs, layer.experts())), jax.numpy.asarray(inputs[0])
@@ -141,7 +141,7 @@ def test_a_mesh_that_cannot_work(narrow):
     ],
 )
 def test_where_deepep_applies(hosts, experts, dtype, reason):
-    from bridge.exchange.deepep import obstacle
+    from bridge.exchange.deepep import unsupported_reason
 
-    found = obstacle(hosts, experts, 2880, dtype)
+    found = unsupported_reason(hosts, experts, 2880, dtype)
     assert reason in found if reason else found is None

@@ -79,7 +79,7 @@ def drain(engine):
 
 @pytest.mark.parametrize("shared", [7, 8, 11, 16, 21, 40])
 def test_a_prefix_hit_equals_a_cold_run(narrow, llm, shared):
-    """With tiles of 8 and a window of 6, the hits end inside the window of the first new token, and before it."""
+    """With chunks of 8 and a window of 6, the hits end inside the window of the first new token, and before it."""
     first = tokens(40, seed=100 + shared).tolist()
     prompt = first[:shared] + [255 - token for token in first[shared : shared + 3]]
     llm.generate(first, like(GREEDY, max_tokens=9))
@@ -167,7 +167,7 @@ def test_a_dear_sampler_does_not_outlive_its_request(cramped):
         modes.discard(Mode())
     engine.add(PROMPTS[1], GREEDY)
     engine.step()
-    assert engine._flight.mode == Mode()
+    assert engine._pending.mode == Mode()
     drain(engine)
 
 

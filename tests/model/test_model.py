@@ -34,7 +34,7 @@ def test_logits_equal_transformers(tiny, want, layout):
 def test_the_sums_that_a_gpu_takes_for_one_token(model, want, monkeypatch):
     _, cache = model.step(IDS[:1, :5], model.init_cache(1, 7))  # A size for which no other test has traced a step.
     taken = []
-    monkeypatch.setattr(layers, "_as_sums", lambda linear, x: taken.append(linear.weight.shape) or True)
+    monkeypatch.setattr(layers, "use_matvec", lambda linear, x: taken.append(linear.weight.shape) or True)
     close(model.step(IDS[:1, 5:6], cache)[0], want[:1, 5:6])
     assert len(set(taken)) == 3  # qkv, out and the head.
 
@@ -176,7 +176,7 @@ def test_the_products_of_a_single_token_against_numpy():
         generator.standard_normal(shape).astype(jnp.bfloat16) for shape in ((1, 320), (1, 320), 320, (320, 320), 320)
     )
     linear, norm = layers.Linear(jnp.asarray(weight), jnp.asarray(bias)), layers.RMSNorm(jnp.asarray(scale), 0.5)
-    got = jax.jit(layers._normed_row_times)(x, norm, linear), jax.jit(layers._plus_row_times)(x, row, linear)
+    got = jax.jit(layers.norm_matvec)(x, norm, linear), jax.jit(layers.matvec_residual)(x, row, linear)
     x, row, scale, weight, bias = map(np.float64, (x, row, scale, weight, bias))
     np.testing.assert_allclose(got[0], x * scale / np.sqrt(np.mean(x**2) + 0.5) @ weight.T + bias, atol=1e-3)
     np.testing.assert_allclose(np.float32(got[1]), x + row @ weight.T + bias, rtol=2**-8, atol=1e-3)

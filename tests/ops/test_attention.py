@@ -8,7 +8,7 @@ import pytest
 
 from jax_moe.ops import kv_cache
 from jax_moe.ops.attention import attend
-from jax_moe.ops.kv_cache import KV, Rows
+from jax_moe.ops.kv_cache import KV, RowGroup
 from jax_moe.tools.bench import seeded
 
 pytestmark = pytest.mark.any_device
@@ -32,7 +32,7 @@ def random_inputs(length, scale=1):
 
 
 def through_cache(q, k, v, sinks, window, chunks, fill=0.0):
-    """Each chunk is (rows, width): one sequence, at seat 1, laid out over that many rows."""
+    """Each chunk is (rows, width): one sequence, at slot 1, laid out over that many rows."""
     config = dataclasses.replace(seeded.config("tiny"), num_kv_heads=KV_HEADS, windows=(window,))
     pool = kv_cache.allocate(config, jnp.bfloat16, PAGES, 128, 3)[0] + fill
     start, outs = 0, []
@@ -40,7 +40,9 @@ def through_cache(q, k, v, sinks, window, chunks, fill=0.0):
         count = min(rows * width, len(q) - start)
         offsets = np.arange(rows, dtype=np.int32) * width
         counts = np.clip(count - offsets, 0, width).astype(np.int32)
-        group = Rows(np.where(counts, start + offsets, 0), counts, np.int32(counts > 0), TABLE.repeat(rows, 0), width)
+        group = RowGroup(
+            np.where(counts, start + offsets, 0), counts, np.int32(counts > 0), TABLE.repeat(rows, 0), width
+        )
         parts = [np.pad(x[start : start + count], ((0, rows * width - count), (0, 0), (0, 0))) for x in (q, k, v)]
         out, pool = attend(parts[0], KV(*parts[1:]), sinks, (group,), pool, window)
         outs.append(np.asarray(out, np.float32)[:count])
@@ -72,7 +74,7 @@ def test_cached_attention_even_with_nan_in_every_unused_slot(window, chunks, fil
 @pytest.mark.parametrize("length", [1, 601])
 def test_whole_sequence(window, length):
     q, k, v, sinks = inputs = random_inputs(length)
-    rows = Rows(np.int32([0]), np.int32([length]), np.int32([0]), TABLE, length)
+    rows = RowGroup(np.int32([0]), np.int32([length]), np.int32([0]), TABLE, length)
     out, _ = attend(q, KV(k, v), sinks, (rows,), None, window)
     assert error(np.float32(out), written_out(*inputs, window)) < 0.01
 

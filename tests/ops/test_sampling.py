@@ -28,7 +28,7 @@ def test_frequencies(temperature, top_k, top_p, weights):
     draws = 20_000
     logits = np.tile(np.log(np.float32([0.4, 0.3, 0.2, 0.1])), (draws, 1))
     columns = np.full(draws, temperature, np.float32), np.full(draws, top_k), np.full(draws, top_p, np.float32)
-    settings = sampling.Sampling(*columns, np.ones((draws, 2), np.uint32), np.arange(draws))
+    settings = sampling.SamplingArrays(*columns, np.ones((draws, 2), np.uint32), np.arange(draws))
     tokens = jax.jit(lambda *args: sampling.sample(*args, random=True, filtered=True))(logits, settings)
     frequencies = np.bincount(tokens, minlength=4) / draws
     np.testing.assert_allclose(frequencies, np.divide(weights, sum(weights)), atol=0.012)

@@ -179,7 +179,7 @@ def own_gradients():
 
     model, want = jax_moe.load(GIVEN["mxfp4"], mesh=mesh), np.load(FOLDER / f"gradients-{RANK}.npz")
     model = sharding.own_part(model, mesh)
-    model._mesh = None
+    model.mesh = None
     batch = [own(GIVEN[name]) for name in ("ids", "lengths")] + [own(np.load(FOLDER / "routing.npy"))]
     ours = by_name(nnx.jit(nnx.grad(lambda model, *batch: model.logprobs(*batch).sum()))(model, *batch))
     errors = {name: relative_error(got, want[name]) for name, got in ours.items() if "experts" not in name}

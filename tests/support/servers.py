@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import pre_tokenizers
 
 from jax_moe.server import app
-from jax_moe.server.service import Settings
+from jax_moe.server.service import ServerOptions
 
 _VOCABULARY = "llama_index/core/_static/tiktoken_cache/fb374d419588a4632f3f557e76b4b70aebbca790"
 _CONTROL = {0: "startoftext", 1: "endoftext", 4: "return", 5: "constrain", 7: "channel"}
@@ -97,7 +97,7 @@ def running(engine, **settings):
 
     async def serve():
         stop = asyncio.Event()
-        async with app.serving(engine, Settings(names=["m"], **settings), listener):
+        async with app.serving(engine, ServerOptions(names=["m"], **settings), listener):
             started.put((asyncio.get_running_loop(), stop))
             await stop.wait()
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jax_moe.checkpoint.canonical import Recipe, constant, layer_shapes, model_shapes
-from jax_moe.checkpoint.config_file import MAX_LAYERS, Settings
+from jax_moe.checkpoint.config_file import MAX_LAYERS, ConfigFile
 from jax_moe.config import ModelConfig, Yarn
 
 MODEL_NAMES = {"embedding": "model.embed_tokens.weight", "norm": "model.norm.weight", "head": "lm_head.weight"}
@@ -26,7 +26,7 @@ LAYER_NAMES = {
 }
 
 
-def _rope(settings: Settings) -> dict[str, Any]:
+def _rope(settings: ConfigFile) -> dict[str, Any]:
     """`transformers` 4 writes rope_theta beside rope_scaling; 5 writes it inside rope_parameters."""
     rope = settings.section("rope_parameters", "rope_scaling")
     theta = rope.number("rope_theta", default=None, above=1) or settings.number("rope_theta", above=1)
@@ -48,7 +48,7 @@ def _rope(settings: Settings) -> dict[str, Any]:
     return {"rope_theta": theta, "yarn": yarn}
 
 
-def common_fields(settings: Settings) -> dict[str, Any]:
+def common_fields(settings: ConfigFile) -> dict[str, Any]:
     """The fields of `ModelConfig` that every Hugging Face architecture spells alike."""
     hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     return {
@@ -66,7 +66,7 @@ def common_fields(settings: Settings) -> dict[str, Any]:
     }
 
 
-def fields(settings: Settings) -> dict[str, Any]:
+def fields(settings: ConfigFile) -> dict[str, Any]:
     layers, known = settings.count("num_hidden_layers", most=MAX_LAYERS), ("sliding_attention", "full_attention")
     kinds = settings.get("layer_types", kind=list, default=[known[layer % 2] for layer in range(layers)])
     if len(kinds) != layers or any(kind not in known for kind in kinds):
@@ -100,7 +100,7 @@ def layout(config: ModelConfig, packed: bool) -> dict[str, Recipe]:
     return tree
 
 
-def recipes(settings: Settings, config: ModelConfig, packed: bool) -> dict[str, Recipe]:
+def recipes(settings: ConfigFile, config: ModelConfig, packed: bool) -> dict[str, Recipe]:
     tree = layout(config, packed)
     if settings.get("tie_word_embeddings", kind=bool, default=False):
         tree["head"] = tree["embedding"]

@@ -10,13 +10,13 @@ import numpy as np
 
 from jax_moe.checkpoint.architectures import gpt_oss
 from jax_moe.checkpoint.canonical import Recipe, constant, layer_shapes
-from jax_moe.checkpoint.config_file import MAX_LAYERS, Settings
+from jax_moe.checkpoint.config_file import MAX_LAYERS, ConfigFile
 from jax_moe.config import ModelConfig
 
 _NO_SINK = -(2.0**30)  # Exact in every dtype.
 
 
-def fields(settings: Settings) -> dict[str, Any]:
+def fields(settings: ConfigFile) -> dict[str, Any]:
     if settings.get("hidden_act", kind=str, default="silu") != "silu":
         settings.refuse("Granite is supported only with hidden_act silu")
     if settings.get("attention_bias", kind=bool, default=False):
@@ -51,7 +51,7 @@ def _halves(gate_up: jax.Array) -> list[jax.Array]:
     return [jnp.concatenate([gate_up[..., ::2], gate_up[..., 1::2]], axis=-1).mT]
 
 
-def recipes(settings: Settings, config: ModelConfig, packed: bool) -> dict[str, Recipe]:
+def recipes(settings: ConfigFile, config: ModelConfig, packed: bool) -> dict[str, Recipe]:
     def scale_by(name: str, power: int = 1) -> functools.partial[jax.Array]:
         return functools.partial(_scaled, settings.number(name, default=1) ** power)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jax_moe.checkpoint.canonical import Recipe, layer_shapes, model_shapes
-from jax_moe.checkpoint.config_file import MAX_LAYERS, Settings
+from jax_moe.checkpoint.config_file import MAX_LAYERS, ConfigFile
 from jax_moe.config import ModelConfig, Yarn
 
 _MODEL_NAMES = {"embedding": "embedding.weight", "norm": "norm.scale", "head": "unembedding.weight"}
@@ -26,7 +26,7 @@ _LAYER_NAMES = {
 }
 
 
-def fields(settings: Settings) -> dict[str, Any]:
+def fields(settings: ConfigFile) -> dict[str, Any]:
     yarn = Yarn(
         factor=settings.number("rope_scaling_factor"),
         original_length=settings.count("initial_context_length"),
@@ -51,7 +51,7 @@ def fields(settings: Settings) -> dict[str, Any]:
     }
 
 
-def recipes(settings: Settings, config: ModelConfig, packed: bool) -> dict[str, Recipe]:
+def recipes(settings: ConfigFile, config: ModelConfig, packed: bool) -> dict[str, Recipe]:
     tree = {name: Recipe({_MODEL_NAMES[name]: shape}) for name, shape in model_shapes(config).items()}
     for layer in range(len(config.windows)):
         for name, shape in layer_shapes(config, packed=True).items():

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 
 from jax_moe.ops import kv_cache
 from jax_moe.ops.attention import cudnn, xla
-from jax_moe.ops.attention.merge import NOTHING, Partial, merge
-from jax_moe.ops.kv_cache import KV, Pool, Rows
+from jax_moe.ops.attention.merge import EMPTY_LSE, Partial, merge
+from jax_moe.ops.kv_cache import KV, Pool, RowGroup
 
 
 def kernels(dtype: jnp.dtype) -> ModuleType:
@@ -33,7 +33,7 @@ def _refuse(primals: Any, tangents: Any) -> NoReturn:
     raise NotImplementedError("attention over the cache has no gradient: differentiate model() or model.logprobs()")
 
 
-def _split(x: jax.Array, groups: tuple[Rows, ...]) -> list[jax.Array]:
+def _split(x: jax.Array, groups: tuple[RowGroup, ...]) -> list[jax.Array]:
     ends = list(itertools.accumulate(rows.size for rows in groups))
     parts = jnp.split(x, ends[:-1])
     return [part.reshape(-1, rows.width, *x.shape[1:]) for part, rows in zip(parts, groups, strict=True)]
@@ -46,19 +46,19 @@ def _over_window(q: jax.Array, before: KV, start: jax.Array) -> Partial:
     mask = (key > query) & (key >= window - start[:, None, None])
     out, lse = kernels(q.dtype).masked(q[:, :window], before, mask)
     rest = (0, 0), (0, width - len(query)), (0, 0)
-    return Partial(jnp.pad(out, (*rest, (0, 0))), jnp.pad(lse, rest, constant_values=NOTHING))
+    return Partial(jnp.pad(out, (*rest, (0, 0))), jnp.pad(lse, rest, constant_values=EMPTY_LSE))
 
 
-def _over_pool(q: jax.Array, pool: Pool, rows: Rows, lengths: jax.Array, window: int | None) -> Partial:
+def _over_pool(q: jax.Array, pool: Pool, rows: RowGroup, lengths: jax.Array, window: int | None) -> Partial:
     if window is None:
         return kernels(q.dtype).paged(q, pool, rows.pages, lengths)
     # The ring holds exactly the window, and the order of the keys does not matter.
-    return kernels(q.dtype).paged(q, pool, rows.seat[:, None], jnp.minimum(lengths, window))
+    return kernels(q.dtype).paged(q, pool, rows.slot[:, None], jnp.minimum(lengths, window))
 
 
 @functools.partial(jax.jit, static_argnames="window")
 def attend(
-    q: jax.Array, kv: KV, sinks: jax.Array, groups: tuple[Rows, ...], pool: Pool | None, window: int | None
+    q: jax.Array, kv: KV, sinks: jax.Array, groups: tuple[RowGroup, ...], pool: Pool | None, window: int | None
 ) -> tuple[jax.Array, Pool | None]:
     """Attention for q [tokens, heads, dim], and the pool with `kv` added. The tokens are the groups' rows, in order."""
     if pool is not None:
@@ -82,10 +82,10 @@ def attend(
     outs = []
     for index, (rows, query) in enumerate(zip(groups, queries, strict=True)):
         if pool is None:
-            outs.append(kernels(q.dtype).whole(query, own[index], sinks, window).reshape(-1, *q.shape[1:]))
+            outs.append(kernels(q.dtype).uncached(query, own[index], sinks, window).reshape(-1, *q.shape[1:]))
             continue
         if window and rows.size == 1:  # Launching cuDNN would take longer than XLA needs for the whole of it.
-            ring, length = kv_cache.read(pool, rows.seat[0]), jnp.minimum(rows.start + rows.count, window)
+            ring, length = kv_cache.read(pool, rows.slot[0]), jnp.minimum(rows.start + rows.count, window)
             outs.append(xla.one_page(query[0, 0], ring, length[0], sinks)[None])
             continue
         if rows.width == 1:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
-from jax_moe.ops.attention.merge import NOTHING, Partial, merge
+from jax_moe.ops.attention.merge import EMPTY_LSE, Partial, merge
 from jax_moe.ops.kv_cache import KV, Pool
 
 _LENGTH_ALIGN = 16  # cuDNN has no kernel for some very short or odd lengths.
@@ -65,24 +65,24 @@ def masked(q: jax.Array, kv: KV, mask: jax.Array) -> Partial:
     padding = [(0, 0), *((0, -size % _LENGTH_ALIGN) for size in mask.shape[1:])]
     bias = jnp.where(jnp.pad(mask, padding), 0, -1e4).astype(q.dtype)[:, None]
     part = _unpad(_attend(_pad(q), jax.tree.map(_pad, kv), fused.MaskType.NO_MASK, bias=bias), q.shape[1])
-    return Partial(part.out, jnp.where(mask.any(axis=-1, keepdims=True), part.lse, NOTHING))
+    return Partial(part.out, jnp.where(mask.any(axis=-1, keepdims=True), part.lse, EMPTY_LSE))
 
 
 def causal(q: jax.Array, kv: KV, window: int | None) -> Partial:
     return _unpad(_attend(_pad(q), jax.tree.map(_pad, kv), fused.MaskType.CAUSAL, window=window), q.shape[1])
 
 
-def _whole_and_saved(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> tuple[jax.Array, Any]:
+def _uncached_and_saved(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> tuple[jax.Array, Any]:
     out, lse = merge([_attend(q, kv, fused.MaskType.CAUSAL, window=window)], sinks)
     return out.astype(q.dtype), (q, kv, sinks, out.astype(q.dtype), lse)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _whole(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
-    return _whole_and_saved(q, kv, sinks, window)[0]
+def _uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
+    return _uncached_and_saved(q, kv, sinks, window)[0]
 
 
-def _whole_gradients(window: int | None, saved: Any, d_out: jax.Array) -> Any:
+def _uncached_gradients(window: int | None, saved: Any, d_out: jax.Array) -> Any:
     """cuDNN rebuilds the weights from the log-sum-exp. Given the one that counts the sink, its gradients are exact."""
     q, kv, sinks, out, lse = saved
     d_q, d_keys, d_values, *_ = fused._dot_product_attention_bwd_rule(
@@ -96,15 +96,15 @@ def _whole_gradients(window: int | None, saved: Any, d_out: jax.Array) -> Any:
     return d_q, KV(d_keys, d_values), d_sinks.sum((0, 1)).astype(sinks.dtype)
 
 
-_whole.defvjp(_whole_and_saved, _whole_gradients)
+_uncached.defvjp(_uncached_and_saved, _uncached_gradients)
 
 
-def whole(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
-    return _whole(_pad(q), jax.tree.map(_pad, kv), sinks, window)[:, : q.shape[1]]
+def uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
+    return _uncached(_pad(q), jax.tree.map(_pad, kv), sinks, window)[:, : q.shape[1]]
 
 
 def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Partial:
     halves, tables = pool.reshape(-1, *pool.shape[2:]), KV(2 * pages, 2 * pages + 1)
     part = _attend(q, KV(halves, halves), fused.MaskType.PADDING, lengths=jnp.maximum(lengths, 1), pages=tables)
     any_keys = lengths[:, None, None] > 0
-    return Partial(jnp.where(any_keys[..., None], part.out, 0), jnp.where(any_keys, part.lse, NOTHING))
+    return Partial(jnp.where(any_keys[..., None], part.out, 0), jnp.where(any_keys, part.lse, EMPTY_LSE))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-NOTHING = -1e30  # The log-sum-exp of no keys: finite, so that differences of it are not NaN.
+EMPTY_LSE = -1e30  # The log-sum-exp of no keys: finite, so that differences of it are not NaN.
 
 
 class Partial(NamedTuple):

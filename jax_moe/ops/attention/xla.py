@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_moe.ops.attention.merge import NOTHING, Partial, merge
+from jax_moe.ops.attention.merge import EMPTY_LSE, Partial, merge
 from jax_moe.ops.kv_cache import KV, Pool, read
 
 _QUERY_BLOCK = 512  # Logits are held for this many queries at a time.
@@ -14,9 +14,9 @@ def masked(q: jax.Array, kv: KV, mask: jax.Array) -> Partial:
     rows, queries, heads, dim = q.shape
     grouped = q.reshape(rows, queries, kv.keys.shape[2], -1, dim).astype(jnp.float32)
     logits = jnp.einsum("rqhgd,rkhd->rhqgk", grouped, kv.keys.astype(jnp.float32), precision="highest") * dim**-0.5
-    logits = jnp.where(mask[:, None, :, None], logits, NOTHING)
+    logits = jnp.where(mask[:, None, :, None], logits, EMPTY_LSE)
     lse = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
-    # A weight of zero would not silence a NaN in an unused slot.
+    # A weight of zero would not silence a NaN in an unused offset.
     values = jnp.where(mask.any(axis=1)[..., None, None], kv.values, 0).astype(jnp.float32)
     out = jnp.einsum("rhqgk,rkhd->rqhgd", jnp.exp(logits - lse), values, precision="highest")
     return Partial(out.reshape(q.shape), lse.swapaxes(1, 2).reshape(rows, queries, heads))
@@ -37,7 +37,7 @@ def causal(q: jax.Array, kv: KV, window: int | None) -> Partial:
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length], parts)
 
 
-def whole(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
+def uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
     """All of attention, for sequences that have no past. The one kernel that has a gradient."""
     return merge([causal(q, kv, window)], sinks).out.astype(q.dtype)
 
@@ -50,7 +50,7 @@ def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Par
         mask = index * size + jnp.arange(size) < lengths[:, None, None]
         return merge([total, masked(q, read(pool, pages[:, index]), mask)])
 
-    empty = Partial(jnp.zeros_like(q, jnp.float32), jnp.full_like(q[..., 0], NOTHING, jnp.float32))
+    empty = Partial(jnp.zeros_like(q, jnp.float32), jnp.full_like(q[..., 0], EMPTY_LSE, jnp.float32))
     # The loop follows the longest row, not the table, which is as wide as the context.
     return jax.lax.fori_loop(0, (jnp.max(lengths) + size - 1) // size, add_page, empty)
 
@@ -60,9 +60,11 @@ def one_page(q: jax.Array, page: KV, length: jax.Array, sinks: jax.Array) -> jax
     size, kv_heads, dim = page.keys.shape
     # The sink is one more key, whose logit is made inside the sum like the others'.
     keys, values = (jnp.pad(each, ((0, 1), (0, 0), (0, 0))).swapaxes(0, 1)[:, None] for each in page)
-    slot = jnp.arange(size + 1)[:, None]
-    unseen = jnp.where(slot == size, sinks.reshape(kv_heads, -1, 1, 1).astype(jnp.float32), NOTHING) / dim
+    offset = jnp.arange(size + 1)[:, None]
+    unseen = jnp.where(offset == size, sinks.reshape(kv_heads, -1, 1, 1).astype(jnp.float32), EMPTY_LSE) / dim
     products = q.reshape(kv_heads, -1, 1, dim).astype(jnp.float32) * dim**-0.5 * keys
-    logits = jax.lax.optimization_barrier(jnp.where(slot < length, products, unseen).sum(-1))
+    logits = jax.lax.optimization_barrier(jnp.where(offset < length, products, unseen).sum(-1))
     weights = jax.lax.optimization_barrier(jax.nn.softmax(logits))
-    return jnp.where(slot < length, weights[..., None] * values, 0)[:, :, :size].sum(2).reshape(q.shape).astype(q.dtype)
+    return (
+        jnp.where(offset < length, weights[..., None] * values, 0)[:, :, :size].sum(2).reshape(q.shape).astype(q.dtype)
+    )

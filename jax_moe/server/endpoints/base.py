@@ -16,7 +16,7 @@ from jax_moe.text.tokenizer import Tokenizer
 Json = dict[str, Any]
 
 # They label, store or schedule a request, and cannot change its answer.
-HARMLESS = (
+IGNORED_FIELDS = (
     "user",
     "metadata",
     "store",
@@ -32,7 +32,7 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-class Route(abc.ABC):
+class Endpoint(abc.ABC):
     """One request. It is made off the event loop, and raises `ValueError` or `ApiError` for a bad one."""
 
     prompts: list[list[int]]
@@ -50,7 +50,7 @@ class Route(abc.ABC):
         return self.service.chat_reply(params)
 
     @abc.abstractmethod
-    def whole(self, choices: Sequence[Choice]) -> Json: ...
+    def full_response(self, choices: Sequence[Choice]) -> Json: ...
 
     def opening(self) -> Iterator[Json]:
         return iter(())
@@ -66,7 +66,7 @@ class Route(abc.ABC):
         return error.body
 
 
-class ChunkedRoute(Route):
+class ChunkedEndpoint(Endpoint):
     """Completions and chat completions, whose results and chunks have one frame."""
 
     whole_object: str
@@ -88,7 +88,7 @@ class ChunkedRoute(Route):
         }
         return frame | {"usage": counts}
 
-    def whole(self, choices: Sequence[Choice]) -> Json:
+    def full_response(self, choices: Sequence[Choice]) -> Json:
         return self.frame(self.whole_object, list(map(self.result, choices)), Usage.of(choices))
 
     def closing(self, choices: Sequence[Choice]) -> Iterator[Json | str]:
@@ -97,7 +97,7 @@ class ChunkedRoute(Route):
         yield "[DONE]"
 
 
-def spelling(tokenizer: Tokenizer, token: int) -> bytes:
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     return tokenizer.token_bytes(token) if tokenizer.available else b"token_id:%d" % token
 
 
@@ -107,12 +107,12 @@ def finite(logprob: Logprob) -> float:
 
 def token_logprobs(tokenizer: Tokenizer, choice: Choice, positions: Sequence[int]) -> list[Json]:
     def entry(token: int, logprob: Logprob) -> Json:
-        raw = spelling(tokenizer, token)
+        raw = token_bytes(tokenizer, token)
         return {"token": raw.decode(errors="replace"), "logprob": finite(logprob), "bytes": list(raw)}
 
     entries = []
     for position in positions:
         token, scores = choice.tokens[position], choice.request.logprobs[position]
-        top = sorted(scores.items(), key=lambda each: each[1].rank)[: choice.ticket.params.logprobs]
+        top = sorted(scores.items(), key=lambda each: each[1].rank)[: choice.submission.params.logprobs]
         entries.append(entry(token, scores[token]) | {"top_logprobs": [entry(*each) for each in top]})
     return entries

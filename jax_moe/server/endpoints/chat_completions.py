@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax_moe.server import conversation
-from jax_moe.server.endpoints.base import HARMLESS, ChunkedRoute, Json, new_id, token_logprobs
+from jax_moe.server.endpoints.base import IGNORED_FIELDS, ChunkedEndpoint, Json, new_id, token_logprobs
 from jax_moe.server.fields import REQUIRED, Fields, sampling_params
 from jax_moe.server.service import Choice, Service
 from jax_moe.text.harmony import EFFORTS
@@ -28,7 +28,7 @@ def _message(fields: Fields) -> dict[str, Any]:
     return message | {name: value for name, value in optional.items() if value}
 
 
-class ChatCompletions(ChunkedRoute):
+class ChatCompletions(ChunkedEndpoint):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, fields: Fields) -> None:
@@ -43,11 +43,11 @@ class ChatCompletions(ChunkedRoute):
             fields.choose(name, neutral)
         effort, tools = fields.choose("reasoning_effort", None, *EFFORTS), conversation.tools_of(fields, nested=True)
         messages = list(map(_message, fields.sections("messages")))
-        fields.finish(*HARMLESS)
+        fields.finish(*IGNORED_FIELDS)
         self.prompts = [service.chat_prompt(messages, tools, effort)]
         self._sent: dict[int, int] = {}  # Each choice's tokens.
 
-    def _gained(self, choice: Choice) -> tuple[Json, Json]:
+    def _delta(self, choice: Choice) -> tuple[Json, Json]:
         """The message's fields, and the choice's, for what has not been sent yet."""
         message: Json = {} if choice.index in self._sent else {"role": "assistant"}
         positions, parts = [], choice.reply.parts
@@ -79,10 +79,10 @@ class ChatCompletions(ChunkedRoute):
         return message, rest
 
     def result(self, choice: Choice) -> Json:
-        message, rest = self._gained(choice)
+        message, rest = self._delta(choice)
         return rest | {"message": {"content": None if "tool_calls" in message else "", "refusal": None} | message}
 
     def events(self, choice: Choice) -> Iterator[Json]:
-        delta, rest = self._gained(choice)
+        delta, rest = self._delta(choice)
         if delta or rest["finish_reason"] or self._with_ids:
             yield self.frame(self.chunk_object, [rest | {"delta": delta}])

@@ -5,14 +5,14 @@ from typing import Any
 
 from jax_moe.outputs import Logprob
 from jax_moe.sampling_params import MAX_CHOICES, SamplingParams
-from jax_moe.server.endpoints.base import HARMLESS, ChunkedRoute, Json, finite, spelling
+from jax_moe.server.endpoints.base import IGNORED_FIELDS, ChunkedEndpoint, Json, finite, token_bytes
 from jax_moe.server.fields import REQUIRED, Fields, sampling_params
 from jax_moe.server.service import Choice, Service, Usage
 from jax_moe.text import prompts
 from jax_moe.text.reply import Reply
 
 
-class Completions(ChunkedRoute):
+class Completions(ChunkedEndpoint):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, service: Service, fields: Fields) -> None:
@@ -38,7 +38,7 @@ class Completions(ChunkedRoute):
         given = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
         if len(given) > MAX_CHOICES:
             fields.refuse("prompt", f"can have up to {MAX_CHOICES} prompts")
-        fields.finish(*HARMLESS)
+        fields.finish(*IGNORED_FIELDS)
         self.prompts = list(map(self._encode, given))
         self._sent: dict[int, tuple[int, int]] = {}  # Each choice's tokens, and the characters of their spellings.
 
@@ -56,7 +56,7 @@ class Completions(ChunkedRoute):
 
     def result(self, choice: Choice) -> Json:
         """What has not been sent yet."""
-        tokenizer, prompt = self.service.tokenizer, choice.ticket.prompt
+        tokenizer, prompt = self.service.tokenizer, choice.submission.prompt
         first, offset = self._sent.get(choice.index, (0, 0))
         new = [] if self._only_echo else choice.tokens[first:]
         text = "" if self._only_echo else "".join(delta.text for delta in choice.reply.deltas())
@@ -76,7 +76,7 @@ class Completions(ChunkedRoute):
         self, tokens: Sequence[int], scores: Sequence[dict[int, Logprob] | None], offset: int
     ) -> tuple[Json, int]:
         def spelt(token: int) -> str:
-            return spelling(self.service.tokenizer, token).decode(errors="replace")
+            return token_bytes(self.service.tokenizer, token).decode(errors="replace")
 
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, score in zip(tokens, scores, strict=True):

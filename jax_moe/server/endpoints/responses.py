@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax_moe.server import conversation
-from jax_moe.server.endpoints.base import HARMLESS, Json, Route, new_id, token_logprobs
+from jax_moe.server.endpoints.base import IGNORED_FIELDS, Endpoint, Json, new_id, token_logprobs
 from jax_moe.server.fields import REQUIRED, ApiError, Fields, sampling_params
 from jax_moe.server.service import Choice, Service, Usage
 from jax_moe.text.harmony import EFFORTS
@@ -49,7 +49,7 @@ def _messages(fields: Fields) -> list[dict[str, Any]]:
     return messages
 
 
-class Responses(Route):
+class Responses(Endpoint):
     def __init__(self, service: Service, fields: Fields) -> None:
         super().__init__(service, fields, "resp_")
         include, top = fields.take("include", list, default=[]), fields.take("top_logprobs", int)
@@ -77,7 +77,7 @@ class Responses(Route):
             "tools": [{"type": "function", "strict": False, **tool} for tool in tools],
             "top_p": self.params.top_p,
         }
-        fields.finish(*HARMLESS)
+        fields.finish(*IGNORED_FIELDS)
         self.prompts = [service.chat_prompt(messages, tools, effort)]
         self._numbers = itertools.count()
         self._ids: list[tuple[str, str]] = []  # Of each item, and of its call.
@@ -118,7 +118,7 @@ class Responses(Route):
         frame = {"id": self.id, "object": "response", "created_at": self.created, "model": self.model, "status": status}
         return frame | {"output": [], "error": None, "incomplete_details": None} | self._settings | fields
 
-    def whole(self, choices: Sequence[Choice]) -> Json:
+    def full_response(self, choices: Sequence[Choice]) -> Json:
         (choice,), usage = choices, Usage.of(choices)
         cut = choice.finish_reason == "length"
         return self._response(
@@ -178,7 +178,7 @@ class Responses(Route):
 
     def closing(self, choices: Sequence[Choice]) -> Iterator[Json | str]:
         yield from self._close_item(choices[0])
-        response = self.whole(choices)
+        response = self.full_response(choices)
         yield self._event(response["status"], response=response)
 
     def failure(self, error: ApiError) -> Json:

@@ -29,8 +29,8 @@ def _floor(model: Model, ceilings: Ceilings, positions: np.ndarray, requests: fl
     dense = layers * config.hidden_size * (sum(config.qkv_sizes) + config.qkv_sizes[0] + config.num_experts)
     head = config.vocab_size * config.hidden_size
     packed = model.blocks[0].moe.experts.layout != "dense"
-    if model._mesh is not None:  # A rank reads only its own experts, whichever rank's tokens chose them.
-        ranks = model._mesh.size
+    if model.mesh is not None:  # A rank reads only its own experts, whichever rank's tokens chose them.
+        ranks = model.mesh.size
         experts_used = config.num_experts * (1 - (1 - experts_used / config.num_experts) ** ranks) / ranks
     experts = layers * expert_weights(config)
     keys = sum(np.minimum(positions + 1, window or config.context_length) for window in config.windows)
@@ -42,7 +42,7 @@ def _floor(model: Model, ceilings: Ceilings, positions: np.ndarray, requests: fl
 
 
 def _measure(llm: LLM, model: Model, case: Case, ceilings: Ceilings, whole_call: bool) -> dict[str, Any]:
-    generator, config = np.random.default_rng([llm._engine.team.rank, *case]), model.config
+    generator, config = np.random.default_rng([llm._engine.ranks.rank, *case]), model.config
 
     def seconds(new_tokens: int) -> float:
         prompts = generator.integers(0, config.vocab_size, (case.requests, case.prompt)).tolist()
@@ -110,7 +110,7 @@ def rows(
         [0], SamplingParams(max_tokens=2, temperature=0), use_tqdm=False
     )  # The first call reads the tokenizer.
     common = {
-        "ranks": engine.team.size,
+        "ranks": engine.ranks.size,
         "weights_GB": round(sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(model)) / 1e9, 2),
         "weights": "seeded" if seeded else "trained",
     }

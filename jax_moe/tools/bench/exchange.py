@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from bridge.exchange import choose_exchange, group
 from bridge.tools.exchange_timing import BareExchange
 from jax_moe.config import ModelConfig
-from jax_moe.distributed.ranks import team_of
+from jax_moe.distributed.ranks import ranks_of
 from jax_moe.tools.bench import layer
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _CALLS = 4
 
 def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterator[dict[str, Any]]:
     group.check_divides(config.num_experts, "experts", mesh)
-    team, experts, hidden = team_of(mesh), config.num_experts // mesh.size, config.hidden_size
+    ranks, experts, hidden = ranks_of(mesh), config.num_experts // mesh.size, config.hidden_size
     for name in ("deepep", "all_to_all"):
         try:
             exchange = choose_exchange(name, mesh, experts, hidden, "bfloat16")
@@ -27,9 +27,9 @@ def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterat
             logger.warning("The %s exchange is left out: %s", name, error)
             continue
         for tokens in token_counts:
-            routes = layer.even_routes(config, tokens, seed=team.rank)[:_CALLS]
+            routes = layer.even_routes(config, tokens, seed=ranks.rank)[:_CALLS]
             dispatch, both = (
-                layer.microseconds(BareExchange(exchange, experts, combines), [None], routes, hidden, team) or 0
+                layer.microseconds(BareExchange(exchange, experts, combines), [None], routes, hidden, ranks) or 0
                 for combines in (False, True)
             )
             yield {

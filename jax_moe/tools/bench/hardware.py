@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_moe.distributed.ranks import Solo
+from jax_moe.distributed.ranks import SingleRank
 
 _SAMPLE_SECONDS = 0.03
 _SAMPLES = 5
@@ -31,7 +31,7 @@ class Ceilings(NamedTuple):
         }
 
 
-def seconds_per_call(step: Callable[[Any], Any], state: Any, team: Solo | None = None) -> float:
+def seconds_per_call(step: Callable[[Any], Any], state: Any, ranks: SingleRank | None = None) -> float:
     """The median time of `state = step(state)`, with calls queued back to back, after it has compiled and captured."""
 
     def timed(calls: int) -> float:
@@ -43,7 +43,7 @@ def seconds_per_call(step: Callable[[Any], Any], state: Any, team: Solo | None =
         return (time.perf_counter() - start) / calls
 
     timed(2)
-    (calls,) = (team or Solo()).most(max(1, round(_SAMPLE_SECONDS / timed(1))))
+    (calls,) = (ranks or SingleRank()).all_max(max(1, round(_SAMPLE_SECONDS / timed(1))))
     return statistics.median(timed(calls) for _ in range(_SAMPLES))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import bridge
 from bridge.tools import marlin
 from jax_moe.config import ModelConfig
-from jax_moe.distributed.ranks import Solo
+from jax_moe.distributed.ranks import SingleRank
 from jax_moe.tools.bench import seeded
 from jax_moe.tools.bench.hardware import Ceilings, seconds_per_call
 
@@ -62,7 +62,7 @@ def dense_weights(config: ModelConfig) -> tuple[jax.Array, ...]:
 
 
 def microseconds(
-    layer: Layer, weights: Sequence[Any], routes: Sequence[np.ndarray], width: int, team: Solo | None = None
+    layer: Layer, weights: Sequence[Any], routes: Sequence[np.ndarray], width: int, ranks: SingleRank | None = None
 ) -> float | None:
     @functools.partial(jax.jit, donate_argnums=0, compiler_options=RAGGED_OPTIONS if layer is ragged_layer else None)
     def chain(x: jax.Array, routes: list[jax.Array], gates: jax.Array, weights: Sequence[Any]) -> jax.Array:
@@ -74,7 +74,7 @@ def microseconds(
     x = jax.device_put(np.random.default_rng(0).standard_normal((tokens, width), np.float32).astype(jnp.bfloat16))
     operands = jax.device_put((list(routes), np.full((tokens, top_k), 1 / top_k, np.float32)))
     return unless_out_of_memory(
-        lambda: round(seconds_per_call(lambda x: chain(x, *operands, weights), x, team) / len(routes) * 1e6, 1)
+        lambda: round(seconds_per_call(lambda x: chain(x, *operands, weights), x, ranks) / len(routes) * 1e6, 1)
     )
 
 

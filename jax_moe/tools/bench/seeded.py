@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from jax_moe.checkpoint.architectures import gpt_oss
 from jax_moe.checkpoint.canonical import Shape, groups, is_packed
-from jax_moe.checkpoint.config_file import Settings
+from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.checkpoint.tensors import shard_name, write_index
 from jax_moe.config import ModelConfig
 from jax_moe.tools.bench.shapes import SHAPES
@@ -36,7 +36,7 @@ def _settings(shape: str, layers: int | None) -> dict[str, Any]:
 
 
 def config(shape: str, layers: int | None = None) -> ModelConfig:
-    return ModelConfig(**gpt_oss.fields(Settings(Path(shape), _settings(shape, layers))))
+    return ModelConfig(**gpt_oss.fields(ConfigFile(Path(shape), _settings(shape, layers))))
 
 
 def scale_codes(inputs: int) -> tuple[int, int]:

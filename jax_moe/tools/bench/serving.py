@@ -30,16 +30,16 @@ class Counted:
     """Stands in for the model's exchange, whose `dispatch` runs whenever a layer runs Python."""
 
     def __init__(self, model: Model) -> None:
-        route = model.blocks[0].moe.route
-        self._exchange: Exchange = route.exchange
+        backend = model.blocks[0].moe.backend
+        self._exchange: Exchange = backend.exchange
         self.ranks, self.capturable, self.combine = (
-            route.exchange.ranks,
-            route.exchange.capturable,
-            route.exchange.combine,
+            backend.exchange.ranks,
+            backend.exchange.capturable,
+            backend.exchange.combine,
         )
         self.calls = 0
         for block in model.blocks:
-            block.moe.route = route._replace(exchange=self)
+            block.moe.backend = backend._replace(exchange=self)
 
     def dispatch(self, *args: Any, **kwargs: Any) -> Delivery:
         self.calls += 1
@@ -83,11 +83,11 @@ def stalls(engine: Engine, counted: Counted, case: Case) -> dict[str, Any]:
 def over_http(engine: Engine, case: Case) -> dict[str, Any]:
     """The load test against this very engine, from another process."""
     from jax_moe.server import app
-    from jax_moe.server.service import Settings
+    from jax_moe.server.service import ServerOptions
 
     async def run() -> bytes:
         listener = socket.create_server(("127.0.0.1", 0))
-        async with app.serving(engine, Settings(names=["bench"], max_queued=case.requests), listener):
+        async with app.serving(engine, ServerOptions(names=["bench"], max_queued=case.requests), listener):
             sizes = f"--requests={case.requests} --input-tokens={case.prompt} --output-tokens={case.new_tokens}"
             command = "-m", "jax_moe", "bench", "load", f"--url={app.url_of(listener)}", "--json", *sizes.split()
             client = await asyncio.create_subprocess_exec(sys.executable, *command, stdout=asyncio.subprocess.PIPE)
