@@ -108,8 +108,10 @@ def test_moe(layer, name):
 
 
 def test_vmap_over_tokens_is_one_call(layer, monkeypatch):
-    run, sizes = bridge.plain.run, []
-    monkeypatch.setattr(bridge.plain, "run", lambda spec, *args: sizes.append(spec.tokens) or run(spec, *args))
+    run, sizes = bridge.kernels.reference.run, []
+    monkeypatch.setattr(
+        bridge.kernels.reference, "run", lambda spec, *args: sizes.append(spec.tokens) or run(spec, *args)
+    )
     inputs = layer.inputs(7, dtype=np.float32)
     close(jax.vmap(bridge.moe, (0, 0, 0, None))(*inputs, layer.experts()), layer(*inputs))
     assert sizes == [7]

@@ -14,7 +14,7 @@ from tests.support.checkpoints import RETURN, copy, greedy_of, tokens
 from tests.support.processes import ROOT, environment, free_port, job, on_loopback, python, slurm
 
 ENGINE = ["--max-num-seqs", "1", "--max-model-len", "128", "--temperature", "0"]
-REPORT = "print('ready', mesh.size, jax.process_index(), everyone().share(jax.process_index()), flush=True)"
+REPORT = "print('ready', mesh.size, jax.process_index(), everyone().all_gather(jax.process_index()), flush=True)"
 START = "import jax, jax_moe, sys, torch.distributed as dist\nfrom jax_moe.distributed.ranks import everyone\n"
 
 
