@@ -1,4 +1,4 @@
-"""Checks of the numbers that users pass."""
+"""Checks of the numbers that users pass, and integer arithmetic."""
 
 import numbers
 from typing import Any, TypeGuard
@@ -15,3 +15,7 @@ def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> N
 
 def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
