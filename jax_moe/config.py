@@ -40,5 +40,9 @@ class ModelConfig:
             raise ValueError(f"RoPE needs an even head size, not {self.head_dim}")
 
     @property
+    def num_layers(self) -> int:
+        return len(self.windows)
+
+    @property
     def qkv_sizes(self) -> tuple[int, int, int]:
         return self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim, self.num_kv_heads * self.head_dim
