@@ -75,3 +75,20 @@ def wide(tmp_path_factory):
     seeded.write(folder, "20b", layers=4)
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def entries(monkeypatch):
+    """One item for each time that Python runs the experts."""
+    from bridge.kernels import select
+
+    ogs = select.ogs()
+    seen = []
+    run = ogs.run
+
+    def counted(spec, tokens, weights, out, scratch):
+        seen.append({"x": tokens.x.data_ptr(), "weight": weights[0].weight.data_ptr(), "out": out.data_ptr()})
+        run(spec, tokens, weights, out, scratch)
+
+    monkeypatch.setattr(ogs, "run", counted)
+    return seen

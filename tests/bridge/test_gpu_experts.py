@@ -1,0 +1,83 @@
+"""Real `matmul_ogs` and our Triton kernels, against PyTorch and under the memory checker."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import bridge
+from bridge.experts.weights import in_checkpoint_order
+from tests.support.processes import script
+from tests.support.reference import Layer, worst_row_error
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(("experts", "counts"), [(32, (1, 2, 33, 2048)), (128, (8, 1000))])
+def test_full_width(experts, counts):
+    layer = Layer.seeded(experts, 2880, 2880 if experts == 32 else 320)
+    weights = layer.experts()
+    for count in counts:
+        inputs = layer.inputs(count)
+        assert worst_row_error(bridge.moe(*inputs, weights), layer(*inputs)) < 0.01
+    restored = in_checkpoint_order(weights)
+    for got, want in zip((*restored.gate_up[:2], *restored.down[:2]), layer.packed, strict=True):
+        assert np.array_equal(got, want)
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        [0, 1, 32, 33, 64, 65, 127, 128, 129, 160, 161, 192, 193, 256, 257, 400],  # Tiles of 128, 64 and 32 rows.
+        [0, 0, 0, 0, 0, 1, 2, 3, 16, 17, 31, 32, 33, 48, 49, 65],  # Of 32 and 16.
+        [65] * 16,  # As many tall tiles as these slots can need.
+    ],
+)
+def test_experts_that_end_on_either_side_of_a_tiles_edge(counts):
+    layer, generator = Layer.seeded(len(counts)), np.random.default_rng(0)
+    weights, (x, _, gates) = layer.experts(), layer.inputs(sum(counts), top_k=1)
+    for _ in range(3):  # Each routing is new to the graph that replays it.
+        ids = generator.permutation(np.repeat(generator.permutation(len(counts)), counts))[:, None]
+        assert worst_row_error(jax.jit(bridge.moe)(x, ids, gates, weights), layer(x, ids, gates)) < 0.01
+
+
+@pytest.mark.parametrize("count", [5, 300])
+def test_the_experts_work_on_xlas_own_buffers_and_allocate_nothing(entries, count):
+    layer = Layer.seeded()
+    x, ids, gates = map(jnp.asarray, layer.inputs(count))
+    experts, call = layer.experts(), jax.jit(bridge.moe)
+    call(x, ids, gates, experts).block_until_ready()
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    x = x + 1
+    y = call(x, ids, gates, experts).block_until_ready()
+    arrays = {"x": x, "weight": experts.gate_up.weight, "out": y}
+    assert entries[-1] == {name: array.unsafe_buffer_pointer() for name, array in arrays.items()}
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+
+
+def test_ogs_refuses_what_it_cannot_run():
+    layer = Layer.seeded()
+    with pytest.raises(ValueError, match="by bfloat16, not float32"):
+        bridge.moe(*layer.inputs(2, dtype=np.float32), layer.experts())
+    with pytest.raises(ValueError, match="laid out for the torch backend"):
+        bridge.moe(*layer.inputs(2), layer.experts(backend="torch"))
+    with pytest.raises(ValueError, match="multiples of 64"):
+        Layer.seeded(intermediate=96).experts()
+
+
+def test_compute_sanitizer_finds_nothing():
+    code = """
+        import numpy as np, bridge
+        generator, arrays = np.random.default_rng(0), []
+        for outputs in (5760, 2880):
+            arrays += [generator.integers(0, 256, (4, outputs, 90, 16), np.uint8), np.full((4, outputs, 90), 120, "u1")]
+        x, ids = np.ones((3, 2880), "bfloat16"), np.int32([[0, 1, 2, 3], [-1, 3, -1, -1], [-1] * 4])
+        experts = bridge.Experts.mxfp4(*arrays)
+        for rows in (np.arange(1), np.arange(9) % 3, np.arange(200) % 3):  # Each of the kernels.
+            print(np.float32(bridge.moe(x[rows], ids[rows], np.ones((len(rows), 4), "f4"), experts)).any(axis=1)[:3])
+    """
+    # With one allocation for each buffer, the checker knows where each ends.
+    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
+    output = script(code, prefix=sanitizer, XLA_PYTHON_CLIENT_ALLOCATOR="platform", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert "[ True]\n[ True  True False]" in output and "ERROR SUMMARY: 0 errors" in output
