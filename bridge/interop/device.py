@@ -1,9 +1,18 @@
 """This machine's devices, as torch sees them."""
 
+import ctypes
 import itertools
+from typing import NamedTuple
 
 import jax
 import torch
+
+Capability = tuple[int, int]  # (9, 0) for an H100.
+
+
+class Card(NamedTuple):
+    name: str
+    capability: Capability
 
 
 def on_gpu() -> bool:
@@ -22,9 +31,10 @@ def torch_device() -> torch.device:
     return torch.device("cuda", jax.local_devices()[0].local_hardware_id)
 
 
-def card() -> tuple[str, tuple[int, int]]:
-    """The GPU's name and compute capability."""
-    return torch.cuda.get_device_name(torch_device()), torch.cuda.get_device_capability(torch_device())
+def card() -> Card:
+    """The GPU on which JAX computes."""
+    device = torch_device()
+    return Card(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
 
 
 def gpu_count() -> int:
@@ -36,8 +46,19 @@ def torch_peak_bytes() -> int:
     return torch.cuda.max_memory_reserved(torch_device()) if on_gpu() else 0
 
 
-def cuda_version() -> str | None:
-    return torch.version.cuda
+def cuda_major_version() -> int | None:
+    """Of the CUDA that torch is built for, or None for a CPU build."""
+    if torch.version.cuda is None:
+        return None
+    return int(torch.version.cuda.partition(".")[0])
+
+
+def cublas_version() -> tuple[int, int]:
+    """The release of cuBLAS in this process, such as (13, 1). It needs a CUDA build of torch."""
+    # Torch has loaded the library, so its name leads to the copy that XLA uses too.
+    library = ctypes.CDLL(f"libcublasLt.so.{cuda_major_version()}")
+    number = library.cublasLtGetVersion()  # 130100 for 13.1.0
+    return number // 10000, number // 100 % 100
 
 
 def pairs_without_peer_access() -> list[tuple[int, int]]:

@@ -55,11 +55,11 @@ def devices() -> str:
             raise ValueError(f"this machine has an NVIDIA GPU, and JAX does not use it: {INSTALL}")
         raise Doubt("JAX sees no GPU. Everything runs on the CPU, many times slower")
     name, capability = card()
-    major = str(device.cuda_version()).partition(".")[0]
+    major = device.cuda_major_version()
     if not _installed(f"jax-cuda{major}-plugin"):
         raise ValueError(f"torch is built for CUDA {major}, and JAX for another: {INSTALL}")
     select.check_card(name, capability)
-    found = f"{jax.local_device_count()} x {name}, CUDA {device.cuda_version()}"
+    found = f"{jax.local_device_count()} x {name}, CUDA {major}"
     if capability[0] != 9:
         raise Doubt(f"{found}. Only Hopper cards have been tested; the MoE call below checks this one")
     return found
