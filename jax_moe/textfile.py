@@ -5,6 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+JsonValue = Any  # Whoever reads one checks its type.
+JsonObject = dict[str, JsonValue]
+
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -23,6 +26,7 @@ def read_text(path: Path, limit: int) -> str:
     if path.stat().st_size > limit:
         raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
     refuse_lfs_pointer(path)
+
     data = path.read_bytes()
     try:
         return data.decode(encoding_of(data)).replace("\r\n", "\n")
@@ -30,13 +34,15 @@ def read_text(path: Path, limit: int) -> str:
         raise ValueError(f"{path} is not UTF-8 text: {error}") from None
 
 
-def parse_object(text: str, where: object) -> dict[str, Any]:
+def parse_object(text: str, where: object) -> JsonObject:
+    """`where` names the text's file, or its line, in an error."""
     try:
         value = json.loads(text)
     except RecursionError:
         raise ValueError(f"{where}: the JSON is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"{where}: not valid JSON: {error}") from None
+
     if not isinstance(value, dict):
         raise ValueError(f"{where}: expected a JSON object, not {type(value).__name__}")
     return value

@@ -37,30 +37,41 @@ def initialize(
     turn. From here on, a rank that dies or raises an uncaught exception ends all the others.
     """
     if not jax.distributed.is_initialized():
-        if torch_job := group.torch_job():
+        torch_job = group.torch_job()
+        if torch_job is not None:
             process_id, num_processes = torch_job
             coordinator_address = coordinator_address or group.address_from_torch()
+
         address = coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS", "")
-        if rendezvous.is_loopback(address.rpartition(":")[0]):
+        host, _, _ = address.rpartition(":")
+        if rendezvous.is_loopback(host):
             options.setdefault("coordinator_bind_address", address)  # JAX would listen on every interface.
         options.setdefault("heartbeat_timeout_seconds", _HEARTBEAT_SECONDS)
+
         jax.distributed.initialize(coordinator_address, num_processes, process_id, local_device_ids, **options)
         _take_a_gpu()
 
-    mesh = Mesh(np.array(sorted(jax.devices(), key=lambda device: device.process_index)), (_AXIS,))
+    devices = sorted(jax.devices(), key=lambda device: device.process_index)
+    mesh = Mesh(np.array(devices), (_AXIS,))
     group.axis_of(mesh)
-    everyone()
+
+    everyone()  # Starts the watchdog.
     return mesh
 
 
 def _take_a_gpu() -> None:
     """Before JAX's backend starts, or it would take every GPU of the host, and most of the memory of each."""
-    host, rank = (socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")), rendezvous.rank()
-    hosts = [tuple(each) for each in rendezvous.share("hosts", host)]
+    rank = rendezvous.rank()
     gpus = 0 if jax.config.values["jax_platforms"] == "cpu" else gpu_count()
+
+    # The ranks that see the same GPUs take them in turn.
+    own_gpus = [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")]
+    gpus_of_ranks = rendezvous.share("hosts", own_gpus)
+    turn = gpus_of_ranks[:rank].count(own_gpus)
     if gpus and jax.config.values["jax_cuda_visible_devices"] == "all":
-        jax.config.update("jax_cuda_visible_devices", str(hosts[:rank].count(host) % gpus))
-    card = [*host, jax.config.values["jax_cuda_visible_devices"]]
+        jax.config.update("jax_cuda_visible_devices", str(turn % gpus))
+
+    card = [*own_gpus, jax.config.values["jax_cuda_visible_devices"]]
     sharers = rendezvous.share("cards", card).count(card)
     if gpus and sharers > 1:
         logger.warning("Rank %d is one of %d on its GPU: they take turns, which is correct but slow", rank, sharers)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_moe.distributed.ranks import SingleRank
+from jax_moe.distributed.ranks import Ranks, SingleRank
 
 _SAMPLE_SECONDS = 0.03
 _SAMPLES = 5
@@ -31,7 +31,7 @@ class Ceilings(NamedTuple):
         }
 
 
-def seconds_per_call(step: Callable[[Any], Any], state: Any, ranks: SingleRank | None = None) -> float:
+def seconds_per_call(step: Callable[[Any], Any], state: Any, ranks: Ranks | None = None) -> float:
     """The median time of `state = step(state)`, with calls queued back to back, after it has compiled and captured."""
 
     def timed(calls: int) -> float:

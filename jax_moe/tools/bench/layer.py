@@ -13,7 +13,7 @@ import numpy as np
 import bridge
 from bridge.tools import marlin
 from jax_moe.config import ModelConfig
-from jax_moe.distributed.ranks import SingleRank
+from jax_moe.distributed.ranks import Ranks
 from jax_moe.tools.bench import seeded
 from jax_moe.tools.bench.hardware import Ceilings, seconds_per_call
 
@@ -62,7 +62,7 @@ def dense_weights(config: ModelConfig) -> tuple[jax.Array, ...]:
 
 
 def microseconds(
-    layer: Layer, weights: Sequence[Any], routes: Sequence[np.ndarray], width: int, ranks: SingleRank | None = None
+    layer: Layer, weights: Sequence[Any], routes: Sequence[np.ndarray], width: int, ranks: Ranks | None = None
 ) -> float | None:
     @functools.partial(jax.jit, donate_argnums=0, compiler_options=RAGGED_OPTIONS if layer is ragged_layer else None)
     def chain(x: jax.Array, routes: list[jax.Array], gates: jax.Array, weights: Sequence[Any]) -> jax.Array:
