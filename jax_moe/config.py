@@ -3,18 +3,25 @@
 from dataclasses import dataclass
 
 
+class InconsistentConfigError(ValueError):
+    """Each size is plausible, but they do not fit together."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Yarn:
+    """How RoPE is stretched to a longer context than the model was first trained on."""
+
     factor: float
     original_length: int
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
+    beta_fast: float = 32.0  # A dimension that turns more often than this over `original_length` is left as it is.
+    beta_slow: float = 1.0  # One that turns less often than this is stretched by the whole factor.
     truncate: bool = False  # Whether the ramp's ends are rounded to whole dimensions.
     attention_factor: float | None = None  # None derives it from `factor`.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    model_type: str  # The family, as `transformers` names it. It says how to save the model, not how to run it.
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -33,11 +40,13 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
-            raise ValueError(f"{self.num_heads} query heads do not divide among {self.num_kv_heads} key/value heads")
+            raise InconsistentConfigError(
+                f"{self.num_heads} query heads do not divide among {self.num_kv_heads} key/value heads"
+            )
         if self.top_k > self.num_experts:
-            raise ValueError(f"a token cannot choose {self.top_k} of {self.num_experts} experts")
+            raise InconsistentConfigError(f"a token cannot choose {self.top_k} of {self.num_experts} experts")
         if self.head_dim % 2:
-            raise ValueError(f"RoPE needs an even head size, not {self.head_dim}")
+            raise InconsistentConfigError(f"RoPE needs an even head size, not {self.head_dim}")
 
     @property
     def num_layers(self) -> int:
@@ -45,4 +54,7 @@ class ModelConfig:
 
     @property
     def qkv_sizes(self) -> tuple[int, int, int]:
-        return self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        """The widths of a token's queries, keys and values."""
+        query_size = self.num_heads * self.head_dim
+        kv_size = self.num_kv_heads * self.head_dim
+        return query_size, kv_size, kv_size

@@ -75,7 +75,7 @@ def test_a_checkpoints_settings(narrow, tmp_path, layout, name):
 
     def read():
         checkpoint = Checkpoint(folder)
-        checkpoint.weights(dtype=None)
+        checkpoint.weights()
         if checkpoint.tokenizer.available:
             prompts.encode({"messages": [{"role": "user", "content": "a"}]}, checkpoint.tokenizer)
 
@@ -87,7 +87,12 @@ def test_a_safetensors_header(narrow, tmp_path):
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     files = damaged(data[8:end]).map(lambda header: len(header).to_bytes(8, "little") + header + data[end:])
-    survives(path, files, lambda: Checkpoint(path.parent).weights(dtype=None)["norm"])
+
+    def read():
+        weights = Checkpoint(path.parent).weights()
+        weights.as_stored(next(spec for spec in weights.specs if spec.name == "norm"))
+
+    survives(path, files, read)
 
 
 def test_input_lines(narrow, tmp_path):

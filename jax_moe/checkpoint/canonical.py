@@ -1,76 +1,90 @@
-"""The one tree of weights that every format yields, and the recipes that make it from stored tensors."""
+"""The one table of a model's tensors: the name of each, its shape, and where the model keeps it.
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+Every layout on disk is read into these tensors, and our own format stores them under these names.
+"""
 
-import jax
-import jax.numpy as jnp
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from bridge.spec import MXFP4_GROUP
 from jax_moe.config import ModelConfig
 
 Shape = tuple[int, ...]
 
-
-def _same(tensor: jax.Array) -> jax.Array:
-    return tensor
+EXPERTS_PATH = "moe.experts."
 
 
-class Recipe(NamedTuple):
-    """How one canonical tensor relates to the stored `parts`. `make` and its inverse `split` only rearrange."""
+@dataclass(frozen=True)
+class TensorSpec:
+    role: str  # Its name within its layer, such as "qkv_bias".
+    path: str  # Its NNX state path within its block, or within the model if it is in no layer.
+    shape: Shape
+    layer: int | None = None
+    packed: bool = False  # MXFP4 bytes, which are never cast.
 
-    parts: dict[str, Shape]
-    make: Callable[..., jax.Array] = _same
-    split: Callable[[jax.Array], Sequence[jax.Array]] = lambda tensor: [tensor]
-    fold: Callable[[jax.Array], jax.Array] = _same  # Multiplies in a constant of the architecture. It rounds.
+    @property
+    def name(self) -> str:
+        return self.role if self.layer is None else f"layers.{self.layer}.{self.role}"
+
+    @property
+    def group(self) -> str:
+        """Checkpoints are written one group at a time, to bound the memory: a layer, or a tensor outside the layers."""
+        return self.role if self.layer is None else f"layers.{self.layer}"
+
+    @property
+    def per_expert(self) -> bool:
+        """Whether its first axis counts the experts, so that each rank holds only some of its rows."""
+        return self.path.startswith(EXPERTS_PATH)
 
 
-def constant(shape: Shape, value: float) -> Recipe:
-    return Recipe({}, lambda: jnp.full(shape, value))
+def tensor_specs(config: ModelConfig, packed: bool) -> list[TensorSpec]:
+    """All of a model's tensors. Its experts are in MXFP4 if `packed`."""
+    specs = [
+        TensorSpec("embedding", "embedding", (config.vocab_size, config.hidden_size)),
+        TensorSpec("norm", "norm.scale", (config.hidden_size,)),
+        TensorSpec("head", "head.weight", (config.vocab_size, config.hidden_size)),
+    ]
+    for layer in range(config.num_layers):
+        specs += _layer_specs(config, layer, packed)
+    return specs
 
 
-def is_packed(name: str) -> bool:
-    return name.endswith(("_blocks", "_scales"))
+def _layer_specs(config: ModelConfig, layer: int, packed: bool) -> list[TensorSpec]:
+    hidden = config.hidden_size
+    intermediate = config.intermediate_size
+    experts = config.num_experts
+    query_size = config.qkv_sizes[0]
+    qkv_size = sum(config.qkv_sizes)
 
+    specs = [
+        TensorSpec("attention_norm", "attention.norm.scale", (hidden,), layer),
+        TensorSpec("qkv", "attention.qkv.weight", (qkv_size, hidden), layer),
+        TensorSpec("qkv_bias", "attention.qkv.bias", (qkv_size,), layer),
+        TensorSpec("out", "attention.out.weight", (hidden, query_size), layer),
+        TensorSpec("out_bias", "attention.out.bias", (hidden,), layer),
+        TensorSpec("sinks", "attention.sinks", (config.num_heads,), layer),
+        TensorSpec("moe_norm", "moe.norm.scale", (hidden,), layer),
+        TensorSpec("router", "moe.router.weight", (experts, hidden), layer),
+        TensorSpec("router_bias", "moe.router.bias", (experts,), layer),
+    ]
 
-def model_shapes(config: ModelConfig) -> dict[str, Shape]:
-    table = config.vocab_size, config.hidden_size
-    return {"embedding": table, "norm": (config.hidden_size,), "head": table}
-
-
-def layer_shapes(config: ModelConfig, packed: bool) -> dict[str, Shape]:
-    """The tensors under `layers.N.`. Those under `experts.` are the arguments of `bridge.Experts`."""
-    hidden, inner, experts = config.hidden_size, config.intermediate_size, config.num_experts
-    shapes: dict[str, Shape] = {
-        "attention_norm": (hidden,),
-        "qkv": (sum(config.qkv_sizes), hidden),
-        "qkv_bias": (sum(config.qkv_sizes),),
-        "out": (hidden, config.qkv_sizes[0]),
-        "out_bias": (hidden,),
-        "sinks": (config.num_heads,),
-        "moe_norm": (hidden,),
-        "router": (experts, hidden),
-        "router_bias": (experts,),
-    }
-    for name, inputs, outputs in (("gate_up", hidden, 2 * inner), ("down", inner, hidden)):
+    # After "experts.", these roles are the arguments of `bridge.Experts.mxfp4` and `bridge.Experts.dense`.
+    for matrix, inputs, outputs in (("gate_up", hidden, 2 * intermediate), ("down", intermediate, hidden)):
+        role = f"experts.{matrix}"
+        path = f"{EXPERTS_PATH}{matrix}"
         if packed:
-            shapes[f"experts.{name}_blocks"] = experts, outputs, inputs // MXFP4_GROUP, MXFP4_GROUP // 2
-            shapes[f"experts.{name}_scales"] = experts, outputs, inputs // MXFP4_GROUP
+            scales_shape = (experts, outputs, inputs // MXFP4_GROUP)
+            blocks_shape = (*scales_shape, MXFP4_GROUP // 2)  # Two values to a byte.
+            specs.append(TensorSpec(f"{role}_blocks", f"{path}.weight", blocks_shape, layer, packed=True))
+            specs.append(TensorSpec(f"{role}_scales", f"{path}.scales", scales_shape, layer, packed=True))
         else:
-            shapes[f"experts.{name}"] = experts, inputs, outputs
-        shapes[f"experts.{name}_bias"] = experts, outputs
-    return shapes
+            specs.append(TensorSpec(role, f"{path}.weight", (experts, inputs, outputs), layer))
+        specs.append(TensorSpec(f"{role}_bias", f"{path}.bias", (experts, outputs), layer))
+    return specs
 
 
-def shapes(config: ModelConfig, packed: bool) -> dict[str, Shape]:
-    layer = layer_shapes(config, packed)
-    layers = {f"layers.{index}.{name}": shape for index in range(len(config.windows)) for name, shape in layer.items()}
-    return model_shapes(config) | layers
-
-
-def groups(names: Iterable[str]) -> dict[str, list[str]]:
-    """The pieces in which checkpoints are written, so that no more than one is in memory: a layer, or a table."""
-    found: dict[str, list[str]] = {}
-    for name in names:
-        found.setdefault(".".join(name.split(".")[:2]), []).append(name)
-    return found
+def in_groups(specs: Iterable[TensorSpec]) -> dict[str, list[TensorSpec]]:
+    groups: dict[str, list[TensorSpec]] = {}
+    for spec in specs:
+        groups.setdefault(spec.group, []).append(spec)
+    return groups

@@ -5,57 +5,72 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar, cast
 
-from jax_moe.textfile import parse_object, read_text
+from jax_moe.textfile import JsonObject, parse_object, read_text
 
+CONFIG = "config.json"
 MAX_BYTES = 16 << 20
 MAX_LAYERS = 1024
-_REQUIRED: Any = object()
+_MAX_COUNT = 2**31 - 1
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """Each getter takes the spellings of one setting, and treats null as absent."""
+    """Each getter takes the spellings of one setting, and treats null as absent. With no default, it is required."""
 
     path: Path
-    values: dict[str, Any]
+    values: JsonObject
 
     @classmethod
     def read(cls, path: Path) -> ConfigFile:
-        return cls(path, parse_object(read_text(path, MAX_BYTES), path))
+        text = read_text(path, MAX_BYTES)
+        return cls(path, parse_object(text, path))
 
     def refuse(self, reason: str) -> NoReturn:
         raise ValueError(f"{self.path}: {reason}")
 
-    def get(self, *names: str, kind: type | tuple[type, ...], default: Any = _REQUIRED) -> Any:
+    def has(self, name: str) -> bool:
+        return self.values.get(name) is not None
+
+    def get(self, *names: str, kind: type[T], default: T | None = None) -> T:
         for name in names:
-            if (value := self.values.get(name)) is not None:
-                if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
+            if self.has(name):
+                value = self.values[name]
+                # Compared exactly, since `isinstance` takes True for an integer. JSON may write 7.0 as 7.
+                if type(value) is not kind and not (kind is float and type(value) is int):
                     self.refuse(f"{name} cannot be {value!r:.80}")
-                return value
-        if default is _REQUIRED:
+                return cast(T, value)
+
+        if default is None:
             self.refuse(f"{' or '.join(names)} is missing")
         return default
 
-    def count(self, *names: str, default: Any = _REQUIRED, most: int = 2**31 - 1) -> Any:
+    def count(self, *names: str, default: int | None = None, most: int = _MAX_COUNT) -> int:
         value = self.get(*names, kind=int, default=default)
-        if value is not None and not 0 < value <= most:
+        if not 0 < value <= most:
             self.refuse(f"{names[0]} must be from 1 to {most}, not {value}")
         return value
 
-    def number(self, *names: str, default: Any = _REQUIRED, above: float = 0) -> Any:
-        value = self.get(*names, kind=(int, float), default=default)
-        if value is not None and not above < value <= sys.float_info.max:
-            self.refuse(f"{names[0]} must be a number above {above}, not {value!r:.80}")
-        return None if value is None else float(value)
+    def number(self, name: str, default: float | None = None, above: float = 0) -> float:
+        value = self.get(name, kind=float, default=default)
+        if not above < value <= sys.float_info.max:
+            self.refuse(f"{name} must be a number above {above}, not {value!r:.80}")
+        return float(value)
 
     def section(self, *names: str) -> ConfigFile:
+        """An object inside this one, which is empty if it is absent."""
         return ConfigFile(self.path, self.get(*names, kind=dict, default={}))
 
     def token_ids(self, name: str) -> set[int]:
-        value = self.get(name, kind=(int, list), default=[])
+        """One id, or a list of them."""
+        if not self.has(name):
+            return set()
+
+        value = self.values[name]
         ids = value if isinstance(value, list) else [value]
-        if not all(isinstance(token, int) for token in ids):
+        if any(type(token) is not int for token in ids):
             self.refuse(f"{name} must be token ids, not {value!r:.80}")
         return set(ids)

@@ -1,16 +1,13 @@
 """From a checkpoint to a model on the device."""
 
 import dataclasses
-import functools
 import logging
 import math
 import os
 import zlib
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
@@ -19,7 +16,7 @@ import bridge
 from bridge.exchange import choose_exchange, group
 from bridge.experts import MoeBackend
 from bridge.kernels import resolve_backend
-from jax_moe.checkpoint import canonical
+from jax_moe.checkpoint.canonical import TensorSpec, tensor_specs
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.checkpoint.weights import Weights
 from jax_moe.config import ModelConfig
@@ -39,7 +36,7 @@ def load(
     *,
     exchange: str = "auto",
 ) -> Model:
-    """Load GPT-OSS or Granite MoE as a Flax NNX module.
+    """Load a checkpoint as a Flax NNX module.
 
     Args:
         source: A folder, or a Hugging Face hub id.
@@ -57,9 +54,46 @@ def load(
     return build(checkpoint, dtype, backend, mesh, exchange)
 
 
+def build(
+    checkpoint: Checkpoint, dtype: DTypeLike | None, backend: str, mesh: Mesh | None = None, exchange: str = "auto"
+) -> Model:
+    """`load`, for a checkpoint that is open already."""
+    memory.share_device()
+    config = checkpoint.config
+    ranks = ranks_of(mesh)
+
+    with ranks.synchronized():
+        backend = resolve_backend(backend)
+        dtype = compute_dtype(dtype)
+        if mesh is not None:
+            group.check_divides(config.num_experts, "experts", mesh)
+        weights = _usable_weights(checkpoint, dtype, backend, ranks.size)
+
+    if checkpoint.seeded and ranks.rank == 0:
+        logger.warning("%s has seeded weights: it measures speed, and its output means nothing", checkpoint.name)
+
+    experts_per_rank = config.num_experts // ranks.size
+    own_experts = range(ranks.rank * experts_per_rank, (ranks.rank + 1) * experts_per_rank)
+    model_mesh = mesh if ranks.size > 1 else None
+
+    with jax.set_mesh(None):
+        if ranks.size > 1:
+            choices = {"dtype": dtype.name, "backend": backend, "exchange": exchange, "MXFP4": weights.packed}
+            checksum = {"checksum": _checksum(weights, dtype)}
+            ranks.check_same("another model", dataclasses.asdict(config) | choices | checksum)
+
+        with ranks.synchronized():
+            token_exchange = choose_exchange(exchange, mesh, experts_per_rank, config.hidden_size, dtype.name)
+            builder = _ModelBuilder(checkpoint, weights, dtype, MoeBackend(backend, token_exchange), own_experts)
+            model = builder.model(model_mesh, show_progress=ranks.rank == 0)
+
+    return model if model_mesh is None else sharding.join(model, model_mesh)
+
+
 def compute_dtype(dtype: DTypeLike | None) -> jnp.dtype:
     if dtype is None or (isinstance(dtype, str) and dtype == "auto"):
         dtype = "bfloat16" if jax.default_backend() == "gpu" else "float32"
+
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name not in ("bfloat16", "float32"):
         raise ValueError(f"dtype must be bfloat16 or float32, not {name}")
@@ -68,88 +102,89 @@ def compute_dtype(dtype: DTypeLike | None) -> jnp.dtype:
 
 def weight_bytes(config: ModelConfig, dtype: jnp.dtype, packed: bool, ranks: int) -> int:
     """On each rank."""
-    return sum(
-        math.prod(shape) * (1 if canonical.is_packed(name) else dtype.itemsize) // (ranks if ".experts." in name else 1)
-        for name, shape in canonical.shapes(config, packed).items()
-    )
+    total = 0
+    for spec in tensor_specs(config, packed):
+        size = math.prod(spec.shape) * (1 if spec.packed else dtype.itemsize)
+        total += size // ranks if spec.per_expert else size
+    return total
 
 
-def build(
-    checkpoint: Checkpoint, dtype: DTypeLike | None, backend: str, mesh: Mesh | None = None, exchange: str = "auto"
-) -> Model:
-    memory.share_device()
-    config, ranks = checkpoint.config, ranks_of(mesh)
-    with ranks.synchronized():
-        backend, dtype = resolve_backend(backend), compute_dtype(dtype)
-        if mesh is not None:
-            group.check_divides(config.num_experts, "experts", mesh)
-        count = config.num_experts // ranks.size
-        # At its smallest before any download, and then as the tensors are.
-        memory.check_fits(checkpoint.name, weight_bytes(config, dtype, True, ranks.size))
-        weights = checkpoint.weights(dtype, experts=range(ranks.rank * count, (ranks.rank + 1) * count))
-        memory.check_fits(checkpoint.name, weight_bytes(config, dtype, weights.packed, ranks.size))
-        if backend == "ogs" and dtype != jnp.bfloat16 and weights.packed:
-            raise ValueError(
-                f"the ogs backend runs MXFP4 experts in bfloat16 only: for {dtype}, choose the torch backend"
-            )
-    if checkpoint.seeded and ranks.rank == 0:
-        logger.warning("%s has seeded weights: it measures speed, and its output means nothing", checkpoint.name)
+def _usable_weights(checkpoint: Checkpoint, dtype: jnp.dtype, backend: str, ranks: int) -> Weights:
+    # A model that does not fit even in MXFP4 is refused before it is downloaded.
+    memory.check_fits(checkpoint.name, weight_bytes(checkpoint.config, dtype, packed=True, ranks=ranks))
 
-    with jax.set_mesh(None):
-        if ranks.size > 1:
-            settings = {"dtype": dtype.name, "backend": backend, "exchange": exchange, "MXFP4": weights.packed}
-            ranks.check_same("another model", dataclasses.asdict(config) | settings | {"checksum": _checksum(weights)})
-        with ranks.synchronized():
-            moe_backend = MoeBackend(backend, choose_exchange(exchange, mesh, count, config.hidden_size, dtype.name))
-            model = _read(checkpoint, weights, moe_backend, mesh if ranks.size > 1 else None, quiet=ranks.rank > 0)
-    return model if model.mesh is None else sharding.join(model, model.mesh)
+    weights = checkpoint.weights()
+    memory.check_fits(checkpoint.name, weight_bytes(checkpoint.config, dtype, weights.packed, ranks))
+    if backend == "ogs" and dtype != jnp.bfloat16 and weights.packed:
+        raise ValueError(f"the ogs backend runs MXFP4 experts in bfloat16 only: for {dtype}, choose the torch backend")
+    return weights
 
 
-def _checksum(weights: Weights) -> int:
+def _checksum(weights: Weights, dtype: jnp.dtype) -> int:
     """Of small tensors that every rank holds, and that fine-tuning changes."""
-    names = [name for name in weights if name.endswith(("norm", "router", "sinks", "0.out"))]
-    return functools.reduce(lambda total, name: zlib.crc32(np.asarray(weights[name]).tobytes(), total), names, 0)
+    checksum = 0
+    for spec in weights.specs:
+        if spec.name.endswith(("norm", "router", "sinks", "0.out")):
+            checksum = zlib.crc32(weights.for_model(spec, dtype).tobytes(), checksum)
+    return checksum
 
 
-def _read(checkpoint: Checkpoint, weights: Weights, backend: MoeBackend, mesh: Mesh | None, quiet: bool) -> Model:
-    config, title = checkpoint.config, f"Loading ({weights.dtype}, {backend.kernel} backend)"
-    with tqdm(total=len(weights), desc=title, unit="tensor", disable=quiet or None) as bar:
+@dataclasses.dataclass(frozen=True)
+class _ModelBuilder:
+    """Reads one layer at a time, so that only one is ever held in both the stored layout and the kernel's."""
 
-        def read(name: str) -> jax.Array:
-            tensor = weights[name].block_until_ready()
-            bar.update()
-            return tensor
+    checkpoint: Checkpoint
+    weights: Weights
+    dtype: jnp.dtype
+    backend: MoeBackend
+    own_experts: range
 
+    def model(self, mesh: Mesh | None, show_progress: bool) -> Model:
+        config = self.checkpoint.config
+        title = f"Loading ({self.dtype}, {self.backend.kernel} backend)"
+        layers = tqdm(range(config.num_layers), title, unit="layer", disable=None if show_progress else True)
+
+        arrays = {spec.path: self._read(spec) for spec in self.weights.specs if spec.layer is None}
         return Model(
             config,
-            checkpoint.tokenizer,
+            self.checkpoint.tokenizer,
             mesh,
-            embedding=read("embedding"),
-            head=Linear(read("head")),
-            norm=RMSNorm(read("norm"), config.norm_eps),
-            blocks=[_block(config, layer, weights, read, backend) for layer in range(len(config.windows))],
+            embedding=arrays["embedding"],
+            head=Linear(arrays["head.weight"]),
+            norm=RMSNorm(arrays["norm.scale"], config.norm_eps),
+            blocks=[self._block(layer) for layer in layers],
         )
 
+    def _block(self, layer: int) -> Block:
+        config = self.checkpoint.config
+        specs = [spec for spec in self.weights.specs if spec.layer == layer]
+        arrays = {spec.path: self._read(spec) for spec in specs if not spec.per_expert}
 
-def _block(
-    config: ModelConfig, layer: int, weights: Weights, read: Callable[[str], jax.Array], backend: MoeBackend
-) -> Block:
-    at = f"layers.{layer}."
+        attention = Attention(
+            config,
+            config.windows[layer],
+            norm=RMSNorm(arrays["attention.norm.scale"], config.norm_eps),
+            qkv=Linear(arrays["attention.qkv.weight"], arrays["attention.qkv.bias"]),
+            out=Linear(arrays["attention.out.weight"], arrays["attention.out.bias"]),
+            sinks=arrays["attention.sinks"],
+        )
+        moe = MoE(
+            config.top_k,
+            self.backend,
+            norm=RMSNorm(arrays["moe.norm.scale"], config.norm_eps),
+            router=Linear(arrays["moe.router.weight"], arrays["moe.router.bias"]),
+            experts=self._experts([spec for spec in specs if spec.per_expert]),
+        )
+        return Block(attention, moe)
 
-    def linear(name: str) -> Linear:
-        return Linear(read(at + name), read(f"{at}{name}_bias"))
+    def _experts(self, specs: list[TensorSpec]) -> bridge.Experts:
+        alpha = self.checkpoint.config.swiglu_alpha
+        limit = self.checkpoint.config.swiglu_limit
+        arguments = {spec.role.removeprefix("experts."): self._read(spec) for spec in specs}
 
-    def norm(name: str) -> RMSNorm:
-        return RMSNorm(read(at + name), config.norm_eps)
+        if self.weights.packed:
+            return bridge.Experts.mxfp4(**arguments, alpha=alpha, limit=limit, backend=self.backend.kernel)
+        return bridge.Experts.dense(**arguments, alpha=alpha, limit=limit)
 
-    arrays = {name.rpartition(".")[2]: read(name) for name in weights if name.startswith(at + "experts.")}
-    alpha, limit = config.swiglu_alpha, config.swiglu_limit
-    if "down" in arrays:
-        experts = bridge.Experts.dense(**arrays, alpha=alpha, limit=limit)
-    else:
-        experts = bridge.Experts.mxfp4(**arrays, alpha=alpha, limit=limit, backend=backend.kernel)
-    window, sinks = config.windows[layer], read(at + "sinks")
-    return Block(
-        Attention(config, window, norm=norm("attention_norm"), qkv=linear("qkv"), out=linear("out"), sinks=sinks),
-        MoE(config.top_k, backend, norm=norm("moe_norm"), router=linear("router"), experts=experts),
-    )
+    def _read(self, spec: TensorSpec) -> jax.Array:
+        return self.weights.for_model(spec, self.dtype, self.own_experts).block_until_ready()

@@ -1,38 +1,19 @@
-"""Checkpoints on disk. Each format is a module with `fields`, for the config, and `recipes`, for the weights."""
+"""A checkpoint, in whichever layout and format it is."""
 
 import os
-from types import ModuleType
-
-from jax.typing import DTypeLike
 
 from jax_moe.checkpoint import orbax
-from jax_moe.checkpoint.architectures import gpt_oss, granite, original
-from jax_moe.checkpoint.canonical import Recipe, shapes
-from jax_moe.checkpoint.config_file import ConfigFile
+from jax_moe.checkpoint.architectures import layout_of
+from jax_moe.checkpoint.canonical import TensorSpec, tensor_specs
+from jax_moe.checkpoint.config_file import CONFIG, ConfigFile
+from jax_moe.checkpoint.recipe import Recipe
+from jax_moe.checkpoint.shards import Safetensors
 from jax_moe.checkpoint.source import locate
-from jax_moe.checkpoint.tensors import Safetensors
 from jax_moe.checkpoint.weights import Weights
-from jax_moe.config import ModelConfig
-from jax_moe.text.reply import CALL, END_OF_TEXT, RETURN
 from jax_moe.text.tokenizer import Tokenizer
 
-_HARMONY_VOCAB_SIZE = 201088
-_HARMONY_STOPS = {END_OF_TEXT, RETURN, CALL}  # Some copies of generation_config.json lack the last.
-
-
-def format_of(settings: ConfigFile) -> ModuleType:
-    if quantization := settings.section("quantization_config").values:
-        method = quantization.get("quant_method")
-        if method != "mxfp4":
-            settings.refuse(f"quantisation {method!r} is not supported, only mxfp4 or none")
-    kind = settings.get("model_type", kind=str, default=None)
-    if kind == "gpt_oss":
-        return gpt_oss
-    if kind == "granitemoe":
-        return granite
-    if kind is None and "rope_ntk_beta" in settings.values:
-        return original
-    settings.refuse(f"architecture {kind!r} is not supported, only gpt_oss and granitemoe")
+GENERATION_CONFIG = "generation_config.json"
+SEEDED_MARK = "jax_moe_seeded"  # In the config of a checkpoint that was made for a benchmark.
 
 
 class Checkpoint:
@@ -42,35 +23,31 @@ class Checkpoint:
         self.name = os.fspath(source)
         self._source = locate(source)
         self.folder = self._source.folder
-        self.is_orbax = orbax.is_one(self.folder)
-        self.settings = ConfigFile.read(self.folder / "config.json")
-        self.format = format_of(self.settings)
-        fields = self.format.fields(self.settings)
-        try:
-            self.config = ModelConfig(**fields)
-        except ValueError as error:
-            self.settings.refuse(str(error))
-        self.seeded = "jax_moe_seeded" in self.settings.values
-        self.claims_packed = self.format is original or bool(self.settings.section("quantization_config").values)
+        self.is_orbax = orbax.has_manifest(self.folder)
+
+        self.config_file = ConfigFile.read(self.folder / CONFIG)
+        self.layout = layout_of(self.config_file)
+        self.config = self.layout.config
+        self.claims_packed = self.layout.claims_packed
+        self.seeded = SEEDED_MARK in self.config_file.values
+
         self.tokenizer = Tokenizer.read(self.folder, self._stop_ids())
 
     def _stop_ids(self) -> frozenset[int]:
-        ids = self.settings.token_ids("eos_token_id")
-        if (path := self.folder / "generation_config.json").is_file():
-            ids |= ConfigFile.read(path).token_ids("eos_token_id")
-        if self.config.vocab_size == _HARMONY_VOCAB_SIZE:
-            ids |= _HARMONY_STOPS
+        ids = self.layout.stop_ids() | self.config_file.token_ids("eos_token_id")
+        if (self.folder / GENERATION_CONFIG).is_file():
+            ids |= ConfigFile.read(self.folder / GENERATION_CONFIG).token_ids("eos_token_id")
         return frozenset(ids)
 
-    def weights(self, dtype: DTypeLike | None, experts: range | None = None) -> Weights:
-        """In `dtype`, or else as stored; with those experts, or else all."""
+    def weights(self) -> Weights:
         self._source.fetch_weights(self.is_orbax)
-        tensors = orbax.Arrays(self.folder) if self.is_orbax else Safetensors(self.folder)
-        # The tensors decide: unpacked fine-tunes often keep the quantization_config of their base.
-        packed = any(name.endswith("blocks") for name in tensors.stored)
-        recipes = self.format.recipes(self.settings, self.config, packed)
-        if self.is_orbax:  # Stored in the canonical layout already.
-            recipes = {
-                name: Recipe({name: s}, fold=recipes[name].fold) for name, s in shapes(self.config, packed).items()
-            }
-        return Weights(recipes, tensors, dtype, experts)
+        tensors = orbax.OrbaxTensors(self.folder) if self.is_orbax else Safetensors(self.folder)
+        specs = tensor_specs(self.config, self.layout.is_packed(tensors.stored))
+
+        def recipe_of(spec: TensorSpec) -> Recipe:
+            recipe = self.layout.recipe(spec)
+            if self.is_orbax:  # It stores the canonical tensors, but with no constant folded in.
+                return Recipe({spec.name: spec.shape}, fold=recipe.fold)
+            return recipe
+
+        return Weights(specs, recipe_of, tensors)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jax_moe.distributed.ranks import SingleRank
+from jax_moe.distributed.ranks import Ranks
 
 
 def _sync(folder: Path) -> None:
@@ -20,7 +20,7 @@ def _sync(folder: Path) -> None:
 
 
 @contextmanager
-def staged(target: Path, ranks: SingleRank) -> Iterator[Path]:
+def staged(target: Path, ranks: Ranks) -> Iterator[Path]:
     """A folder beside `target`, renamed to it at the end. A kill leaves it behind, so write `config.json` last."""
     target = target.expanduser().resolve()
     folder = target.with_name(f"{target.name}.partial-{ranks.all_gather(secrets.token_hex(4))[0]}")

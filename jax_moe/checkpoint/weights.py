@@ -1,12 +1,13 @@
-"""A checkpoint's weights as the canonical tree."""
+"""A checkpoint's weights as the tensors of the canonical table."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+import numpy as np
 
-from jax_moe.checkpoint.canonical import Recipe, is_packed
+from jax_moe.checkpoint.canonical import TensorSpec
+from jax_moe.checkpoint.recipe import Recipe
 from jax_moe.checkpoint.tensors import Tensors
 
 
@@ -14,31 +15,42 @@ class Weights:
     """Reads one tensor at a time. Every name, shape and dtype is checked before any is read."""
 
     def __init__(
-        self, recipes: dict[str, Recipe], tensors: Tensors, dtype: DTypeLike | None, experts: range | None
+        self, specs: Sequence[TensorSpec], recipe_of: Callable[[TensorSpec], Recipe], tensors: Tensors
     ) -> None:
-        self._recipes, self._tensors, self.dtype, self._experts = recipes, tensors, dtype, experts
-        self.packed = any(map(is_packed, recipes))
-        for name, recipe in recipes.items():
-            for part, shape in recipe.parts.items():
-                tensors.check(part, shape, is_packed(name))
+        self.specs = specs
+        self.packed = any(spec.packed for spec in specs)
+        self._recipes = {spec: recipe_of(spec) for spec in specs}
+        self._tensors = tensors
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._recipes)
+        for spec, recipe in self._recipes.items():
+            for name, shape in recipe.parts.items():
+                tensors.check(name, shape, spec.packed)
 
-    def __len__(self) -> int:
-        return len(self._recipes)
+    def for_model(self, spec: TensorSpec, dtype: jnp.dtype, experts: range | None = None) -> jax.Array:
+        """On the device, as a model of that dtype holds it. With `experts`, only their rows."""
+        recipe = self._recipes[spec]
+        rows = experts if spec.per_expert else None
+        dtype = _dtype_in_model(spec, dtype)
 
-    def __getitem__(self, name: str) -> jax.Array:
-        return self._recipes[name].fold(self.unfolded(name))
+        parts = [self._tensors.to_device(name, dtype, rows) for name in recipe.parts]
+        tensor = jnp.asarray(recipe.join(parts))
+        if not parts:  # A constant, which is made whole.
+            tensor = tensor.astype(dtype)
+            if rows is not None:
+                tensor = tensor[rows.start : rows.stop]
+        return recipe.fold(tensor)
 
-    def unfolded(self, name: str) -> jax.Array:
-        """Rearranged, but with the stored values."""
-        recipe, rows = self._recipes[name], self._experts if ".experts." in name else None
-        # The kernels add the experts' biases in float32.
-        dtype = jnp.float32 if self.dtype and ".experts." in name and name.endswith("bias") else self.dtype
-        if recipe.parts:
-            if dtype is None:
-                return recipe.make(*map(self._tensors.read_as_stored, recipe.parts))
-            return recipe.make(*(self._tensors.read(part, dtype, rows) for part in recipe.parts))
-        constant = recipe.make().astype(dtype or jnp.float32)
-        return constant[rows.start : rows.stop] if rows else constant
+    def as_stored(self, spec: TensorSpec) -> np.ndarray:
+        """On the host. It is rearranged, but its values are the stored ones."""
+        recipe = self._recipes[spec]
+        parts = [self._tensors.to_host(name) for name in recipe.parts]
+        tensor = np.asarray(recipe.join(parts))
+        return tensor if parts else tensor.astype(np.float32)
+
+
+def _dtype_in_model(spec: TensorSpec, dtype: jnp.dtype) -> jnp.dtype:
+    if spec.packed:
+        return jnp.dtype("uint8")
+    if spec.per_expert and spec.role.endswith("bias"):
+        return jnp.dtype("float32")  # As the kernels add them.
+    return dtype

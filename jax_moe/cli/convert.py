@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import jax
 
-    from jax_moe.checkpoint import saving
+    from jax_moe.checkpoint.convert import convert
 
     jax.config.update("jax_platforms", "cpu")  # It only moves bytes, so it leaves the GPU to others.
-    saving.convert(args.source, args.target, args.to)
+    convert(args.source, args.target, args.to)

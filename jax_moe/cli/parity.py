@@ -24,13 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from bridge.tools import oracle
     from jax_moe.checkpoint import loading
-    from jax_moe.checkpoint.architectures import original
+    from jax_moe.checkpoint.architectures.base import Architecture
     from jax_moe.checkpoint.reader import Checkpoint
     from jax_moe.tools import parity
 
     checkpoint, reference = Checkpoint(args.model), Checkpoint(args.reference or args.model)
     config = checkpoint.config
-    if reference.is_orbax or reference.format is original:
+    if reference.is_orbax or not isinstance(reference.layout, Architecture):
         raise ValueError(f"transformers cannot read {reference.name}: give its Hugging Face form as --reference")
     if any(
         getattr(config, name) != getattr(reference.config, name) for name in ("windows", "hidden_size", "vocab_size")
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         tokens = random.Random(0).choices(range(config.vocab_size), k=args.tokens)
 
-    reference.weights(dtype=None)  # Fetches them, and names what is wrong with them.
+    reference.weights()  # Fetches them, and names what is wrong with them.
     # Theirs first, while JAX has not yet taken the device's memory.
     theirs = oracle.trace(reference.folder, tokens, None if args.dtype == "auto" else args.dtype)
     model = loading.build(checkpoint, args.dtype, args.backend)

@@ -101,7 +101,7 @@ def test_links_spaces_a_windows_config_and_small_slabs(narrow, tmp_path, monkeyp
     for path in narrow.dense.glob("model*"):
         (folder / path.name).symlink_to(path)
     (folder / "config.json").write_text((narrow.dense / "config.json").read_text(), "utf-8-sig", newline="\r\n")
-    monkeypatch.setattr(tensors, "_SLAB", 20_000)
+    monkeypatch.setattr(tensors, "SLAB_SIZE", 20_000)
     ids = tokens(1, 20)
     np.testing.assert_allclose(jax_moe.load(folder)(ids), logits_of(narrow.oracle, ids), atol=1e-4)
 

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import jax_moe
-from jax_moe.checkpoint import saving
+from jax_moe.checkpoint import convert as conversion
 from jax_moe.cli import main
 from jax_moe.tools.bench import seeded
 from tests.support.checkpoints import edit_json, logits_of, tokens, write_granite
@@ -75,7 +75,7 @@ def test_packed_weights_are_saved_without_a_kernels_layout(narrow, tmp_path):
     model = jax_moe.load(narrow.mxfp4, "bfloat16")
     jax_moe.save(model, tmp_path / "saved")
     np.testing.assert_array_equal(jax_moe.load(tmp_path / "saved", "bfloat16")(IDS), model(IDS))
-    saving.convert(str(tmp_path / "saved"), tmp_path / "hf", None)
+    conversion.convert(str(tmp_path / "saved"), tmp_path / "hf", None)
     ours, theirs = stored(tmp_path / "hf"), stored(narrow.mxfp4)
     assert all(ours[name] == theirs[name] for name in theirs if name.endswith(("blocks", "scales")))
 
@@ -85,7 +85,7 @@ def test_a_trained_tensor_that_granite_cannot_hold_is_not_dropped(sources, tmp_p
     model.blocks[1].attention.out.bias[...] += 1
     jax_moe.save(model, tmp_path / "saved")
     with pytest.raises(ValueError, match=r"layers\.1\.out_bias was trained"):
-        saving.convert(str(tmp_path / "saved"), tmp_path / "hf", None)
+        conversion.convert(str(tmp_path / "saved"), tmp_path / "hf", None)
     assert not list(tmp_path.glob("hf*"))
 
 

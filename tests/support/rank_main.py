@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import bridge
 import jax_moe
 from jax_moe import LLM, SamplingParams
-from jax_moe.checkpoint.tensors import Safetensors
+from jax_moe.checkpoint.shards import Safetensors
 from jax_moe.model import sharding
 
 port, RANKS, RANK = map(int, sys.argv[1:4])
@@ -130,13 +130,13 @@ def own_shard_map():
 
 
 def logits():
-    read, rows = Safetensors._rows, set()
+    read, rows = Safetensors.read_rows, set()
 
     def spy(self, name, span):
         rows.update(range(span.start, span.stop) if "experts" in name else ())
         return read(self, name, span)
 
-    Safetensors._rows = spy
+    Safetensors.read_rows = spy
     model = jax_moe.load(GIVEN["mxfp4"], mesh=mesh)
     assert sorted(rows) == own(np.arange(8)).tolist()
     ids, want = np.array(GIVEN["ids"]), own(np.load(FOLDER / "logits.npy"))

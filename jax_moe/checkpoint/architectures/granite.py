@@ -1,86 +1,124 @@
 """Granite MoE, which is GPT-OSS's architecture with other constants: they are folded into the weights."""
 
+import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jax_moe.checkpoint.architectures import gpt_oss
-from jax_moe.checkpoint.canonical import Recipe, constant, layer_shapes
-from jax_moe.checkpoint.config_file import MAX_LAYERS, ConfigFile
+from jax_moe.checkpoint.architectures import common
+from jax_moe.checkpoint.architectures.base import Architecture
+from jax_moe.checkpoint.canonical import TensorSpec
+from jax_moe.checkpoint.config_file import MAX_LAYERS
+from jax_moe.checkpoint.recipe import Array, Recipe, constant
 from jax_moe.config import ModelConfig
+from jax_moe.textfile import JsonObject
+
+MODEL_TYPE = "granitemoe"
 
 _NO_SINK = -(2.0**30)  # Exact in every dtype.
+_GATE_AND_UP_BIAS = (0.0, -1.0)  # GPT-OSS adds one to `up`, and this takes it away.
 
 
-def fields(settings: ConfigFile) -> dict[str, Any]:
-    if settings.get("hidden_act", kind=str, default="silu") != "silu":
-        settings.refuse("Granite is supported only with hidden_act silu")
-    if settings.get("attention_bias", kind=bool, default=False):
-        settings.refuse("Granite is supported only without attention_bias")
-    return gpt_oss.common_fields(settings) | {
-        "windows": (None,) * settings.count("num_hidden_layers", most=MAX_LAYERS),
-        "norm_eps": settings.number("rms_norm_eps", default=1e-6),
-        "swiglu_alpha": 1.0,
-        "swiglu_limit": None,
-    }
+class Granite(Architecture):
+    def _read_config(self) -> ModelConfig:
+        file = self.config_file
+        if file.get("hidden_act", kind=str, default="silu") != "silu":
+            file.refuse("Granite is supported only with hidden_act silu")
+        if file.get("attention_bias", kind=bool, default=False):
+            file.refuse("Granite is supported only without attention_bias")
 
+        num_layers = file.count("num_hidden_layers", most=MAX_LAYERS)
+        return common.read_config(
+            file,
+            windows=(None,) * num_layers,
+            swiglu_alpha=1.0,
+            swiglu_limit=None,
+            default_norm_eps=1e-6,
+        )
 
-def settings_of(config: ModelConfig, packed: bool) -> dict[str, Any]:
-    """For weights whose constants are already folded in."""
-    ones = dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0)
-    architecture = {"architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe"}
-    return gpt_oss.common_settings(config) | architecture | ones | {"attention_multiplier": config.head_dim**-0.5}
+    def is_packed(self, stored: Collection[str]) -> bool:
+        return False
+
+    def recipe(self, spec: TensorSpec) -> Recipe:
+        recipe = self._unscaled_recipe(spec)
+        factor = self._factor(spec)
+        if factor is None:
+            return recipe
+        return dataclasses.replace(recipe, fold=functools.partial(_scaled, factor))
+
+    def _unscaled_recipe(self, spec: TensorSpec) -> Recipe:
+        experts = self.config.num_experts
+        hidden = self.config.hidden_size
+        intermediate = self.config.intermediate_size
+
+        match spec.role:
+            case "qkv_bias" | "out_bias" | "router_bias" | "experts.down_bias":
+                return constant(spec.shape, 0)
+            case "sinks":
+                return constant(spec.shape, _NO_SINK)
+            case "router":
+                name = common.stored_name(spec, "block_sparse_moe.router.layer.weight")
+                return Recipe({name: spec.shape})
+            case "experts.gate_up":
+                name = common.stored_name(spec, "block_sparse_moe.input_linear.weight")
+                return Recipe({name: (experts, 2 * intermediate, hidden)}, join=_interleaved, split=_in_halves)
+            case "experts.gate_up_bias":
+                return Recipe({}, join=lambda _: jnp.tile(jnp.array(_GATE_AND_UP_BIAS), (experts, intermediate)))
+            case "experts.down":
+                name = common.stored_name(spec, "block_sparse_moe.output_linear.weight")
+                parts = {name: (experts, hidden, intermediate)}
+                return Recipe(parts, join=lambda stored: stored[0].mT, split=lambda down: [down.mT])
+            case _:
+                return common.recipe(self.config_file, self.config, spec)
+
+    def _factor(self, spec: TensorSpec) -> ArrayLike | None:
+        file = self.config_file
+        match spec.role:
+            case "embedding":
+                return file.number("embedding_multiplier", default=1)
+            case "head":
+                return 1 / file.number("logits_scaling", default=1)
+            case "out" | "experts.down":
+                return file.number("residual_multiplier", default=1)
+            case "qkv":
+                # Granite's multiplier replaces the usual 1 / sqrt(head_dim), which our attention applies.
+                query_factor = file.number("attention_multiplier", default=1) * math.sqrt(self.config.head_dim)
+                factors = np.array([query_factor, 1, 1], np.float32)
+                return np.repeat(factors, self.config.qkv_sizes)[:, None]
+            case _:
+                return None
+
+    @staticmethod
+    def config_values(config: ModelConfig, packed: bool) -> JsonObject:
+        # A loaded model's weights have the constants in them already.
+        return common.config_values(config) | {
+            "architectures": ["GraniteMoeForCausalLM"],
+            "embedding_multiplier": 1.0,
+            "residual_multiplier": 1.0,
+            "logits_scaling": 1.0,
+            "attention_multiplier": config.head_dim**-0.5,
+        }
 
 
 @jax.jit
-def _scaled(factor: Any, weight: jax.Array) -> jax.Array:
+def _scaled(factor: ArrayLike, weight: jax.Array) -> jax.Array:
     return (weight.astype(jnp.float32) * factor).astype(weight.dtype)
 
 
 @jax.jit
-def _interleaved(gate_then_up: jax.Array) -> jax.Array:
-    experts, _, hidden = gate_then_up.shape
-    return gate_then_up.reshape(experts, 2, -1, hidden).transpose(0, 3, 2, 1).reshape(experts, hidden, -1)
+def _interleaved(stored: Sequence[Array]) -> Array:
+    """From [experts, gate then up, hidden] to [experts, hidden, gate and up in turn]."""
+    experts, _, hidden = stored[0].shape
+    halves = stored[0].reshape(experts, 2, -1, hidden)
+    return halves.transpose(0, 3, 2, 1).reshape(experts, hidden, -1)
 
 
-def _halves(gate_up: jax.Array) -> list[jax.Array]:
-    return [jnp.concatenate([gate_up[..., ::2], gate_up[..., 1::2]], axis=-1).mT]
-
-
-def recipes(settings: ConfigFile, config: ModelConfig, packed: bool) -> dict[str, Recipe]:
-    def scale_by(name: str, power: int = 1) -> functools.partial[jax.Array]:
-        return functools.partial(_scaled, settings.number(name, default=1) ** power)
-
-    experts, hidden, inner = config.num_experts, config.hidden_size, config.intermediate_size
-    residual, shapes = scale_by("residual_multiplier"), layer_shapes(config, packed=False)
-    query = settings.number("attention_multiplier", default=1) * math.sqrt(config.head_dim)
-
-    def scale_queries(qkv: jax.Array) -> jax.Array:
-        return _scaled(np.repeat(np.array([query, 1, 1], np.float32), config.qkv_sizes)[:, None], qkv)
-
-    tree = gpt_oss.layout(config, packed=False)
-    head = "embedding" if settings.get("tie_word_embeddings", kind=bool, default=False) else "head"
-    tree["head"] = tree[head]._replace(fold=scale_by("logits_scaling", -1))
-    tree["embedding"] = tree["embedding"]._replace(fold=scale_by("embedding_multiplier"))
-    for layer in range(len(config.windows)):
-        at, moe = f"layers.{layer}.", f"model.layers.{layer}.block_sparse_moe."
-        first, second = {moe + "input_linear.weight": (experts, 2 * inner, hidden)}, moe + "output_linear.weight"
-        changed = {
-            "qkv": tree[at + "qkv"]._replace(fold=scale_queries),
-            "out": tree[at + "out"]._replace(fold=residual),
-            "sinks": constant(shapes["sinks"], _NO_SINK),
-            "router": Recipe({moe + "router.layer.weight": shapes["router"]}),
-            "experts.gate_up": Recipe(dict(first), _interleaved, _halves),
-            # GPT-OSS adds one to `up`, and this bias takes it away.
-            "experts.gate_up_bias": Recipe({}, lambda: jnp.tile(jnp.array([0.0, -1.0]), (experts, inner))),
-            "experts.down": Recipe({second: (experts, hidden, inner)}, lambda w: w.mT, lambda w: [w.mT], residual),
-            **{
-                name: constant(shapes[name], 0) for name in ("qkv_bias", "out_bias", "router_bias", "experts.down_bias")
-            },
-        }
-        tree |= {at + name: recipe for name, recipe in changed.items()}
-    return tree
+def _in_halves(gate_up: Array) -> list[Array]:
+    gate = gate_up[..., ::2]
+    up = gate_up[..., 1::2]
+    return [jnp.concatenate([gate, up], axis=-1).mT]

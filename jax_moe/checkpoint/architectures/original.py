@@ -1,13 +1,18 @@
 """GPT-OSS in OpenAI's own layout, which the hub repositories keep under `original/`."""
 
-from typing import Any
+from collections.abc import Collection
 
-from jax_moe.checkpoint.canonical import Recipe, layer_shapes, model_shapes
+from jax_moe.checkpoint.architectures import gpt_oss
+from jax_moe.checkpoint.architectures.base import Layout
+from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import MAX_LAYERS, ConfigFile
+from jax_moe.checkpoint.recipe import Recipe
 from jax_moe.config import ModelConfig, Yarn
 
-_MODEL_NAMES = {"embedding": "embedding.weight", "norm": "norm.scale", "head": "unembedding.weight"}
-_LAYER_NAMES = {
+_NAMES = {
+    "embedding": "embedding.weight",
+    "norm": "norm.scale",
+    "head": "unembedding.weight",
     "attention_norm": "attn.norm.scale",
     "qkv": "attn.qkv.weight",
     "qkv_bias": "attn.qkv.bias",
@@ -26,34 +31,49 @@ _LAYER_NAMES = {
 }
 
 
-def fields(settings: ConfigFile) -> dict[str, Any]:
-    yarn = Yarn(
-        factor=settings.number("rope_scaling_factor"),
-        original_length=settings.count("initial_context_length"),
-        beta_fast=settings.number("rope_ntk_beta"),
-        beta_slow=settings.number("rope_ntk_alpha"),
-    )
-    window, layers = settings.count("sliding_window"), settings.count("num_hidden_layers", most=MAX_LAYERS)
-    return {
-        "vocab_size": settings.count("vocab_size"),
-        "hidden_size": settings.count("hidden_size"),
-        "intermediate_size": settings.count("intermediate_size"),
-        "num_heads": settings.count("num_attention_heads"),
-        "num_kv_heads": settings.count("num_key_value_heads"),
-        "head_dim": settings.count("head_dim"),
-        "num_experts": settings.count("num_experts"),
-        "top_k": settings.count("experts_per_token"),
-        "windows": tuple(None if layer % 2 else window for layer in range(layers)),
-        "context_length": int(yarn.original_length * yarn.factor),
-        "rope_theta": settings.number("rope_theta", above=1),
-        "yarn": yarn if yarn.factor > 1 else None,
-        "swiglu_limit": settings.number("swiglu_limit", default=7),
-    }
+def describes(config_file: ConfigFile) -> bool:
+    """This layout's config names no model_type."""
+    return not config_file.has("model_type") and "rope_ntk_beta" in config_file.values
 
 
-def recipes(settings: ConfigFile, config: ModelConfig, packed: bool) -> dict[str, Recipe]:
-    tree = {name: Recipe({_MODEL_NAMES[name]: shape}) for name, shape in model_shapes(config).items()}
-    for layer in range(len(config.windows)):
-        for name, shape in layer_shapes(config, packed=True).items():
-            tree[f"layers.{layer}.{name}"] = Recipe({f"block.{layer}.{_LAYER_NAMES[name]}": shape})
-    return tree
+class OriginalGptOss(Layout):
+    def _read_config(self) -> ModelConfig:
+        file = self.config_file
+        num_layers = file.count("num_hidden_layers", most=MAX_LAYERS)
+        window = file.count("sliding_window")
+        yarn = Yarn(
+            factor=file.number("rope_scaling_factor"),
+            original_length=file.count("initial_context_length"),
+            beta_fast=file.number("rope_ntk_beta"),
+            beta_slow=file.number("rope_ntk_alpha"),
+        )
+        return ModelConfig(
+            model_type=gpt_oss.MODEL_TYPE,
+            vocab_size=file.count("vocab_size"),
+            hidden_size=file.count("hidden_size"),
+            intermediate_size=file.count("intermediate_size"),
+            num_heads=file.count("num_attention_heads"),
+            num_kv_heads=file.count("num_key_value_heads"),
+            head_dim=file.count("head_dim"),
+            num_experts=file.count("num_experts"),
+            top_k=file.count("experts_per_token"),
+            windows=tuple(window if layer % 2 == 0 else None for layer in range(num_layers)),
+            context_length=int(yarn.original_length * yarn.factor),
+            rope_theta=file.number("rope_theta", above=1),
+            yarn=yarn if yarn.factor > 1 else None,
+            swiglu_limit=file.number("swiglu_limit", default=7),
+        )
+
+    @property
+    def claims_packed(self) -> bool:
+        return True
+
+    def is_packed(self, stored: Collection[str]) -> bool:
+        return True
+
+    def recipe(self, spec: TensorSpec) -> Recipe:
+        prefix = "" if spec.layer is None else f"block.{spec.layer}."
+        return Recipe({prefix + _NAMES[spec.role]: spec.shape})
+
+    def stop_ids(self) -> set[int]:
+        return gpt_oss.harmony_stop_ids(self.config)

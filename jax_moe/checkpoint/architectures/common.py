@@ -1,0 +1,139 @@
+"""What every architecture of `transformers` spells alike: most of the config, and the tensors outside the experts."""
+
+import itertools
+
+import jax.numpy as jnp
+
+from jax_moe.checkpoint.canonical import TensorSpec
+from jax_moe.checkpoint.config_file import ConfigFile
+from jax_moe.checkpoint.recipe import Recipe
+from jax_moe.config import ModelConfig, Yarn
+from jax_moe.textfile import JsonObject
+
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_NAMES = {
+    "embedding": _EMBEDDING,
+    "norm": "model.norm.weight",
+    "head": _HEAD,
+    "attention_norm": "input_layernorm.weight",
+    "out": "self_attn.o_proj.weight",
+    "out_bias": "self_attn.o_proj.bias",
+    "moe_norm": "post_attention_layernorm.weight",
+}
+
+
+def stored_name(spec: TensorSpec, name_in_layer: str) -> str:
+    return name_in_layer if spec.layer is None else f"model.layers.{spec.layer}.{name_in_layer}"
+
+
+def recipe(config_file: ConfigFile, config: ModelConfig, spec: TensorSpec) -> Recipe:
+    if spec.role in ("qkv", "qkv_bias"):
+        return _qkv_recipe(config, spec)
+    if spec.role == "head" and config_file.get("tie_word_embeddings", kind=bool, default=False):
+        return Recipe({_EMBEDDING: spec.shape})
+    return Recipe({stored_name(spec, _NAMES[spec.role]): spec.shape})
+
+
+def _qkv_recipe(config: ModelConfig, spec: TensorSpec) -> Recipe:
+    """The model has one matrix for the queries, keys and values, and `transformers` has three."""
+    kind = "weight" if spec.role == "qkv" else "bias"
+    parts = {}
+    for letter, size in zip("qkv", config.qkv_sizes, strict=True):
+        name = stored_name(spec, f"self_attn.{letter}_proj.{kind}")
+        parts[name] = (size, *spec.shape[1:])
+
+    boundaries = list(itertools.accumulate(config.qkv_sizes[:2]))
+    return Recipe(parts, join=jnp.concatenate, split=lambda qkv: jnp.split(qkv, boundaries))
+
+
+def read_config(
+    config_file: ConfigFile,
+    *,
+    windows: tuple[int | None, ...],
+    swiglu_alpha: float,
+    swiglu_limit: float | None,
+    default_norm_eps: float,
+) -> ModelConfig:
+    hidden_size = config_file.count("hidden_size")
+    num_heads = config_file.count("num_attention_heads")
+
+    # `transformers` 4 writes rope_theta beside rope_scaling; 5 writes it inside rope_parameters.
+    rope = config_file.section("rope_parameters", "rope_scaling")
+    has_theta = rope if rope.has("rope_theta") else config_file
+
+    return ModelConfig(
+        model_type=config_file.get("model_type", kind=str),
+        vocab_size=config_file.count("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=config_file.count("intermediate_size"),
+        num_heads=num_heads,
+        num_kv_heads=config_file.count("num_key_value_heads", default=num_heads),
+        head_dim=config_file.count("head_dim", default=hidden_size // num_heads),
+        num_experts=config_file.count("num_local_experts", "num_experts"),
+        top_k=config_file.count("num_experts_per_tok", "experts_per_token"),
+        windows=windows,
+        context_length=config_file.count("max_position_embeddings"),
+        rope_theta=has_theta.number("rope_theta", above=1),
+        yarn=_read_yarn(rope),
+        norm_eps=config_file.number("rms_norm_eps", default=default_norm_eps),
+        swiglu_alpha=swiglu_alpha,
+        swiglu_limit=swiglu_limit,
+    )
+
+
+def _read_yarn(rope: ConfigFile) -> Yarn | None:
+    rope_type = rope.get("rope_type", "type", kind=str, default="default")
+    if rope_type not in ("default", "yarn"):
+        rope.refuse(f"RoPE type {rope_type!r} is not supported, only default and yarn")
+    if rope.values.get("mscale") or rope.values.get("partial_rotary_factor", 1) != 1:
+        rope.refuse("RoPE with mscale or partial_rotary_factor is not supported")
+    if rope_type == "default":
+        return None
+
+    return Yarn(
+        factor=rope.number("factor"),
+        original_length=rope.count("original_max_position_embeddings"),
+        beta_fast=rope.number("beta_fast", default=32),
+        beta_slow=rope.number("beta_slow", default=1),
+        truncate=rope.get("truncate", kind=bool, default=True),
+        attention_factor=rope.number("attention_factor") if rope.has("attention_factor") else None,
+    )
+
+
+def config_values(config: ModelConfig) -> JsonObject:
+    """The inverse of `read_config`, in the older spelling, which both versions of `transformers` read."""
+    return {
+        "model_type": config.model_type,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": config.num_heads,
+        "num_key_value_heads": config.num_kv_heads,
+        "head_dim": config.head_dim,
+        "num_local_experts": config.num_experts,
+        "num_experts_per_tok": config.top_k,
+        "max_position_embeddings": config.context_length,
+        "rms_norm_eps": config.norm_eps,
+        "rope_theta": config.rope_theta,
+        "rope_scaling": _rope_scaling(config.yarn),
+        "tie_word_embeddings": False,
+    }
+
+
+def _rope_scaling(yarn: Yarn | None) -> JsonObject:
+    if yarn is None:
+        return {"rope_type": "default"}
+
+    values: JsonObject = {
+        "rope_type": "yarn",
+        "factor": yarn.factor,
+        "original_max_position_embeddings": yarn.original_length,
+        "beta_fast": yarn.beta_fast,
+        "beta_slow": yarn.beta_slow,
+        "truncate": yarn.truncate,
+    }
+    if yarn.attention_factor is not None:
+        values["attention_factor"] = yarn.attention_factor
+    return values

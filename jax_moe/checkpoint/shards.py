@@ -1,0 +1,97 @@
+"""Hugging Face's safetensors files, and the index that lists them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from jax_moe.checkpoint.config_file import ConfigFile
+from jax_moe.checkpoint.tensors import DTYPES, StoredTensor, Tensors
+from jax_moe.textfile import JsonObject, refuse_lfs_pointer
+
+INDEX = "model.safetensors.index.json"
+_LENGTH_BYTES = 8  # A file is the length of its header, the header in JSON, and then the tensors' bytes.
+
+
+class Safetensors(Tensors):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._offsets: dict[str, int] = {}  # Where each tensor begins in its file.
+        for path in _shards_of(folder):
+            self._add_shard(path)
+
+    def _add_shard(self, path: Path) -> None:
+        header, data_start = _read_header(path)
+        for name, entry in header.items():
+            if name == "__metadata__":
+                continue
+            if name in self.stored:
+                raise ValueError(f"tensor {name} is in both {self.stored[name].path} and {path}")
+            self.stored[name] = StoredTensor(path, tuple(entry["shape"]), entry["dtype"])
+            self._offsets[name] = data_start + entry["data_offsets"][0]
+
+    def read_rows(self, name: str, rows: slice) -> np.ndarray:
+        # The library's own reader holds the GIL, and takes a page fault for every 4 KiB.
+        tensor = self.stored[name]
+        slab = np.empty((rows.stop - rows.start, *tensor.shape[1:]), DTYPES[tensor.dtype])
+        row_bytes = slab[0].nbytes
+
+        with tensor.path.open("rb") as file:
+            file.seek(self._offsets[name] + rows.start * row_bytes)
+            bytes_read = file.readinto(slab.view(np.uint8).data)
+        if bytes_read != slab.nbytes:
+            raise ValueError(f"{tensor.path} was cut off while it was read")
+        return slab
+
+
+def _read_header(path: Path) -> tuple[JsonObject, int]:
+    """The header, and where the tensors' bytes begin."""
+    try:
+        with safe_open(path, framework="numpy"):  # The library checks the header.
+            pass
+    except SafetensorError as error:
+        refuse_lfs_pointer(path)
+        raise ValueError(f"{path} is cut off or is not a safetensors file: {error}") from None
+
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        return json.loads(file.read(length)), _LENGTH_BYTES + length
+
+
+def _shards_of(folder: Path) -> list[Path]:
+    if (folder / INDEX).is_file():
+        return _shards_in_index(folder)
+
+    # Dot files are the resource forks that macOS leaves in archives.
+    paths = [path for path in folder.glob("*.safetensors") if not path.name.startswith(".")]
+    if not paths:
+        raise FileNotFoundError(f"{folder} has no .safetensors file; pickled weights are never read")
+    return sorted(paths)
+
+
+def _shards_in_index(folder: Path) -> list[Path]:
+    index = ConfigFile.read(folder / INDEX)
+    weight_map = index.get("weight_map", kind=dict)
+
+    names = sorted({str(name) for name in weight_map.values()})
+    for name in names:
+        if Path(name).name != name:
+            index.refuse(f"it names {name!r}, which is not a file of its own folder")
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder / name} is missing; {INDEX} names it")
+    return [folder / name for name in names]
+
+
+def shard_name(number: int, count: int) -> str:
+    return f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def write_shard(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def index_text(weight_map: dict[str, str], total_bytes: int) -> str:
+    """`weight_map` gives the shard of each tensor."""
+    return json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2)
