@@ -107,11 +107,10 @@ def test_input_lines(narrow, tmp_path):
 
 def test_a_file_of_results(tmp_path):
     path, items = tmp_path / "out.jsonl", [inputs.checked("line", LINE, SamplingParams())]
-    path.write_text(json.dumps({"version": 1, "index": 0, "input_digest": items[0].digest, "text": "a"}))
+    result = {"id": 1, "text": "a", "token_ids": [64], "finish_reason": "length"}
+    path.write_text(json.dumps({"version": 1, "index": 0, "input_digest": items[0].digest} | result))
 
     def read():
-        file = ResultFile(path, items, resume=True)
-        file.saved()
-        file.close()
+        ResultFile(path, items, resume=True).close()
 
     survives(path, damaged(path.read_bytes()), read)

@@ -4,6 +4,7 @@ import os
 
 from jax_moe.checkpoint import orbax
 from jax_moe.checkpoint.architectures import layout_of
+from jax_moe.checkpoint.architectures.base import Architecture
 from jax_moe.checkpoint.canonical import TensorSpec, tensor_specs
 from jax_moe.checkpoint.config_file import CONFIG, ConfigFile
 from jax_moe.checkpoint.recipe import Recipe
@@ -32,6 +33,10 @@ class Checkpoint:
         self.seeded = SEEDED_MARK in self.config_file.values
 
         self.tokenizer = Tokenizer.read(self.folder, self._stop_ids())
+
+    @property
+    def opens_in_transformers(self) -> bool:
+        return isinstance(self.layout, Architecture) and not self.is_orbax
 
     def _stop_ids(self) -> frozenset[int]:
         ids = self.layout.stop_ids() | self.config_file.token_ids("eos_token_id")

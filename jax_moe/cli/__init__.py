@@ -7,10 +7,25 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from typing import Protocol
 
 from jax_moe.cli import bench, convert, doctor, generate, parity, serve
 
-_COMMANDS = {
+# The statuses that a shell reports for a command that SIGINT or SIGPIPE ended.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+_FLAG = re.compile(r"^--[\w-]+(?==|$)")
+
+
+class Command(Protocol):
+    """What the module of each subcommand defines. Its docstring is the subcommand's help."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None: ...
+
+    def run(self, args: argparse.Namespace) -> None: ...
+
+
+_COMMANDS: dict[str, Command] = {
     "generate": generate,
     "serve": serve,
     "convert": convert,
@@ -22,44 +37,49 @@ _COMMANDS = {
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jax-moe", description="Run GPT-OSS from JAX.", allow_abbrev=False)
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        module.add_arguments(command)
-        command.add_argument("--traceback", action="store_true", help="show where an error came from")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.add_argument("--traceback", action="store_true", help="show where an error came from")
     return parser
 
 
 def _with_dashes(argv: Sequence[str]) -> list[str]:
     """As in vLLM, a flag may be spelt with underscores."""
-    flags = argv.index("--") if "--" in argv else len(argv)
-    dashed = [re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), each) for each in argv[:flags]]
-    return [*dashed, *argv[flags:]]
+    end_of_flags = argv.index("--") if "--" in argv else len(argv)
+    flags = [_FLAG.sub(lambda match: match[0].replace("_", "-"), word) for word in argv[:end_of_flags]]
+    return [*flags, *argv[end_of_flags:]]
 
 
-def _log_to_stderr(quiet: bool) -> None:
+def _log_to_stderr(errors_only: bool) -> None:
     for package in ("jax_moe", "bridge"):
         logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [logging.StreamHandler()], False
-        logger.setLevel(logging.ERROR if quiet else logging.INFO)
+        logger.handlers = [logging.StreamHandler()]
+        logger.propagate = False
+        logger.setLevel(logging.ERROR if errors_only else logging.INFO)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = _with_dashes(sys.argv[1:] if argv is None else argv)
     args = build_parser().parse_args(argv, argparse.Namespace(argv=argv))
+
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write characters that the locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
-    _log_to_stderr(quiet=bool(getattr(args, "process_id", None)))
+    rank = getattr(args, "process_id", None) or 0
+    _log_to_stderr(errors_only=rank != 0)
+
     try:
         _COMMANDS[args.command].run(args)
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     except BrokenPipeError:  # The reader has had enough, as `head` does. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _PIPE_CLOSED
     except (ValueError, OSError, ImportError, RuntimeError, FloatingPointError) as error:
         if args.traceback:
             raise
-        print(f"jax-moe: error: {' '.join(str(error).split())}", file=sys.stderr)
+        one_line = " ".join(str(error).split())
+        print(f"jax-moe: error: {one_line}", file=sys.stderr)
         return 1
     return 0

@@ -4,17 +4,18 @@ import argparse
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jax_moe.cli import flags, inputs, launcher, process
 from jax_moe.cli.inputs import Input
-from jax_moe.cli.printer import JsonPrinter, ReplyPrinter, TextPrinter
-from jax_moe.cli.results import ResultFile
+from jax_moe.cli.printer import JsonPrinter, Printer, ReplyPrinter, SilentPrinter, TextPrinter
+from jax_moe.cli.results import Result, ResultFile
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text import prompts
 from jax_moe.text.reply import speaks_harmony
+from jax_moe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -46,6 +47,7 @@ def _read_inputs(args: argparse.Namespace) -> list[Input]:
         raise ValueError("give either a PROMPT or --input")
     if args.resume and not args.output:
         raise ValueError("--resume needs --output")
+
     params = SamplingParams(
         max_tokens=args.max_tokens, temperature=args.temperature, top_k=args.top_k, top_p=args.top_p
     )
@@ -55,9 +57,12 @@ def _read_inputs(args: argparse.Namespace) -> list[Input]:
         items = [inputs.checked("PROMPT", {"messages": [{"role": "user", "content": args.prompt}]}, params)]
     else:
         raise ValueError("PROMPT: the prompt is empty")
-    if args.seed is None:
-        return items
-    return [inputs.checked(each.name, {"seed": args.seed + i, **each.fields}, params) for i, each in enumerate(items)]
+
+    if args.seed is not None:
+        for index, item in enumerate(items):
+            fields = {"seed": args.seed + index} | item.fields  # An input's own seed wins.
+            items[index] = inputs.checked(item.name, fields, params)
+    return items
 
 
 def _encode(item: Input, checkpoint: "Checkpoint") -> prompts.Prompt:
@@ -74,8 +79,8 @@ def _generate(
     mesh: "Mesh | None",
     checkpoint: "Checkpoint",
     todo: dict[int, Input],
-    printer: JsonPrinter,
-) -> Iterator[tuple[int, dict[str, Any]]]:
+    printer: Printer,
+) -> Iterator[tuple[int, Result]]:
     """On a mesh, rank 0 has all the inputs, and the other ranks come here with none."""
     from jax_moe.checkpoint import loading
     from jax_moe.distributed.ranks import ranks_of
@@ -96,25 +101,35 @@ def _generate(
         engine, jobs, progress=True, on_token=lambda job, *new: printer.token(indices[job], *new)
     )
     for job, output in finished:
-        index, choice = indices[job], output.outputs[0]
-        result = {"text": choice.text, "token_ids": choice.token_ids, "finish_reason": choice.finish_reason}
-        yield index, {"id": todo[index].fields.get("id"), **result}
+        index = indices[job]
+        choice = output.outputs[0]
+        yield index, Result(todo[index].fields.get("id"), choice.text, choice.token_ids, choice.finish_reason)
     if isinstance(engine, multi_rank.Coordinator):
         engine.shutdown()
 
 
 def run(args: argparse.Namespace) -> None:
-    if (count := launcher.local_ranks(args)) > 1:
-        if args.input is None or args.input.is_file():  # A pipe can be read only once, by rank 0.
+    local_ranks = launcher.local_ranks(args)
+    if local_ranks > 1:
+        # Bad input is refused before any rank starts. But a pipe can be read only once, by rank 0.
+        if args.input is None or args.input.is_file():
             _read_inputs(args)
-        launcher.launch(args.argv, count)
+        launcher.launch(args.argv, local_ranks)
         return
-    with launcher.joined(args) as mesh, ExitStack() as stack:
-        leads = launcher.leads(mesh)
-        items, file = _read_inputs(args) if leads else [], None
-        if leads and args.output:
-            file = stack.enter_context(closing(ResultFile(args.output, items, args.resume)))
-        _answer(args, mesh, items, file)
+
+    with launcher.joined(args) as mesh:
+        if not launcher.leads(mesh):
+            _answer(args, mesh, items=[], file=None)
+            return
+
+        items = _read_inputs(args)
+        if args.output is None:
+            _answer(args, mesh, items, file=None)
+            return
+
+        with closing(ResultFile(args.output, items, args.resume)) as file:
+            _answer(args, mesh, items, file)
+            file.sort()
 
 
 def _answer(args: argparse.Namespace, mesh: "Mesh | None", items: list[Input], file: ResultFile | None) -> None:
@@ -123,23 +138,29 @@ def _answer(args: argparse.Namespace, mesh: "Mesh | None", items: list[Input], f
     from jax_moe.checkpoint.reader import Checkpoint
 
     process.keep_compiled_code()
-    checkpoint, saved = Checkpoint(args.model), file.saved() if file else {}
+    checkpoint = Checkpoint(args.model)
+    printer = _choose_printer(args, len(items), checkpoint.tokenizer)
+
+    saved = file.saved if file else {}
     if saved:
         logger.info("%s already has %d of the %d results", args.output, len(saved), len(items))
-    quiet = file is not None and not args.json
-    printer = JsonPrinter() if args.json else TextPrinter(len(items) > 1, checkpoint.tokenizer.available)
-    if args.prompt and not (args.json or file) and sys.stdout.isatty() and speaks_harmony(checkpoint.tokenizer):
-        printer = ReplyPrinter(checkpoint.tokenizer)
-    if not quiet:
-        for index, result in saved.items():
-            printer.result(index, result)
+    for index, result in saved.items():
+        printer.result(index, result)
 
     todo = {index: item for index, item in enumerate(items) if index not in saved}
-    results = _generate(args, mesh, checkpoint, todo, JsonPrinter() if quiet else printer)
-    for index, result in tqdm(results, "Generating", len(todo), delay=1, disable=None if quiet else True):
+    results = _generate(args, mesh, checkpoint, todo, printer)
+    show_progress = file is not None and not args.json  # Otherwise the results themselves show it.
+    for index, result in tqdm(results, "Generating", len(todo), delay=1, disable=None if show_progress else True):
         if file:
             file.append(index, result)
-        if not quiet:
-            printer.result(index, result)
-    if file:
-        file.sort()
+        printer.result(index, result)
+
+
+def _choose_printer(args: argparse.Namespace, input_count: int, tokenizer: Tokenizer) -> Printer:
+    if args.json:
+        return JsonPrinter()
+    if args.output:
+        return SilentPrinter()
+    if args.prompt and sys.stdout.isatty() and speaks_harmony(tokenizer):
+        return ReplyPrinter(tokenizer)
+    return TextPrinter(with_headings=input_count > 1, has_tokenizer=tokenizer.available)

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 _MAX_RANKS = 1024
 _PARTING_SECONDS = 5  # After one rank has failed, for the others to say why and go.
-_SET_PARENT_DEATH_SIGNAL = 1
+_POLL_SECONDS = 0.05
+_SET_PARENT_DEATH_SIGNAL = 1  # An option of Linux's prctl.
+_STDOUT = 1
+_STDERR = 2
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,18 +42,17 @@ def local_ranks(args: argparse.Namespace) -> int:
     size = args.data_parallel_size
     if size is not None and not 1 <= size <= _MAX_RANKS:
         raise ValueError(f"--data-parallel-size must be from 1 to {_MAX_RANKS}, not {size}")
-    if args.coordinator_address is None:
+
+    address = args.coordinator_address
+    if address is None:
         if args.process_id is not None:
             raise ValueError("--process-id needs --coordinator-address")
         return size or 1
-    if args.coordinator_address != "auto" and not args.coordinator_address.rpartition(":")[2].isdigit():
-        raise ValueError(f"--coordinator-address must be HOST:PORT or auto, not {args.coordinator_address!r}")
+
+    _, _, port = address.rpartition(":")
+    if address != "auto" and not port.isdigit():
+        raise ValueError(f"--coordinator-address must be HOST:PORT or auto, not {address!r}")
     return 1
-
-
-def _die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def launch(argv: Sequence[str], ranks: int, passed_on: Sequence[signal.Signals] = ()) -> None:
@@ -59,19 +61,14 @@ def launch(argv: Sequence[str], ranks: int, passed_on: Sequence[signal.Signals] 
     The signals `passed_on` go to rank 0, which ends the job in its own time.
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = [f"--coordinator-address=127.0.0.1:{probe.getsockname()[1]}", f"--data-parallel-size={ranks}"]
-    # After the user's flags, which they override, and before any `--`.
-    cut = argv.index("--") if "--" in argv else len(argv)
-    threads = str(max(1, (os.cpu_count() or 1) // ranks))
+        _, port = probe.getsockname()
+
     processes: list[subprocess.Popen[bytes]] = []
     try:
         for rank in range(ranks):
-            command = [sys.executable, "-P", "-m", "jax_moe", *argv[:cut], *job, f"--process-id={rank}", *argv[cut:]]
-            # In a session of their own, so that Ctrl-C reaches only this process, which then ends them.
-            options = {"start_new_session": True, "preexec_fn": _die_with_parent, "close_fds": False}
-            processes.append(subprocess.Popen(command, env={"OMP_NUM_THREADS": threads, **os.environ}, **options))  # type: ignore[call-overload]
+            processes.append(_start_rank(argv, rank, ranks, port))
         for number in passed_on:
-            signal.signal(number, lambda number, _: processes[0].send_signal(number))
+            signal.signal(number, lambda received, _: processes[0].send_signal(received))
         _supervise(processes)
     finally:
         for process in processes:
@@ -79,23 +76,57 @@ def launch(argv: Sequence[str], ranks: int, passed_on: Sequence[signal.Signals] 
             process.wait()
 
 
+def _start_rank(argv: Sequence[str], rank: int, ranks: int, port: int) -> subprocess.Popen[bytes]:
+    # These go after the user's flags, which they override, and before any `--`.
+    job_flags = [f"--coordinator-address=127.0.0.1:{port}", f"--data-parallel-size={ranks}", f"--process-id={rank}"]
+    end_of_flags = argv.index("--") if "--" in argv else len(argv)
+    arguments = [*argv[:end_of_flags], *job_flags, *argv[end_of_flags:]]
+
+    threads = max(1, (os.cpu_count() or 1) // ranks)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "jax_moe", *arguments],
+        env={"OMP_NUM_THREADS": str(threads), **os.environ},
+        start_new_session=True,  # So that Ctrl-C reaches only this process, which then ends the ranks.
+        preexec_fn=_die_with_parent,
+        close_fds=False,  # The input may be a pipe that the shell has opened.
+    )
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
 def _supervise(processes: list[subprocess.Popen[bytes]]) -> None:
-    deadline, first = None, (0, 0)
-    while None in (codes := [process.poll() for process in processes]) or deadline is None:
-        if deadline is None and any(codes):
-            deadline, first = time.monotonic() + _PARTING_SECONDS, next((r, c) for r, c in enumerate(codes) if c)
-        elif codes == [0] * len(codes):
-            return
-        if deadline is not None and time.monotonic() > deadline:
-            break
-        time.sleep(0.05)
-    rank, code = first
-    if code < 0:
-        raise RuntimeError(f"rank {rank} was killed by {signal.Signals(-code).name}")
-    raise SystemExit(code)  # The rank has said why.
+    """Return once every rank has succeeded. If one fails, so does this process."""
+    rank = _wait_for_failure(processes)
+    if rank is None:
+        return
+
+    deadline = time.monotonic() + _PARTING_SECONDS
+    while time.monotonic() < deadline and any(process.poll() is None for process in processes):
+        time.sleep(_POLL_SECONDS)
+
+    status = processes[rank].returncode
+    if status < 0:
+        raise RuntimeError(f"rank {rank} was killed by {signal.Signals(-status).name}")
+    raise SystemExit(status)  # The rank has said why.
+
+
+def _wait_for_failure(processes: list[subprocess.Popen[bytes]]) -> int | None:
+    """The first rank that fails, or None once all have succeeded."""
+    while True:
+        statuses = [process.poll() for process in processes]
+        for rank, status in enumerate(statuses):
+            if status not in (None, 0):
+                return rank
+        if None not in statuses:
+            return None
+        time.sleep(_POLL_SECONDS)
 
 
 def leads(mesh: "Mesh | None") -> bool:
+    """Whether this process is rank 0, or alone."""
     return mesh is None or mesh.devices.flat[0] in mesh.local_devices
 
 
@@ -105,22 +136,29 @@ def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
     if args.coordinator_address is None:
         yield None
         return
-    # Gloo and DeepEP print to standard output, which is for results.
-    sys.stdout.flush()
-    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
-    os.dup2(2, 1)
+
+    _reserve_stdout_for_results()
 
     import jax
 
     from jax_moe import distributed
+    from jax_moe.distributed.ranks import everyone
 
     jax.config.update("jax_cpu_collectives_implementation", None)  # Unused here, and it would listen on the network.
     address = None if args.coordinator_address == "auto" else args.coordinator_address
     mesh = distributed.initialize(address, args.data_parallel_size, args.process_id)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX has taken it, to note a preemption and carry on.
+
     try:
         yield mesh
     except BaseException as error:
         if not args.traceback:
-            distributed.everyone().abort(error)
+            everyone().abort(error)
         raise
+
+
+def _reserve_stdout_for_results() -> None:
+    """Gloo and DeepEP print to standard output. From here on, only Python's `sys.stdout` leads there."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(_STDOUT), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+    os.dup2(_STDERR, _STDOUT)

@@ -1,9 +1,15 @@
 """Compare a model with `transformers`, layer by layer and on the logits. Fails if they differ."""
 
 import argparse
+import itertools
 import random
+from typing import TYPE_CHECKING
 
 from jax_moe.cli import flags
+
+if TYPE_CHECKING:
+    from jax_moe.checkpoint.reader import Checkpoint
+    from jax_moe.tools.parity import LogitsError, PartError, Tolerance
 
 _TEXT = (
     "A mixture-of-experts model sends each token to a few of its many feed-forward networks. In 1991 the idea was a "
@@ -24,43 +30,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from bridge.tools import oracle
     from jax_moe.checkpoint import loading
-    from jax_moe.checkpoint.architectures.base import Architecture
     from jax_moe.checkpoint.reader import Checkpoint
     from jax_moe.tools import parity
 
-    checkpoint, reference = Checkpoint(args.model), Checkpoint(args.reference or args.model)
-    config = checkpoint.config
-    if reference.is_orbax or not isinstance(reference.layout, Architecture):
-        raise ValueError(f"transformers cannot read {reference.name}: give its Hugging Face form as --reference")
-    if any(
-        getattr(config, name) != getattr(reference.config, name) for name in ("windows", "hidden_size", "vocab_size")
-    ):
-        raise ValueError(f"{checkpoint.name} and {reference.name} are not of the same architecture")
-    if not 1 <= args.tokens <= config.context_length:
-        raise ValueError(f"--tokens must be from 1 to {config.context_length}")
-    if reference.tokenizer.available:
-        text = reference.tokenizer.encode(_TEXT, whole_prompt=False)
-        tokens = (text * (args.tokens // len(text) + 1))[: args.tokens]
-    else:
-        tokens = random.Random(0).choices(range(config.vocab_size), k=args.tokens)
+    checkpoint = Checkpoint(args.model)
+    reference = Checkpoint(args.reference or args.model)
+    _check_reference(checkpoint, reference)
+    if not 1 <= args.tokens <= checkpoint.config.context_length:
+        raise ValueError(f"--tokens must be from 1 to {checkpoint.config.context_length}")
+    tokens = _sample_tokens(reference, args.tokens)
 
     reference.weights()  # Fetches them, and names what is wrong with them.
     # Theirs first, while JAX has not yet taken the device's memory.
     theirs = oracle.trace(reference.folder, tokens, None if args.dtype == "auto" else args.dtype)
     model = loading.build(checkpoint, args.dtype, args.backend)
-    tolerance = parity.TOLERANCES[model.dtype.name]
-    tolerance = tolerance if args.tolerance is None else tolerance._replace(error=args.tolerance)
 
+    tolerance = parity.TOLERANCES[model.dtype.name]
+    if args.tolerance is not None:
+        tolerance = tolerance._replace(error=args.tolerance)
+    parts = list(parity.compare_parts(model, tokens, theirs))
+    logits = parity.compare_logits(model, tokens, theirs)
+    _print_report(parts, logits, tolerance, model.dtype.name)
+
+    for part in parts:
+        if not part.within(tolerance):
+            raise ValueError(f"{part.name} is the first part that differs from transformers")
+    if not logits.kl <= tolerance.kl:  # Written so that NaN fails.
+        raise ValueError("every part is within the tolerance, but the logits differ from those of transformers")
+    print("parity holds")
+
+
+def _check_reference(checkpoint: "Checkpoint", reference: "Checkpoint") -> None:
+    if not reference.opens_in_transformers:
+        raise ValueError(f"transformers cannot read {reference.name}: give its Hugging Face form as --reference")
+
+    for name in ("windows", "hidden_size", "vocab_size"):
+        if getattr(checkpoint.config, name) != getattr(reference.config, name):
+            raise ValueError(f"{checkpoint.name} and {reference.name} are not of the same architecture")
+
+
+def _sample_tokens(reference: "Checkpoint", count: int) -> list[int]:
+    if not reference.tokenizer.available:
+        return random.Random(0).choices(range(reference.config.vocab_size), k=count)
+
+    text = reference.tokenizer.encode(_TEXT, whole_prompt=False)
+    return list(itertools.islice(itertools.cycle(text), count))
+
+
+def _print_report(parts: list["PartError"], logits: "LogitsError", tolerance: "Tolerance", dtype: str) -> None:
     print(f"{'part':<10}{'relative error':>16}{'largest error':>16}{'router flips':>16}")
-    parts = list(parity.parts(model, tokens, theirs))
     for part in parts:
         flips = "" if part.flips is None else f"{part.flips:.1%}"
         print(f"{part.name:<10}{part.error:>16.2e}{part.largest_error:>16.2e}{flips:>16}")
-    whole = parity.whole(model, tokens, theirs)
-    print(f"logits: largest error {whole.largest_error:.2e}, KL {whole.kl:.2e}, top-1 agreement {whole.top_1:.1%}")
-    print(f"tolerance in {model.dtype}: error {tolerance.error:g}, flips {tolerance.flips:.0%}, KL {tolerance.kl:g}")
-    if first := next((part for part in parts if not part.within(tolerance)), None):
-        raise ValueError(f"{first.name} is the first part that differs from transformers")
-    if not whole.kl <= tolerance.kl:
-        raise ValueError("every part is within the tolerance, but the logits differ from those of transformers")
-    print("parity holds")
+
+    print(f"logits: largest error {logits.largest_error:.2e}, KL {logits.kl:.2e}, top-1 agreement {logits.top_1:.1%}")
+    print(f"tolerance in {dtype}: error {tolerance.error:g}, flips {tolerance.flips:.0%}, KL {tolerance.kl:g}")

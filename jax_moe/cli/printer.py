@@ -1,10 +1,11 @@
 """Results on standard output, in input order."""
 
+import abc
 import json
 import re
 import sys
-from typing import Any
 
+from jax_moe.cli.results import Result
 from jax_moe.text.reply import HarmonyReply
 from jax_moe.text.tokenizer import Tokenizer
 
@@ -12,32 +13,48 @@ from jax_moe.text.tokenizer import Tokenizer
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class JsonPrinter:
-    """One object a line."""
+class Printer(abc.ABC):
+    """Holds each result back until those of all earlier inputs are printed."""
 
     def __init__(self) -> None:
-        self._current = 0
-        self._finished: dict[int, dict[str, Any]] = {}
+        self._current = 0  # The first input whose result is not printed yet.
+        self._waiting: dict[int, Result] = {}
 
     def token(self, index: int, token: int, piece: str) -> None:
-        """A token of a result that is still being generated."""
+        """A new token of input `index`, and the text that it completes. Only printers that stream need it."""
+        return
 
-    def result(self, index: int, result: dict[str, Any]) -> None:
-        self._finished[index] = result
-        while self._current in self._finished:
-            self._print(self._finished.pop(self._current))
+    def result(self, index: int, result: Result) -> None:
+        self._waiting[index] = result
+        while self._current in self._waiting:
+            self._print(self._waiting.pop(self._current))
             self._current += 1
 
-    def _print(self, result: dict[str, Any]) -> None:
-        print(json.dumps(result), flush=True)
+    @abc.abstractmethod
+    def _print(self, result: Result) -> None: ...
 
 
-class TextPrinter(JsonPrinter):
+class SilentPrinter(Printer):
+    """For results that only go to a file."""
+
+    def _print(self, result: Result) -> None:
+        pass
+
+
+class JsonPrinter(Printer):
+    """One object a line."""
+
+    def _print(self, result: Result) -> None:
+        print(json.dumps(result._asdict()), flush=True)
+
+
+class TextPrinter(Printer):
     """Streams the first unfinished input's text; later ones wait their turn."""
 
-    def __init__(self, several: bool, has_tokenizer: bool) -> None:
+    def __init__(self, with_headings: bool, has_tokenizer: bool) -> None:
         super().__init__()
-        self._several, self._has_tokenizer = several, has_tokenizer
+        self._with_headings = with_headings
+        self._has_tokenizer = has_tokenizer
         self._texts: dict[int, str] = {}
         self._shown: int | None = None  # Characters of the current input's text; None before its heading.
 
@@ -46,32 +63,38 @@ class TextPrinter(JsonPrinter):
         if index == self._current:
             self._show(self._texts[index])
 
-    def _print(self, result: dict[str, Any]) -> None:
-        self._show((result["text"] if self._has_tokenizer else json.dumps(result["token_ids"])) + "\n")
+    def _print(self, result: Result) -> None:
+        text = result.text if self._has_tokenizer else json.dumps(result.token_ids)
+        self._show(text + "\n")
         self._texts.pop(self._current, None)
         self._shown = None
 
     def _show(self, text: str) -> None:
-        if self._shown is None and self._several:
+        """Print the part of the current input's text that is not shown yet."""
+        if self._shown is None and self._with_headings:
             print(f"--- {self._current + 1} ---")
-        new = text[self._shown or 0 :]
-        print(_CONTROL_CHARACTERS.sub("", new) if sys.stdout.isatty() else new, end="", flush=True)
+
+        new_text = text[self._shown or 0 :]
+        if sys.stdout.isatty():
+            new_text = _CONTROL_CHARACTERS.sub("", new_text)
+        print(new_text, end="", flush=True)
         self._shown = len(text)
 
 
-class ReplyPrinter(JsonPrinter):
-    """One GPT-OSS reply for a person to read: its reasoning on standard error, and its answer on standard output."""
+class ReplyPrinter(Printer):
+    """One harmony reply for a person to read: its reasoning on standard error, and its answer on standard output."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__()
-        self._reply, self._fed = HarmonyReply(tokenizer, ()), 0
+        self._reply = HarmonyReply(tokenizer, ())
+        self._position = 0
 
     def token(self, index: int, token: int, piece: str) -> None:
-        self._reply.add(self._fed, token)
-        self._fed += 1
+        self._reply.add(self._position, token)
+        self._position += 1
         self._show()
 
-    def _print(self, result: dict[str, Any]) -> None:
+    def _print(self, result: Result) -> None:
         self._reply.close()
         self._show()
         print()

@@ -13,10 +13,14 @@ def keep_compiled_code() -> None:
     from bridge.interop import gpu_count
 
     settings = jax.config.values
-    if settings["jax_compilation_cache_dir"] is None and settings["jax_platforms"] != "cpu" and gpu_count():
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jax-moe"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if settings["jax_compilation_cache_dir"] is not None:
+        return
+    if settings["jax_platforms"] == "cpu" or gpu_count() == 0:
+        return
+
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    jax.config.update("jax_compilation_cache_dir", str(cache_home / "jax-moe"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def allow_many_connections() -> None:

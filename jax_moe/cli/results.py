@@ -7,15 +7,21 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from jax_moe.cli.inputs import Input
-from jax_moe.textfile import parse_object
+from jax_moe.textfile import JsonObject, parse_object
 from jax_moe.validation import is_integer
 
 VERSION = 1
 _LINE_START = b'{"version": '
-_BOOKKEEPING = ("version", "index", "input_digest")
+
+
+class Result(NamedTuple):
+    id: str | int | None
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
 
 
 class ResultFile:
@@ -24,67 +30,84 @@ class ResultFile:
     def __init__(self, path: Path, inputs: Sequence[Input], resume: bool) -> None:
         if path.exists() and not path.is_file():
             raise ValueError(f"--output {path} is not a regular file; --json writes to standard output")
-        self._path, self._inputs = path, inputs
-        self._lines: dict[int, bytes] = {}
+
+        self.saved: dict[int, Result] = {}  # By earlier runs, under the index of its input.
+        self._path = path
+        self._inputs = inputs
+        self._lines: dict[int, bytes] = {}  # In the order of the file.
         self._file = path.open("a+b")
         try:
-            self._claim(resume)
+            self._lock()
+            if self._file.tell() > 0 and not resume:
+                raise ValueError(f"{path} exists: pass --resume to go on with it, or remove it")
+            self._read_saved()
         except BaseException:
             self._file.close()
             raise
 
-    def _claim(self, resume: bool) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another run is writing {self._path}") from None
-        if self._file.tell() and not resume:
-            raise ValueError(f"{self._path} exists: pass --resume to go on with it, or remove it")
-        self._file.seek(0)
-        for number, line in enumerate(self._file, 1):
-            if text := line.decode("utf-8-sig", "replace").strip():
-                where = f"{self._path}, line {number}"
-                try:
-                    record = parse_object(text, where)
-                except ValueError:
-                    if line.endswith(b"\n") or not _LINE_START.startswith(line[: len(_LINE_START)]):
-                        raise
-                    self._file.truncate(self._file.tell() - len(line))  # The kill cut this line short.
-                    return
-                self._lines[self._index_of(record, where)] = text.encode() + b"\n"
-            if not line.endswith(b"\n"):
-                self._file.write(b"\n")
-
-    def _index_of(self, record: dict[str, Any], where: str) -> int:
-        version, index = record.get("version"), record.get("index")
-        if is_integer(version) and version > VERSION:
-            raise ValueError(f"{where}: format version {version} is newer than this release reads ({VERSION})")
-        if version != VERSION or not is_integer(index) or "text" not in record:
-            raise ValueError(f"{where}: not a result of jax-moe generate")
-        if not 0 <= index < len(self._inputs) or record.get("input_digest") != self._inputs[index].digest:
-            raise ValueError(f"{where}: this result is for another input; resume with the same one")
-        return index
-
-    def saved(self) -> dict[int, dict[str, Any]]:
-        records = {index: json.loads(line) for index, line in self._lines.items()}
-        return {index: {k: v for k, v in record.items() if k not in _BOOKKEEPING} for index, record in records.items()}
-
-    def append(self, index: int, result: dict[str, Any]) -> None:
-        record = {"version": VERSION, "index": index, "input_digest": self._inputs[index].digest, **result}
+    def append(self, index: int, result: Result) -> None:
+        record = {"version": VERSION, "index": index, "input_digest": self._inputs[index].digest} | result._asdict()
         self._lines[index] = json.dumps(record).encode() + b"\n"
         self._file.write(self._lines[index])
         self._file.flush()
 
     def sort(self) -> None:
-        if list(self._lines) == sorted(self._lines):
+        """A sorted copy replaces the file, so that a kill leaves one or the other."""
+        indices = sorted(self._lines)
+        if indices == list(self._lines):
             return
+
         target = self._path.resolve()
-        with tempfile.NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.", delete=False) as file:
-            file.writelines(self._lines[index] for index in sorted(self._lines))
-            file.flush()
-            os.fsync(file.fileno())
-        shutil.copymode(target, file.name)
-        Path(file.name).replace(target)
+        with tempfile.NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.", delete=False) as copy:
+            copy.writelines(self._lines[index] for index in indices)
+            copy.flush()
+            os.fsync(copy.fileno())
+        shutil.copymode(target, copy.name)
+        Path(copy.name).replace(target)
 
     def close(self) -> None:
         self._file.close()
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another run is writing {self._path}") from None
+
+    def _read_saved(self) -> None:
+        self._file.seek(0)
+        for number, line in enumerate(self._file, start=1):
+            where = f"{self._path}, line {number}"
+            text = line.decode("utf-8-sig", "replace").strip()
+            if text:
+                try:
+                    record = parse_object(text, where)
+                except ValueError:
+                    if not _is_cut_short(line):
+                        raise
+                    self._file.truncate(self._file.tell() - len(line))
+                    return
+
+                index = self._checked_index(record, where)
+                self.saved[index] = Result._make(record[field] for field in Result._fields)
+                self._lines[index] = text.encode() + b"\n"
+
+            if not line.endswith(b"\n"):
+                self._file.write(b"\n")
+
+    def _checked_index(self, record: JsonObject, where: str) -> int:
+        version = record.get("version")
+        if is_integer(version) and version > VERSION:
+            raise ValueError(f"{where}: format version {version} is newer than this release reads ({VERSION})")
+
+        index = record.get("index")
+        if version != VERSION or not is_integer(index) or not record.keys() >= set(Result._fields):
+            raise ValueError(f"{where}: not a result of jax-moe generate")
+        if not 0 <= index < len(self._inputs) or record.get("input_digest") != self._inputs[index].digest:
+            raise ValueError(f"{where}: this result is for another input; resume with the same one")
+        return index
+
+
+def _is_cut_short(line: bytes) -> bool:
+    """Whether it is the beginning of a line of ours, as a kill leaves it."""
+    return not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)])

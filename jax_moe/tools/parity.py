@@ -22,10 +22,16 @@ class Tolerance(NamedTuple):
     kl: float  # Between the two models' next-token distributions, averaged over the tokens.
 
 
-TOLERANCES = {"float32": Tolerance(1e-3, 0.02, 1e-4), "bfloat16": Tolerance(0.05, 0.25, 0.05)}
+TOLERANCES = {
+    "float32": Tolerance(error=1e-3, flips=0.02, kl=1e-4),
+    "bfloat16": Tolerance(error=0.05, flips=0.25, kl=0.05),
+}
+_TINY = 1e-30  # In place of a norm of zero.
 
 
-class Part(NamedTuple):
+class PartError(NamedTuple):
+    """Of the embedding, one layer, or the head."""
+
     name: str
     error: float
     largest_error: float
@@ -35,40 +41,56 @@ class Part(NamedTuple):
         return self.error <= tolerance.error and (self.flips or 0) <= tolerance.flips
 
 
-class Whole(NamedTuple):
+class LogitsError(NamedTuple):
+    """Of the whole model, on its own routing."""
+
     largest_error: float
     kl: float
-    top_1: float
-
-
-def _part(name: str, ours: jax.Array, theirs: np.ndarray, before: np.ndarray | float = 0) -> Part:
-    difference = np.asarray(ours, np.float32) - theirs
-    relative = np.linalg.norm(difference, axis=1) / np.maximum(np.linalg.norm(theirs - before, axis=1), 1e-30)
-    return Part(name, float(relative.mean()), float(np.abs(difference).max()))
+    top_1: float  # The share of positions at which both models' likeliest token is the same.
 
 
 _run_block = jax.jit(Block.__call__)
 
 
-def parts(model: Model, tokens: list[int], theirs: Trace) -> Iterator[Part]:
+def compare_parts(model: Model, tokens: list[int], theirs: Trace) -> Iterator[PartError]:
     ids = jnp.array([tokens])
     groups = whole_rows(ids, jnp.zeros(1, jnp.int32), jnp.array([len(tokens)]))
-    yield _part("embedding", embed(model, ids[0], groups), theirs.hidden[0])
+    yield _error("embedding", embed(model, ids[0], groups), theirs.hidden[0])
+
     for layer, block in enumerate(model.blocks):
-        before, after = theirs.hidden[layer : layer + 2]
-        x, chosen = jnp.asarray(before, model.dtype), jax.lax.top_k(theirs.router_logits[layer], model.config.top_k)[1]
-        flips = (np.sort(_run_block(block, x, groups)[2]) != np.sort(chosen)).any(axis=1).mean()
-        yield _part(f"layer {layer}", _run_block(block, x, groups, None, chosen)[0], after, before)._replace(
-            flips=flips
-        )
-    last = model.norm(jnp.asarray(theirs.hidden[-1], model.dtype))
-    yield _part("head", model.head(last, dtype=jnp.float32), theirs.logits)
+        their_input = theirs.hidden[layer]
+        their_output = theirs.hidden[layer + 1]
+        _, their_experts = jax.lax.top_k(theirs.router_logits[layer], model.config.top_k)
+
+        x = jnp.asarray(their_input, model.dtype)
+        _, _, our_experts = _run_block(block, x, groups)
+        our_output, _, _ = _run_block(block, x, groups, None, their_experts)
+
+        flipped = (np.sort(our_experts) != np.sort(their_experts)).any(axis=1)
+        error = _error(f"layer {layer}", our_output, their_output, residual=their_input)
+        yield error._replace(flips=flipped.mean())
+
+    last_hidden = model.norm(jnp.asarray(theirs.hidden[-1], model.dtype))
+    yield _error("head", model.head(last_hidden, dtype=jnp.float32), theirs.logits)
 
 
-def whole(model: Model, tokens: list[int], theirs: Trace) -> Whole:
-    ours = model(np.array([tokens]))[0]
-    p, q = jax.nn.log_softmax(theirs.logits), jax.nn.log_softmax(ours)
-    same = ours.argmax(axis=1) == theirs.logits.argmax(axis=1)
-    return Whole(
-        float(jnp.abs(ours - theirs.logits).max()), float((jnp.exp(p) * (p - q)).sum(1).mean()), float(same.mean())
+def _error(name: str, ours: jax.Array, theirs: np.ndarray, residual: np.ndarray | float = 0) -> PartError:
+    """`ours` and `theirs` are [tokens, width]. The error is relative to what the part adds to `residual`."""
+    difference = np.asarray(ours, np.float32) - theirs
+    contribution = np.linalg.norm(theirs - residual, axis=1)
+    relative = np.linalg.norm(difference, axis=1) / np.maximum(contribution, _TINY)
+    return PartError(name, error=float(relative.mean()), largest_error=float(np.abs(difference).max()))
+
+
+def compare_logits(model: Model, tokens: list[int], theirs: Trace) -> LogitsError:
+    our_logits = model(np.array([tokens]))[0]
+    our_logprobs = jax.nn.log_softmax(our_logits)
+    their_logprobs = jax.nn.log_softmax(theirs.logits)
+
+    kl = (jnp.exp(their_logprobs) * (their_logprobs - our_logprobs)).sum(axis=1)
+    same_top_1 = our_logits.argmax(axis=1) == theirs.logits.argmax(axis=1)
+    return LogitsError(
+        largest_error=float(jnp.abs(our_logits - theirs.logits).max()),
+        kl=float(kl.mean()),
+        top_1=float(same_top_1.mean()),
     )
