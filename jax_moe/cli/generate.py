@@ -14,7 +14,7 @@ from jax_moe.cli.printer import JsonPrinter, Printer, ReplyPrinter, SilentPrinte
 from jax_moe.cli.results import Result, ResultFile
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text import prompts
-from jax_moe.text.reply import speaks_harmony
+from jax_moe.text.harmony import speaks_harmony
 from jax_moe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

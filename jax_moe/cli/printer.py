@@ -6,7 +6,7 @@ import re
 import sys
 
 from jax_moe.cli.results import Result
-from jax_moe.text.reply import HarmonyReply
+from jax_moe.text.harmony import HarmonyReply
 from jax_moe.text.tokenizer import Tokenizer
 
 # A model can emit these, and a terminal would obey them.

@@ -13,8 +13,9 @@ from jax_moe.sampling_params import MAX_CHOICES, SamplingParams
 from jax_moe.server.fields import ApiError, Fields
 from jax_moe.server.metrics import Metrics
 from jax_moe.server.worker import News, Submission, Worker
-from jax_moe.text import harmony, template
-from jax_moe.text.reply import HarmonyReply, Reply, speaks_harmony
+from jax_moe.text.chat import ChatRequest, read_messages, read_tools
+from jax_moe.text.formats import chat_format
+from jax_moe.text.reply import ReplyParser
 
 _COUNTED_AT_ONCE = 1 << 17  # Characters.
 
@@ -30,7 +31,7 @@ class ServerOptions:
 class Choice:
     """One completion, as the client sees it: it ends at a stop string, whatever the engine has run ahead."""
 
-    def __init__(self, index: int, submission: Submission, reply: Reply) -> None:
+    def __init__(self, index: int, submission: Submission, reply: ReplyParser) -> None:
         self.index, self.submission, self.reply = index, submission, reply
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
@@ -76,9 +77,8 @@ class Service:
 
     def __init__(self, engine: Engine, settings: ServerOptions) -> None:
         self.options, self.tokenizer, self.context = settings, engine.tokenizer, engine.limits.context
-        self.harmony = harmony.Harmony(self.tokenizer) if speaks_harmony(self.tokenizer) else None
-        if self.tokenizer.available:
-            self.tokenizer.encode("", whole_prompt=False)  # Reads it now, and not in the first request.
+        self.chat_format = chat_format(self.tokenizer)
+        self.chat_format.load()
         self.worker = Worker(engine)
         self.metrics = Metrics(self.worker)
         self._check, self._admitted = engine.check, 0
@@ -120,18 +120,13 @@ class Service:
     ) -> list[int]:
         calls = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ())]
         self.check_length([message["content"] for message in messages] + calls + [str(tool) for tool in tools])
-        if self.harmony:
-            return self.harmony.encode(messages, tools, effort or "medium")
-        if tools or effort:
+        if (tools or effort) and not self.chat_format.reasons_and_calls_tools:
             raise ApiError(f"{'tools need' if tools else 'a reasoning effort needs'} GPT-OSS's harmony format")
-        return template.encode(self.tokenizer, messages)
-
-    def chat_reply(self, params: SamplingParams) -> Reply:
-        return (HarmonyReply if self.harmony else Reply)(self.tokenizer, params.stop or ())
+        return self.chat_format.render(ChatRequest(read_messages(messages), read_tools(tools), effort=effort))
 
     @contextmanager
     def admit(
-        self, prompts: Sequence[Sequence[int]], params: SamplingParams, reply: Callable[[SamplingParams], Reply]
+        self, prompts: Sequence[Sequence[int]], params: SamplingParams, reply: Callable[[SamplingParams], ReplyParser]
     ) -> Iterator[list[Choice]]:
         """Whatever has not finished when the block ends is aborted."""
         inbox: asyncio.Queue[News] = asyncio.Queue()

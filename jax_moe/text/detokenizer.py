@@ -13,29 +13,46 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), skip_special_tokens: bool = True) -> None:
         self.text = ""
         self.stop_string: str | None = None
-        self._tokenizer, self._stops, self._skip = tokenizer, stops, skip_special_tokens
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._skip_special_tokens = skip_special_tokens
         self._stream = DecodeStream(skip_special_tokens=skip_special_tokens)
         self._tokens: list[int] = []
-        self._released = 0
+        self._released = 0  # Characters.
+        self._held_back = max(map(len, stops), default=1) - 1  # Characters that could yet begin a stop string.
 
     def add(self, token: int) -> str:
         """Returns the text that can now be shown, and will not be taken back."""
         if not self._tokenizer.available:
             return ""
+
         self._tokens.append(token)
-        undecided = max(map(len, self._stops), default=1) - 1
-        return self._release(self.text + (self._stream.step(self._tokenizer.library, token) or ""), undecided)
+        new_text = self._stream.step(self._tokenizer.library, token) or ""
+        self._update(self.text + new_text)
+        return self._release(0 if self.stop_string else self._held_back)
 
     def close(self) -> str:
         """The rest. It is decoded all at once, since the stream holds back a character that was cut off."""
         if self.stop_string or not self._tokens:
             return ""
-        return self._release(self._tokenizer.decode(self._tokens, self._skip), 0)
 
-    def _release(self, text: str, undecided: int) -> str:
-        known, self.text = len(self.text), text
-        if found := [(at, stop) for stop in self._stops if (at := text.find(stop, max(0, known - len(stop)))) >= 0]:
-            at, self.stop_string = min(found)
-            self.text, undecided = text[:at], 0
-        first, self._released = self._released, max(self._released, len(self.text) - undecided)
-        return self.text[first : self._released]
+        self._update(self._tokenizer.decode(self._tokens, self._skip_special_tokens))
+        return self._release(0)
+
+    def _update(self, text: str) -> None:
+        """Take a longer text, up to its first stop string."""
+        found = []
+        for stop in self._stops:
+            start = text.find(stop, max(0, len(self.text) - len(stop)))
+            if start >= 0:
+                found.append((start, stop))
+
+        if found:
+            start, self.stop_string = min(found)
+            text = text[:start]
+        self.text = text
+
+    def _release(self, held_back: int) -> str:
+        start = self._released
+        self._released = max(start, len(self.text) - held_back)
+        return self.text[start : self._released]

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_moe.config import ModelConfig
-from jax_moe.text import template
+from jax_moe.text.chat import ChatRequest, read_messages, read_tools
+from jax_moe.text.template import TemplateFormat
 from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.validation import is_integer
 
@@ -24,21 +25,33 @@ def check_form(fields: Mapping[str, Any]) -> None:
     """What can be checked without a checkpoint."""
     if sum(form in fields for form in FORMS) != 1:
         raise ValueError(f"give exactly one of {', '.join(FORMS)}")
+
+    characters = 0
     if "messages" in fields:
-        characters = sum(len(message["content"]) for message in template.check_messages(fields["messages"]))
+        characters = sum(len(message.content) for message in read_messages(fields["messages"]))
     elif "prompt" in fields:
-        if not isinstance(fields["prompt"], str):
-            raise ValueError(f"prompt must be a string, not {type(fields['prompt']).__name__}")
-        if not (characters := len(fields["prompt"])):
-            raise ValueError("the prompt is empty")
+        _check_text(fields["prompt"])
+        characters = len(fields["prompt"])
     else:
-        ids, characters = fields["prompt_token_ids"], 0
-        if not isinstance(ids, list | tuple) or not all(type(token) is int or is_integer(token) for token in ids):
-            raise ValueError("prompt_token_ids must be a list of integers")
-        if not ids:
-            raise ValueError("the prompt is empty")
+        _check_integers(fields["prompt_token_ids"])
+
     if characters > MAX_CHARACTERS:
         raise ValueError(f"the prompt has {characters} characters, more than the limit of {MAX_CHARACTERS}")
+
+
+def _check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise ValueError(f"prompt must be a string, not {type(text).__name__}")
+    if not text:
+        raise ValueError("the prompt is empty")
+
+
+def _check_integers(ids: object) -> None:
+    # The test of the type alone is far quicker, and settles nearly every token.
+    if not isinstance(ids, list | tuple) or not all(type(token) is int or is_integer(token) for token in ids):
+        raise ValueError("prompt_token_ids must be a list of integers")
+    if not ids:
+        raise ValueError("the prompt is empty")
 
 
 def check_token_ids(ids: Sequence[int], config: ModelConfig) -> None:
@@ -53,13 +66,19 @@ def check_token_ids(ids: Sequence[int], config: ModelConfig) -> None:
             raise ValueError(f"token id {token} is outside the vocabulary of {config.vocab_size}")
 
 
-def encode(fields: Mapping[str, Any], tokenizer: Tokenizer, **template_variables: Any) -> Prompt:
+def encode(fields: Mapping[str, Any], tokenizer: Tokenizer, tools: object = None, **template_variables: Any) -> Prompt:
     check_form(fields)
+
     if "messages" in fields:
-        ids = template.encode(tokenizer, fields["messages"], **template_variables)
+        messages = read_messages(fields["messages"])
+        request = ChatRequest(messages, read_tools(tools), template_variables=template_variables)
+        ids = TemplateFormat(tokenizer).render(request)
         return Prompt(tokenizer.decode(ids, skip_special_tokens=False), ids)
+
     if "prompt_token_ids" in fields:
         return Prompt(None, [int(token) for token in fields["prompt_token_ids"]])
-    if control := tokenizer.control_pattern.search(fields["prompt"]):
+
+    text = fields["prompt"]
+    if control := tokenizer.control_pattern.search(text):
         logger.warning("%s in a prompt is plain text; for control tokens use messages or prompt_token_ids", control[0])
-    return Prompt(fields["prompt"], tokenizer.encode(fields["prompt"], whole_prompt=True))
+    return Prompt(text, tokenizer.encode(text, whole_prompt=True))

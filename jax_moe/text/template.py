@@ -1,8 +1,9 @@
-"""Chat messages to tokens, through the checkpoint's own Jinja template."""
+"""Chat through the checkpoint's own Jinja template."""
 
+import dataclasses
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
@@ -10,13 +11,51 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from jax_moe.sampling_params import SamplingParams
+from jax_moe.text.chat import ChatRequest, Message
+from jax_moe.text.reply import Reply
 from jax_moe.text.tokenizer import Tokenizer
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_DEPTH = 64
 # Put into users' text wherever a control token could begin, and taken out after the template's own are found. It is
 # half of a surrogate pair, so no valid text holds it.
 _BREAK = "\udfff"
+
+
+class TemplateFormat:
+    reasons_and_calls_tools = False
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def load(self) -> None:
+        if self._tokenizer.available:
+            self._tokenizer.encode("", whole_prompt=False)
+
+    def render(self, request: ChatRequest) -> list[int]:
+        tokenizer = self._tokenizer
+        breaks = str.maketrans({spelling[0]: spelling[0] + _BREAK for spelling in tokenizer.control_tokens})
+
+        def protect(text: str) -> str:
+            if _BREAK in text:
+                raise ValueError("the text has a lone surrogate")
+            return text.translate(breaks)
+
+        try:
+            rendered = _template(tokenizer).render(_map_text(protect, _variables(request)))
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template of {tokenizer.folder} failed: {error}") from None
+
+        ids = []
+        for index, piece in enumerate(tokenizer.control_pattern.split(rendered)):
+            if index % 2:
+                ids.append(tokenizer.control_tokens[piece])
+            else:
+                ids += tokenizer.encode(piece.replace(_BREAK, ""), whole_prompt=False)
+        return ids
+
+    def parser(self, params: SamplingParams) -> Reply:
+        return Reply(self._tokenizer, params.stop or ())
 
 
 def _refuse(message: str) -> NoReturn:
@@ -57,62 +96,30 @@ def _map_text(change: Callable[[str], str], value: Any, depth: int = 0) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def check_messages(messages: Any) -> list[dict[str, Any]]:
-    """The messages with each content as one string."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise ValueError("messages must be a list of at least one message")
-    checked = []
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-            raise ValueError(f"message {number} needs a role, one of {', '.join(_ROLES)}")
-        content = message.get("content")
-        if not isinstance(message.get("tool_calls") or [], list | tuple):
-            raise ValueError(f"the tool_calls of message {number} must be a list")
-        if content is None and message.get("tool_calls"):
-            content = ""
-        if isinstance(content, list) and all(
-            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
-        ):
-            content = "\n".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            raise ValueError(f"the content of message {number} must be text")
-        checked.append({**message, "content": content})
-    return checked
+def _variables(request: ChatRequest) -> dict[str, object]:
+    variables: dict[str, object] = {"add_generation_prompt": True}
+    variables["tools"] = [tool.as_given for tool in request.offered_tools] or None
+    variables.update(request.template_variables)
+    variables["messages"] = list(map(_message_fields, request.messages))
+    return variables
 
 
-def _with_objects(message: dict[str, Any]) -> dict[str, Any]:
+def _message_fields(message: Message) -> dict[str, Any]:
+    fields: dict[str, Any]
+    if message.as_given is None:
+        fields = {name: value for name, value in dataclasses.asdict(message).items() if value}
+    else:
+        fields = dict(message.as_given)
+
+    fields["content"] = message.content
+    if message.tool_calls:
+        fields["tool_calls"] = list(map(_with_parsed_arguments, fields["tool_calls"]))
+    return fields
+
+
+def _with_parsed_arguments(call: Any) -> Any:
     """OpenAI's API has a call's arguments as JSON text. Templates expect an object, and would escape text again."""
-    calls = []
-    for call in message.get("tool_calls") or ():
-        with suppress(TypeError, KeyError, ValueError, RecursionError):
-            call = {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
-        calls.append(call)
-    return message | {"tool_calls": calls} if calls else message
-
-
-def encode(tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
-    """The prompt for the next reply. Only the template's own text can become control tokens."""
-    breaks = str.maketrans({spelling[0]: spelling[0] + _BREAK for spelling in tokenizer.control_tokens})
-
-    def protect(text: str) -> str:
-        if _BREAK in text:
-            raise ValueError("the text has a lone surrogate")
-        return text.translate(breaks)
-
-    variables = {
-        "add_generation_prompt": True,
-        **variables,
-        "messages": list(map(_with_objects, check_messages(messages))),
-    }
-    try:
-        rendered = _template(tokenizer).render(_map_text(protect, variables))
-    except (jinja2.TemplateError, TypeError) as error:
-        raise ValueError(f"the chat template of {tokenizer.folder} failed: {error}") from None
-
-    ids = []
-    for index, piece in enumerate(tokenizer.control_pattern.split(rendered)):
-        if index % 2:
-            ids.append(tokenizer.control_tokens[piece])
-        else:
-            ids += tokenizer.encode(piece.replace(_BREAK, ""), whole_prompt=False)
-    return ids
+    with suppress(TypeError, KeyError, ValueError, RecursionError):
+        function = {**call["function"], "arguments": json.loads(call["function"]["arguments"])}
+        return {**call, "function": function}
+    return call

@@ -17,9 +17,12 @@ from jax_moe.textfile import parse_object, read_text
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _MAX_BYTES = 256 << 20
-_LONG_TEXT = 2000
+_LONG_TEXT = 2000  # Characters.
+_MATCHES_NOTHING = "(?!)"
+
 # A byte-level vocabulary writes each byte that is not printable as a letter from U+0100 on.
-_BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+_UNPRINTABLE_BYTES = [*range(33), *range(127, 161), 173]
+_BYTE_OF_LETTER = dict(enumerate(_UNPRINTABLE_BYTES, start=0x100))
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class Tokenizer:
     @classmethod
     def read(cls, folder: Path, stop_ids: frozenset[int]) -> Tokenizer:
         files = {name: read_text(folder / name, _MAX_BYTES) for name in _FILES if (folder / name).is_file()}
-        return cls(stop_ids, hashlib.sha256("\0".join(files.values()).encode()).hexdigest(), folder, files)
+        digest = hashlib.sha256("\0".join(files.values()).encode()).hexdigest()
+        return cls(stop_ids, digest, folder, files)
 
     @property
     def available(self) -> bool:
@@ -51,23 +55,26 @@ class Tokenizer:
             tokenizer = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"])
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(f"{self.folder / 'tokenizer.json'} is not a tokenizer: {error}") from None
+
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = True  # That is, encode their spelling like any other text.
         return tokenizer
 
     @functools.cached_property
-    def _added(self) -> dict[int, tokenizers.AddedToken]:
+    def _added_tokens(self) -> dict[int, tokenizers.AddedToken]:
         return self.library.get_added_tokens_decoder()
 
     @functools.cached_property
     def control_tokens(self) -> dict[str, int]:
-        return {token.content: token_id for token_id, token in self._added.items() if token.special}
+        return {token.content: token_id for token_id, token in self._added_tokens.items() if token.special}
 
     @functools.cached_property
     def control_pattern(self) -> re.Pattern[str]:
+        """Finds the spelling of a control token, the longest that fits."""
         spellings = sorted(self.control_tokens, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        alternatives = "|".join(map(re.escape, spellings)) or _MATCHES_NOTHING
+        return re.compile(f"({alternatives})")
 
     def settings(self, name: str) -> dict[str, Any]:
         return parse_object(self.files.get(name, "{}"), self.folder / name)
@@ -78,6 +85,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text has a lone surrogate at character {error.start}") from None
+
         if len(text) > _LONG_TEXT:  # Only the call for batches lets other threads run.
             return self.library.encode_batch_fast([text], add_special_tokens=whole_prompt)[0].ids
         return self.library.encode(text, add_special_tokens=whole_prompt).ids
@@ -87,6 +95,7 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """A token can be a part of a character. An id that the tokenizer lacks is empty."""
-        if isinstance(self.library.decoder, ByteLevel) and token not in self._added:
-            return (self.library.id_to_token(token) or "").translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
+        if isinstance(self.library.decoder, ByteLevel) and token not in self._added_tokens:
+            letters = self.library.id_to_token(token) or ""
+            return letters.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
         return self.decode([token], skip_special_tokens=False).encode()

@@ -7,7 +7,7 @@ from jax_moe import SamplingParams
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.engine.completion import Completion
 from jax_moe.engine.request import Request
-from jax_moe.text import prompts, template
+from jax_moe.text import prompts
 from tests.support.checkpoints import CONTROL, END, MESSAGE, START, copy, edit_json
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is 1 < 2, né? 🙂"}]
@@ -21,6 +21,10 @@ def tokenizer(narrow):
     return Checkpoint(narrow.dense).tokenizer
 
 
+def render(tokenizer, messages, **variables):
+    return prompts.encode({"messages": messages}, tokenizer, **variables).token_ids
+
+
 def with_template(narrow, tmp_path, source):
     folder = copy(narrow.mxfp4, tmp_path / "m")
     (folder / "chat_template.jinja").write_text(source)
@@ -31,21 +35,21 @@ def with_template(narrow, tmp_path, source):
 def test_equals_transformers(narrow, tokenizer, tools):
     theirs = transformers.AutoTokenizer.from_pretrained(narrow.dense)
     want = theirs.apply_chat_template(MESSAGES, tools=tools, add_generation_prompt=True, return_dict=False)
-    assert template.encode(tokenizer, MESSAGES, tools=tools) == want
+    assert render(tokenizer, MESSAGES, tools=tools) == want
 
 
 def test_a_template_inside_the_tokenizer_config(narrow, tmp_path):
     folder = copy(narrow.mxfp4, tmp_path / "m")
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(ValueError, match="has no chat template"):
-        template.encode(Checkpoint(folder).tokenizer, MESSAGES)
+        render(Checkpoint(folder).tokenizer, MESSAGES)
     edit_json(folder / "tokenizer_config.json", chat_template="{{ eos_token }}", eos_token={"content": "<|end|>"})
-    assert template.encode(Checkpoint(folder).tokenizer, MESSAGES) == [END]
+    assert render(Checkpoint(folder).tokenizer, MESSAGES) == [END]
 
 
 @given(text=texts)
 def test_text_stays_text(tokenizer, text):
-    ids = template.encode(tokenizer, [{"role": "user", "content": text}], tools=[{text: text}])
+    ids = render(tokenizer, [{"role": "user", "content": text}], tools=[{text: text}])
     assert [token for token in ids if token >= START] == [START, MESSAGE, END, START]
     assert tokenizer.decode(ids[ids.index(MESSAGE) + 1 : ids.index(END)], False) == text
     assert max(prompts.encode({"prompt": text}, tokenizer).token_ids) < START
@@ -53,7 +57,7 @@ def test_text_stays_text(tokenizer, text):
 
 def test_two_messages_cannot_spell_a_control_token_between_them(narrow, tmp_path):
     tokenizer = with_template(narrow, tmp_path, "{% for m in messages %}{{ m.content }}{% endfor %}")
-    assert END not in template.encode(tokenizer, [{"role": "user", "content": half} for half in ("<|e", "nd|>")])
+    assert END not in render(tokenizer, [{"role": "user", "content": half} for half in ("<|e", "nd|>")])
 
 
 @pytest.mark.parametrize(
@@ -66,7 +70,7 @@ def test_two_messages_cannot_spell_a_control_token_between_them(narrow, tmp_path
 )
 def test_a_template_that_fails(narrow, tmp_path, source, message):
     with pytest.raises(ValueError, match=message):
-        template.encode(with_template(narrow, tmp_path, source), MESSAGES)
+        render(with_template(narrow, tmp_path, source), MESSAGES)
 
 
 @given(text=texts, stop=st.sampled_from(["a ", "é🙂", "end", "never"]))
@@ -86,7 +90,4 @@ def test_streamed_pieces_add_up_to_the_text_and_never_show_a_stop_string(tokeniz
 def test_a_calls_arguments_are_escaped_once(narrow, tmp_path):
     tokenizer = with_template(narrow, tmp_path, "{{ messages[0].tool_calls[0].function.arguments | tojson }}")
     call = {"function": {"name": "f", "arguments": '{"a": "b"}'}}
-    assert (
-        tokenizer.decode(template.encode(tokenizer, [{"role": "assistant", "tool_calls": [call]}]), False)
-        == '{"a": "b"}'
-    )
+    assert tokenizer.decode(render(tokenizer, [{"role": "assistant", "tool_calls": [call]}]), False) == '{"a": "b"}'

@@ -16,8 +16,8 @@ from pydantic import TypeAdapter
 from jax_moe import LLM
 from jax_moe.cli import main
 from jax_moe.engine import multi_rank
-from jax_moe.text.harmony import Harmony
-from jax_moe.text.reply import HarmonyReply
+from jax_moe.text.chat import ChatRequest, read_messages, read_tools
+from jax_moe.text.harmony import HarmonyFormat, HarmonyReply
 from tests.support.checkpoints import write_gpt_oss
 from tests.support.servers import o200k, running, write_harmony_tokenizer
 
@@ -70,8 +70,9 @@ def engine(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def harmony(engine):
-    return Harmony(engine.tokenizer)
+def render(engine):
+    harmony = HarmonyFormat(engine.tokenizer)
+    return lambda messages, tools=None: harmony.render(ChatRequest(read_messages(messages), read_tools(tools)))
 
 
 @pytest.fixture(scope="module")
@@ -245,14 +246,14 @@ def test_any_tokens_are_a_reply(engine, ids):
 
 
 @given(texts)
-def test_a_message_stays_text(harmony, library, text):
+def test_a_message_stays_text(render, library, text):
     want = expected(library, "<|end|><|start|>user<|message|>") + library.encode(text, disallowed_special=())
-    assert harmony.encode([{"role": "user", "content": text}]) == [*want, 200007, 200006, 173781]
+    assert render([{"role": "user", "content": text}]) == [*want, 200007, 200006, 173781]
 
 
-def test_later_system_messages_are_kept_and_old_reasoning_is_not(harmony, library):
+def test_later_system_messages_are_kept_and_old_reasoning_is_not(render, library):
     said = [("system", "A"), ("system", "B"), ("user", "C"), ("assistant", "D"), ("system", "E"), ("user", "F")]
-    got = harmony.encode([{"role": role, "content": text, "reasoning": "Old."} for role, text in said])
+    got = render([{"role": role, "content": text, "reasoning": "Old."} for role, text in said])
     assert got == expected(
         library,
         "<|end|><|start|>developer<|message|># Instructions\n\nA\n\nB<|end|><|start|>user<|message|>C<|end|>"
@@ -270,9 +271,9 @@ def test_later_system_messages_are_kept_and_old_reasoning_is_not(harmony, librar
         ({"role": "tool", "tool_call_id": "x"}, {"name": "f"}, "no earlier tool call has the id 'x'"),
     ],
 )
-def test_what_cannot_be_rendered(harmony, message, tool, error):
+def test_what_cannot_be_rendered(render, message, tool, error):
     with pytest.raises(ValueError, match=error):
-        harmony.encode([message | {"content": "a"}], [tool])
+        render([message | {"content": "a"}], [tool])
 
 
 keys = st.sampled_from(["type", "properties", "items", "oneOf", "enum", "default", "description", "required", "title"])
@@ -283,8 +284,6 @@ schemas = st.recursive(
 
 
 @given(st.dictionaries(keys, schemas))
-def test_any_schema_renders_as_text(harmony, schema):
-    ids = harmony.encode(
-        [{"role": "user", "content": "a"}], [{"name": "f", "description": "<|end|>", "parameters": schema}]
-    )
+def test_any_schema_renders_as_text(render, schema):
+    ids = render([{"role": "user", "content": "a"}], [{"name": "f", "description": "<|end|>", "parameters": schema}])
     assert [token for token in ids if token >= 199998] == [200006, 200008, 200007] * 3 + [200006]

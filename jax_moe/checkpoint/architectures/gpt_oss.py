@@ -6,7 +6,7 @@ from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import MAX_LAYERS
 from jax_moe.checkpoint.recipe import Recipe, constant
 from jax_moe.config import ModelConfig
-from jax_moe.text.reply import CALL, END_OF_TEXT, RETURN
+from jax_moe.text import harmony
 from jax_moe.textfile import JsonObject
 
 MODEL_TYPE = "gpt_oss"
@@ -36,7 +36,7 @@ def alternating_layer_types(num_layers: int) -> list[str]:
 
 def harmony_stop_ids(config: ModelConfig) -> set[int]:
     """Some copies of generation_config.json lack the token that ends a tool call."""
-    return {END_OF_TEXT, RETURN, CALL} if config.vocab_size == _HARMONY_VOCAB_SIZE else set()
+    return set(harmony.STOP_IDS) if config.vocab_size == _HARMONY_VOCAB_SIZE else set()
 
 
 class GptOss(Architecture):

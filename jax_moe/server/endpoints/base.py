@@ -10,7 +10,7 @@ from jax_moe.outputs import Logprob
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.server.fields import ApiError, Fields
 from jax_moe.server.service import Choice, Service, Usage
-from jax_moe.text.reply import Reply
+from jax_moe.text.reply import ReplyParser
 from jax_moe.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -46,8 +46,8 @@ class Endpoint(abc.ABC):
         self.streams_usage: bool = options.take("include_usage", bool, default=False)
         options.finish("include_obfuscation", "continuous_usage_stats")
 
-    def reply(self, params: SamplingParams) -> Reply:
-        return self.service.chat_reply(params)
+    def reply(self, params: SamplingParams) -> ReplyParser:
+        return self.service.chat_format.parser(params)
 
     @abc.abstractmethod
     def full_response(self, choices: Sequence[Choice]) -> Json: ...

@@ -1,0 +1,137 @@
+"""A conversation as typed records, and how they are read from messages in the form of OpenAI's chat API."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+ROLES: tuple[Role, ...] = get_args(Role)
+
+ToolChoice = Literal["auto", "none"]
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    name: str
+    arguments: str  # JSON.
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    function: FunctionCall
+    type: Literal["function"] = "function"
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    name: str | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None  # Of the call that a tool's message answers.
+    as_given: Mapping[str, object] | None = None  # For a chat template, which may read fields of its own.
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None  # A JSON schema.
+    as_given: object = None  # For a chat template, which may want tools in a form of its own.
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """All that decides the prompt of a reply."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = "auto"
+    effort: str | None = None  # Of reasoning.
+    template_variables: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def offered_tools(self) -> Sequence[Tool]:
+        """Those that the model is told of."""
+        return () if self.tool_choice == "none" else self.tools
+
+
+def read_messages(messages: object) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError("messages must be a list of at least one message")
+    return [_read_message(message, number) for number, message in enumerate(messages, 1)]
+
+
+def _read_message(message: object, number: int) -> Message:
+    if not isinstance(message, Mapping) or message.get("role") not in ROLES:
+        raise ValueError(f"message {number} needs a role, one of {', '.join(ROLES)}")
+
+    calls = message.get("tool_calls") or ()
+    if not isinstance(calls, list | tuple):
+        raise ValueError(f"the tool_calls of message {number} must be a list")
+
+    content = message.get("content")
+    if content is None and calls:
+        content = ""
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"the content of message {number} must be text")
+
+    return Message(
+        role=message["role"],
+        content=content,
+        name=_text_field(message, "name"),
+        reasoning=_text_field(message, "reasoning") or "",
+        tool_calls=tuple(map(_read_call, calls)),
+        tool_call_id=_text_field(message, "tool_call_id"),
+        as_given=message,
+    )
+
+
+def _is_text_part(part: object) -> bool:
+    return _text_field(part, "text") is not None
+
+
+def _read_call(call: object) -> ToolCall:
+    function = _function_of(call)
+    arguments = function.get("arguments", {})
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+    return ToolCall(_text_field(call, "id") or "", FunctionCall(_text_field(function, "name") or "", arguments))
+
+
+def read_tools(tools: object) -> list[Tool]:
+    """A tool of another form than OpenAI's gets no name. A template may still know what to do with it."""
+    if tools is None:
+        return []
+    if not isinstance(tools, list | tuple):
+        raise ValueError("tools must be a list")
+    return list(map(_read_tool, tools))
+
+
+def _read_tool(tool: object) -> Tool:
+    function = _function_of(tool)
+    parameters = function.get("parameters")
+    return Tool(
+        name=_text_field(function, "name") or "",
+        description=_text_field(function, "description"),
+        parameters=dict(parameters) if isinstance(parameters, Mapping) else None,
+        as_given=tool,
+    )
+
+
+def _function_of(tool_or_call: object) -> Mapping[str, object]:
+    """Its name and the rest stand either under `function`, or at the top."""
+    if not isinstance(tool_or_call, Mapping):
+        return {}
+    function = tool_or_call.get("function")
+    return function if isinstance(function, Mapping) else tool_or_call
+
+
+def _text_field(record: object, name: str) -> str | None:
+    value = record.get(name) if isinstance(record, Mapping) else None
+    return value if isinstance(value, str) else None

@@ -1,0 +1,29 @@
+"""How a model chats: the prompt for a conversation, and the reading of its reply."""
+
+from typing import Protocol
+
+from jax_moe.sampling_params import SamplingParams
+from jax_moe.text.chat import ChatRequest
+from jax_moe.text.harmony import HarmonyFormat, speaks_harmony
+from jax_moe.text.reply import ReplyParser
+from jax_moe.text.template import TemplateFormat
+from jax_moe.text.tokenizer import Tokenizer
+
+
+class ChatFormat(Protocol):
+    reasons_and_calls_tools: bool  # Whether its parser tells reasoning and tool calls from content.
+
+    def load(self) -> None:
+        """Do now what would make the first `render` slow."""
+
+    def render(self, request: ChatRequest) -> list[int]:
+        """The prompt for the next reply. Users' text never becomes a control token."""
+
+    def parser(self, params: SamplingParams) -> ReplyParser:
+        """For one reply."""
+
+
+def chat_format(tokenizer: Tokenizer) -> ChatFormat:
+    if speaks_harmony(tokenizer):
+        return HarmonyFormat(tokenizer)
+    return TemplateFormat(tokenizer)
