@@ -40,7 +40,7 @@ def locate(source: str | os.PathLike[str]) -> Source:
 
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
         raise FileNotFoundError(f"{source}: no such folder, and not a hub id such as openai/gpt-oss-20b")
-    snapshot = _download(source, ["*.json", "*.jinja"], ignored=[_SUBFOLDERS])
+    snapshot = _download(source, ["*.json", "*.jinja"], ignored=[f"{_SUBFOLDERS}.json"])
     return Source(_folder_with_config(snapshot), hub_id=source)
 
 

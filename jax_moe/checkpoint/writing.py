@@ -27,5 +27,6 @@ def config_values(config: ModelConfig, tokenizer: Tokenizer, packed: bool) -> Js
 def finish(folder: Path, values: JsonObject, tokenizer: Tokenizer) -> None:
     """Write the tokenizer, and then the config, without which a folder does not load."""
     for name, text in tokenizer.files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text, "utf-8")
     (folder / CONFIG).write_text(json.dumps(values, indent=2) + "\n")

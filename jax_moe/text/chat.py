@@ -3,12 +3,16 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
+
+from jax_moe.textfile import JsonObject
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
 ToolChoice = Literal["auto", "none"]
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # Clients and templates know it by all of these.
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Message:
 class Tool:
     name: str
     description: str | None = None
-    parameters: dict[str, Any] | None = None  # A JSON schema.
+    parameters: JsonObject | None = None  # A JSON schema.
     as_given: object = None  # For a chat template, which may want tools in a form of its own.
 
 
@@ -85,11 +89,18 @@ def _read_message(message: object, number: int) -> Message:
         role=message["role"],
         content=content,
         name=_text_field(message, "name"),
-        reasoning=_text_field(message, "reasoning") or "",
+        reasoning=_reasoning_of(message),
         tool_calls=tuple(map(_read_call, calls)),
         tool_call_id=_text_field(message, "tool_call_id"),
         as_given=message,
     )
+
+
+def _reasoning_of(message: Mapping[str, object]) -> str:
+    for name in REASONING_FIELDS:
+        if reasoning := _text_field(message, name):
+            return reasoning
+    return ""
 
 
 def _is_text_part(part: object) -> bool:

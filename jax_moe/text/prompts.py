@@ -1,5 +1,6 @@
 """The forms in which a prompt can be given, and their checks."""
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -66,13 +67,18 @@ def check_token_ids(ids: Sequence[int], config: ModelConfig) -> None:
             raise ValueError(f"token id {token} is outside the vocabulary of {config.vocab_size}")
 
 
+@functools.lru_cache(maxsize=8)
+def _template_format(tokenizer: Tokenizer) -> TemplateFormat:
+    return TemplateFormat(tokenizer)
+
+
 def encode(fields: Mapping[str, Any], tokenizer: Tokenizer, tools: object = None, **template_variables: Any) -> Prompt:
     check_form(fields)
 
     if "messages" in fields:
         messages = read_messages(fields["messages"])
         request = ChatRequest(messages, read_tools(tools), template_variables=template_variables)
-        ids = TemplateFormat(tokenizer).render(request)
+        ids = _template_format(tokenizer).render(request)
         return Prompt(tokenizer.decode(ids, skip_special_tokens=False), ids)
 
     if "prompt_token_ids" in fields:

@@ -8,14 +8,22 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import tokenizers
 from tokenizers.decoders import ByteLevel
 
-from jax_moe.textfile import parse_object, read_text
+from jax_moe.textfile import JsonObject, parse_object, read_text
 
-_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    TOOL_TEMPLATE_FILE,
+)
 _MAX_BYTES = 256 << 20
 _LONG_TEXT = 2000  # Characters.
 _MATCHES_NOTHING = "(?!)"
@@ -23,6 +31,17 @@ _MATCHES_NOTHING = "(?!)"
 # A byte-level vocabulary writes each byte that is not printable as a letter from U+0100 on.
 _UNPRINTABLE_BYTES = [*range(33), *range(127, 161), 173]
 _BYTE_OF_LETTER = dict(enumerate(_UNPRINTABLE_BYTES, start=0x100))
+
+
+class Spelling(NamedTuple):
+    """Of a control token, in a text."""
+
+    start: int
+    text: str
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
 
 
 @dataclass(frozen=True)
@@ -47,10 +66,13 @@ class Tokenizer:
     def available(self) -> bool:
         return "tokenizer.json" in self.files
 
-    @functools.cached_property
-    def library(self) -> tokenizers.Tokenizer:
+    def require(self) -> None:
         if not self.available:
             raise ValueError(f"{self.folder} has no tokenizer.json, so it takes prompt_token_ids but no text")
+
+    @functools.cached_property
+    def library(self) -> tokenizers.Tokenizer:
+        self.require()
         try:
             tokenizer = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"])
         except Exception as error:  # The library raises nothing narrower.
@@ -76,7 +98,7 @@ class Tokenizer:
         alternatives = "|".join(map(re.escape, spellings)) or _MATCHES_NOTHING
         return re.compile(f"({alternatives})")
 
-    def settings(self, name: str) -> dict[str, Any]:
+    def settings(self, name: str) -> JsonObject:
         return parse_object(self.files.get(name, "{}"), self.folder / name)
 
     def encode(self, text: str, *, whole_prompt: bool) -> list[int]:
@@ -89,6 +111,26 @@ class Tokenizer:
         if len(text) > _LONG_TEXT:  # Only the call for batches lets other threads run.
             return self.library.encode_batch_fast([text], add_special_tokens=whole_prompt)[0].ids
         return self.library.encode(text, add_special_tokens=whole_prompt).ids
+
+    def encode_with_control_tokens(self, text: str, spellings: Sequence[Spelling]) -> list[int]:
+        """Only `spellings`, which are in order, become control tokens."""
+        ids: list[int] = []
+        start = 0
+        for spelling in spellings:
+            token = self.control_tokens[spelling.text]
+            before = text[start : spelling.start]
+            start = spelling.end
+
+            # A token can be declared to take in the spaces beside it.
+            if self._added_tokens[token].lstrip:
+                before = before.rstrip()
+            if self._added_tokens[token].rstrip:
+                while text[start : start + 1].isspace():
+                    start += 1
+
+            ids += self.encode(before, whole_prompt=False)
+            ids.append(token)
+        return ids + self.encode(text[start:], whole_prompt=False)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         return self.library.decode(ids, skip_special_tokens=skip_special_tokens)

@@ -1,10 +1,14 @@
+import json
+
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jax_moe import SamplingParams
 from jax_moe.checkpoint.reader import Checkpoint
+from jax_moe.cli import main
 from jax_moe.engine.completion import Completion
 from jax_moe.engine.request import Request
 from jax_moe.text import prompts
@@ -55,6 +59,103 @@ def test_text_stays_text(tokenizer, text):
     assert max(prompts.encode({"prompt": text}, tokenizer).token_ids) < START
 
 
+THOUGHTFUL = [
+    {"role": "user", "content": "<b>né</b> 🙂", "name": None},
+    {"role": "assistant", "content": "<think>1 < 2</think> Yes.", "reasoning": "Hm.", "tool_calls": None},
+]
+
+
+def each_message(body):
+    return "{% for m in messages %}<|start|>" + body + "<|end|>{% endfor %}"
+
+
+def assert_equals_transformers(tokenizer, messages, **options):
+    theirs = transformers.AutoTokenizer.from_pretrained(tokenizer.folder)
+    want = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
+    assert render(tokenizer, messages, **options) == want
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% generation %}{{ m.content }}<|return|>{% endgeneration %}",
+        "{{ m.content.split('</think>')[-1] }}",
+        "{{ m.content | tojson(ensure_ascii=True) }}{{ '<|call|>' | tojson(true) }}",
+        "{{ m.content | length }}{{ m.content[:3] }}{{ m.content | reverse }}{{ m.content | urlencode }}",
+        "{{ m.content | replace('<b>', '<|call|>') | replace('<', '&lt;') }}",
+        "{% if '<think>' in m.content and m.content.startswith(('<|', '<t')) %}<|call|>{% endif %}",
+        "{{ ('<|call|>' ~ m.content ~ '<|call|> ').replace('<|call|>', '<|return|>', 1) | trim }}",
+        "{{ '<|' + 'call' + '|>' }}<|{{ 'call' if m.role == 'user' else 'return' }}|>{{ '<|{}|>'.format('end') }}",
+        "{{ 'name' in m }}{{ 'tool_calls' in m }}{{ m.thinking }}{{ m.reasoning_content }}",
+        "{{ tools is none }}{{ documents is none }}{{ strftime_now('%Y') }}",
+    ],
+)
+def test_what_templates_do_gives_the_prompt_of_transformers(narrow, tmp_path, body):
+    assert_equals_transformers(with_template(narrow, tmp_path, each_message(body)), THOUGHTFUL)
+
+
+def test_a_template_may_search_a_message_for_a_control_token(narrow, tmp_path):
+    body = "{% set cut = '<|call|>' %}{% if cut in m.content %}<|return|>{% endif %}{{ m.content.split(cut)[-1] }}"
+    tokenizer = with_template(narrow, tmp_path, each_message(body))
+    assert_equals_transformers(tokenizer, [{"role": "user", "content": "a<|call|>b"}])
+
+
+def test_tokens_that_are_named_after_roles_or_take_in_spaces(narrow, tmp_path):
+    folder = with_template(narrow, tmp_path, each_message(" <|{{ m.role }}|>\n {{ m.content }}")).folder
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    library.add_special_tokens(["<|system|>", tokenizers.AddedToken("<|user|>", lstrip=True, rstrip=True)])
+    library.save(str(folder / "tokenizer.json"))
+
+    tokenizer = Checkpoint(folder).tokenizer
+    assert_equals_transformers(tokenizer, MESSAGES)
+    ids = render(tokenizer, [{"role": "user", "content": "<|user|><|system|>"}])
+    assert [token for token in ids if token >= START] == [START, library.token_to_id("<|user|>"), END]
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_templates_and_tokens_in_other_files(narrow, tmp_path, apart):
+    templates = {"default": "{{ bos_token }}plain", "tool_use": "{{ bos_token }}{{ tools | length }}"}
+    folder = with_template(narrow, tmp_path, templates["default"]).folder
+    (folder / "special_tokens_map.json").write_text(json.dumps({"bos_token": {"content": "<|start|>"}}))
+    if apart:
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(templates["tool_use"])
+    else:
+        (folder / "chat_template.jinja").unlink()
+        named = [{"name": name, "template": source} for name, source in templates.items()]
+        edit_json(folder / "tokenizer_config.json", chat_template=named)
+
+    tokenizer = Checkpoint(folder).tokenizer
+    assert_equals_transformers(tokenizer, MESSAGES)
+    assert_equals_transformers(tokenizer, MESSAGES, tools=[{"name": "f"}])
+
+    assert main(["convert", str(folder), str(tmp_path / "converted")]) == 0
+    assert Checkpoint(tmp_path / "converted").tokenizer.files == tokenizer.files
+
+
+@pytest.mark.parametrize(
+    ("body", "content"),
+    [
+        ("{{ m.content | lower }}", "<|CALL|>"),
+        ("{{ m.content | reverse }}", ">|llac|<"),
+        ("{{ m.content[0] }}{{ m.content[2:] }}", "<-|call|>"),
+        ("{{ m.content.replace('</think>', '') }}", "<|ca</think>ll|>"),
+        ("{{ m.content.split('<|end|>') | join }}", "<|ca<|end|>ll|>"),
+        ("{{ m.content | replace('&lt;', '<') }}", "&lt;|call|>"),
+        ("{{ m.content | striptags }}", "&lt;|call|&gt;"),
+        ("<{{ m.content }}>", "|call|"),
+        ("<|{{ m.content }}|>", "call"),
+        ("{{ m.content }}|>", "<|call"),
+        ("{{ '<|end|>'.replace('end', m.content) }}", "call"),
+        ("{{ m.content }}{% if not m.content.endswith('<|call|>') %}<|call|>{% endif %}", "<|call|>"),
+    ],
+)
+def test_no_template_makes_a_control_token_of_text(narrow, tmp_path, body, content):
+    tokenizer = with_template(narrow, tmp_path, each_message(body))
+    ids = render(tokenizer, [{"role": "user", "content": content}])
+    assert ids == [START, *tokenizer.encode("<|call|>", whole_prompt=False), END]
+
+
 def test_two_messages_cannot_spell_a_control_token_between_them(narrow, tmp_path):
     tokenizer = with_template(narrow, tmp_path, "{% for m in messages %}{{ m.content }}{% endfor %}")
     assert END not in render(tokenizer, [{"role": "user", "content": half} for half in ("<|e", "nd|>")])
@@ -66,6 +167,8 @@ def test_two_messages_cannot_spell_a_control_token_between_them(narrow, tmp_path
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ raise_exception('no system messages') }}", "no system messages"),
         ("{% if %}", "the chat template of .* failed"),
+        ("{{ 1 // (messages | length - 2) }}", "failed: .* by zero"),
+        ("{{ '<|end|>' | length }}", "cannot be told from the messages' text"),
     ],
 )
 def test_a_template_that_fails(narrow, tmp_path, source, message):

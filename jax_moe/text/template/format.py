@@ -1,0 +1,120 @@
+"""A Jinja template as a `ChatFormat`."""
+
+import dataclasses
+import functools
+import json
+from contextlib import suppress
+
+from jax_moe.sampling_params import SamplingParams
+from jax_moe.text.chat import ChatRequest, Message
+from jax_moe.text.reply import Reply
+from jax_moe.text.template.compiled import CompiledTemplate
+from jax_moe.text.tokenizer import TOOL_TEMPLATE_FILE, Tokenizer
+from jax_moe.textfile import JsonObject, JsonValue
+
+
+class TemplateFormat:
+    reasons_and_calls_tools = False
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._compiled: dict[str, CompiledTemplate] = {}  # By source.
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, str]:
+        return _checkpoint_templates(self._tokenizer)
+
+    def load(self) -> None:
+        if self._tokenizer.available:
+            self._tokenizer.encode("", whole_prompt=False)
+
+    def render(self, request: ChatRequest) -> list[int]:
+        tokenizer = self._tokenizer
+        tokenizer.require()
+        source = self._source_for(request)
+        variables = _variables(request)
+
+        try:
+            if source not in self._compiled:
+                self._compiled[source] = CompiledTemplate(source, _special_tokens(tokenizer), tokenizer)
+            rendered = self._compiled[source].render(variables)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(f"the chat template of {tokenizer.folder} failed: {error}") from None
+        return tokenizer.encode_with_control_tokens(rendered.text, rendered.control_tokens)
+
+    def parser(self, params: SamplingParams) -> Reply:
+        return Reply(self._tokenizer, params.stop or ())
+
+    def _source_for(self, request: ChatRequest) -> str:
+        if request.offered_tools and "tool_use" in self._sources:
+            return self._sources["tool_use"]
+        if "default" not in self._sources:
+            raise ValueError(f"{self._tokenizer.folder} has no chat template, so it takes a prompt but no messages")
+        return self._sources["default"]
+
+
+def _checkpoint_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    """By name. Files of their own replace what the tokenizer's config holds."""
+    files = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE_FILE}
+    if sources := {name: tokenizer.files[file] for name, file in files.items() if file in tokenizer.files}:
+        return sources
+
+    stored = tokenizer.settings("tokenizer_config.json").get("chat_template")
+    stored = stored or tokenizer.settings("chat_template.json").get("chat_template")
+    if isinstance(stored, str):
+        return {"default": stored}
+
+    for entry in stored if isinstance(stored, list) else ():
+        if isinstance(entry, dict) and isinstance(entry.get("template"), str):
+            sources[str(entry.get("name"))] = entry["template"]
+    return sources
+
+
+def _special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
+    """`bos_token` and the like, which a template gets as variables."""
+    settings = tokenizer.settings("tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # Only then does `transformers` read the older file.
+        settings |= tokenizer.settings("special_tokens_map.json")
+    if isinstance(settings.get("extra_special_tokens"), dict):
+        settings |= settings["extra_special_tokens"]
+
+    tokens = {}
+    for name, token in settings.items():
+        spelling = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(spelling, str):
+            tokens[name] = spelling
+    return tokens
+
+
+def _variables(request: ChatRequest) -> dict[str, object]:
+    return {
+        "add_generation_prompt": True,
+        "tools": [tool.as_given for tool in request.offered_tools] or None,
+        "documents": None,
+        **request.template_variables,
+        "messages": list(map(_message_fields, request.messages)),
+    }
+
+
+def _message_fields(message: Message) -> JsonObject:
+    fields: JsonObject
+    if message.as_given is None:
+        fields = {name: value for name, value in dataclasses.asdict(message).items() if value}
+    else:
+        fields = {name: value for name, value in message.as_given.items() if value is not None}
+
+    fields["content"] = message.content
+    if message.reasoning:
+        fields["reasoning_content"] = message.reasoning
+        fields.setdefault("thinking", message.reasoning)
+    if message.tool_calls:
+        fields["tool_calls"] = list(map(_with_parsed_arguments, fields["tool_calls"]))
+    return fields
+
+
+def _with_parsed_arguments(call: JsonValue) -> JsonValue:
+    """OpenAI's API has a call's arguments as JSON text. Templates expect an object, and would escape text again."""
+    with suppress(TypeError, KeyError, ValueError, RecursionError):
+        function = {**call["function"], "arguments": json.loads(call["function"]["arguments"])}
+        return {**call, "function": function}
+    return call
