@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from jax_moe.checkpoint.loading import load
 from jax_moe.engine import offline
 from jax_moe.engine.engine import Engine
-from jax_moe.engine.sizing import Options
+from jax_moe.engine.options import EngineOptions
 from jax_moe.model import Model
 from jax_moe.outputs import RequestOutput
 from jax_moe.sampling_params import SamplingParams
@@ -60,21 +60,12 @@ class LLM:
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
         kv_cache_bytes: int | None = None,
-        block_size: int = Options.block_size,
+        block_size: int = EngineOptions.block_size,
         enforce_eager: bool = False,
         enable_return_routed_experts: bool = False,
         enable_prefix_caching: bool = True,
     ) -> None:
-        options = Options(
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            kv_cache_bytes=kv_cache_bytes,
-            block_size=block_size,
-            enforce_eager=enforce_eager,
-            enable_return_routed_experts=enable_return_routed_experts,
-            enable_prefix_caching=enable_prefix_caching,
-        )
+        options = EngineOptions.among(locals())
         if not isinstance(model, Model):
             model = load(model, dtype, backend, mesh, exchange=exchange)
         elif dtype is not None or {backend, exchange} != {"auto"} or mesh not in (None, model.mesh):

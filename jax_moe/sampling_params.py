@@ -1,14 +1,46 @@
-"""What a request asks of the sampler."""
+"""What a request asks of the sampler.
 
+An option that the device needs is declared once, here, as a `_column`. The engine, the other ranks and the server all
+find it in `COLUMNS`, and `ops/sampling.py` reads it by its name.
+"""
+
+import dataclasses
+import enum
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from jax_moe.validation import check_integer, is_number
+from jax_moe.validation import check_integer, check_number
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 1024
-_MAX_TEMPERATURE = sys.float_info.max  # An integer can be larger, and then no float holds it.
+GREEDY_BELOW = 1e-5  # A smaller temperature would overflow the logits.
+
+
+class SamplerTier(enum.IntEnum):
+    """How much work the sampler does. A higher tier gives the same tokens as a lower one that is enough."""
+
+    GREEDY = 0
+    PLAIN = 1  # Draws at random.
+    FILTERED = 2  # Leaves tokens out of the draw.
+    FULL = 3  # Changes the logits first.
+
+
+class Column(NamedTuple):
+    """An option that goes to the device, as one number for each row of a step."""
+
+    kind: type[int] | type[float]
+    least: float
+    most: float
+    tier: SamplerTier  # The lowest that applies it.
+    off: tuple[float, ...]  # The values with which it does nothing.
+
+
+def _column(default: float, least: float, most: float, tier: SamplerTier, off: tuple[float, ...] = ()) -> Any:
+    column = Column(type(default), least, most, tier, off or (default,))
+    return dataclasses.field(default=default, metadata={"column": column})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +65,11 @@ class SamplingParams:
     """
 
     n: int = 1
-    temperature: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
+    temperature: float = _column(1.0, 0, sys.float_info.max, SamplerTier.PLAIN, off=(0,))
+    presence_penalty: float = _column(0.0, -2, 2, SamplerTier.FULL)
+    frequency_penalty: float = _column(0.0, -2, 2, SamplerTier.FULL)
+    top_p: float = _column(1.0, math.ulp(0), 1, SamplerTier.FILTERED)
+    top_k: int = _column(0, -1, 2**31 - 1, SamplerTier.FILTERED, off=(0, -1))
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -48,28 +80,27 @@ class SamplingParams:
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
+        for name, column in COLUMNS.items():
+            if column.kind is int:
+                check_integer(name, getattr(self, name), int(column.least), int(column.most))
+            else:
+                check_number(name, getattr(self, name), column.least, column.most)
+
         check_integer("n", self.n, 1, MAX_CHOICES)
-        check_integer("top_k", self.top_k, -1)
-        for name, *bounds in (
-            ("seed", -(2**63), 2**64 - 1),
-            ("max_tokens", 1),
-            ("logprobs", 0, MAX_LOGPROBS),
-            ("prompt_logprobs", 0, MAX_LOGPROBS),
-        ):
-            if (value := getattr(self, name)) is not None:
-                check_integer(name, value, *bounds)
-        if not is_number(self.temperature) or not 0 <= self.temperature <= _MAX_TEMPERATURE:
-            raise ValueError(f"temperature must be a number, zero or more, not {self.temperature!r:.80}")
-        if not is_number(self.top_p) or not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p!r:.80}")
-        for name in ("presence_penalty", "frequency_penalty"):
-            if not is_number(value := getattr(self, name)) or not -2 <= value <= 2:
-                raise ValueError(f"{name} must be from -2 to 2, not {value!r:.80}")
+        if self.seed is not None:
+            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.max_tokens is not None:
+            check_integer("max_tokens", self.max_tokens, 1)
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        if self.prompt_logprobs is not None:
+            check_integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS)
 
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         if not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop must be strings that are not empty, not {self.stop!r:.80}")
         object.__setattr__(self, "stop", stop)
+
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
         for token in self.stop_token_ids or ():
             check_integer("a stop token id", token, 0)
@@ -77,3 +108,31 @@ class SamplingParams:
     @property
     def penalised(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty)
+
+
+COLUMNS: dict[str, Column] = {
+    field.name: field.metadata["column"] for field in dataclasses.fields(SamplingParams) if field.metadata
+}
+
+
+class SamplerVariant(NamedTuple):
+    """What a sampler is compiled for."""
+
+    tier: SamplerTier = SamplerTier.GREEDY
+    logprobs: bool = False
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "SamplerVariant":
+        tiers = {column.tier for name, column in COLUMNS.items() if getattr(params, name) not in column.off}
+        if params.temperature < GREEDY_BELOW:  # No filter changes the likeliest token.
+            tiers -= {SamplerTier.PLAIN, SamplerTier.FILTERED}
+        return cls(max(tiers, default=SamplerTier.GREEDY), params.logprobs is not None)
+
+    @classmethod
+    def covering(cls, variants: Sequence["SamplerVariant"]) -> "SamplerVariant":
+        """The cheapest one that can do the work of them all."""
+        tier = max((variant.tier for variant in variants), default=SamplerTier.GREEDY)
+        return cls(tier, any(variant.logprobs for variant in variants))
+
+    def covers(self, other: "SamplerVariant") -> bool:
+        return self.tier >= other.tier and self.logprobs >= other.logprobs

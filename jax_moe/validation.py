@@ -1,20 +1,29 @@
 """Checks of the numbers that users pass, and integer arithmetic."""
 
+import math
 import numbers
-from typing import Any, TypeGuard
+import sys
+from typing import TypeGuard
 
 
-def is_integer(value: Any) -> TypeGuard[int]:
+def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> None:
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def check_integer(name: str, value: object, least: int, most: int = 2**31 - 1) -> None:
     if not is_integer(value) or not least <= value <= most:
         raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r:.80}")
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+def check_number(name: str, value: object, least: float, most: float) -> None:
+    if not is_number(value) or not least <= value <= most:
+        lower = "above 0" if least == math.ulp(0) else f"at least {least}"
+        upper = "finite" if most == sys.float_info.max else f"at most {most}"
+        raise ValueError(f"{name} must be a number, {lower} and {upper}, not {value!r:.80}")
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

@@ -23,7 +23,8 @@ from jax_moe.config import ModelConfig
 from jax_moe.distributed import memory
 from jax_moe.distributed.ranks import ranks_of
 from jax_moe.model import Model, sharding
-from jax_moe.model.layers import Attention, Block, Linear, MoE, RMSNorm
+from jax_moe.model.layers import Attention, Block, MoE
+from jax_moe.model.linear import Linear, RMSNorm
 
 logger = logging.getLogger(__name__)
 

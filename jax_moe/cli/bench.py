@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--rows", type=Path, nargs="+", default=[], metavar="F.jsonl", help="what --json printed")
     group.add_argument("--output", type=Path, default=Path("performance.png"), help="default: %(default)s")
     flags.add_model_flags(parser)
+    flags.add_engine_flags(parser)
     launcher.add_flags(parser)
 
 
@@ -157,7 +158,7 @@ def _measure(args: argparse.Namespace, mesh: Any) -> None:
         if args.requests and "full-load" in cases:
             cases["full-load"] = cases["full-load"]._replace(requests=args.requests)
         process.allow_many_connections()
-        show(engine.rows(*model(), cases, ceilings, args.http))
+        show(engine.rows(*model(), cases, flags.engine_options(args), ceilings, args.http))
     if "exchange" in suites:
         show(exchange.rows(seeded.config(shape), tokens, mesh))
     if "lora" in suites:

@@ -2,10 +2,8 @@
 
 import argparse
 import dataclasses
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from jax_moe.engine.sizing import Options
+from jax_moe.engine.options import EngineOptions
 
 
 def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
@@ -19,17 +17,16 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine")
-    group.add_argument("--max-model-len", type=int, metavar="N", help="most tokens in a request, prompt included")
-    group.add_argument("--max-num-seqs", type=int, metavar="N", help="requests that run at once")
-    group.add_argument("--max-num-batched-tokens", type=int, metavar="N", help="prompt tokens in one step")
-    group.add_argument("--kv-cache-bytes", type=int, metavar="N", help="default: sized from free memory")
-    group.add_argument("--enforce-eager", action="store_true", help="run without CUDA graphs")
-    group.add_argument("--block-size", type=int, metavar="N", help="tokens in a page of the cache; default: 128")
-    group.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
+    for option in dataclasses.fields(EngineOptions):
+        if "help" not in option.metadata:
+            continue
+        flag = "--" + option.name.replace("_", "-")
+        settings = {"default": option.default, **option.metadata}
+        if option.type is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, **settings)
+        else:
+            group.add_argument(flag, type=int, metavar="N", **settings)
 
 
-def engine_options(args: argparse.Namespace) -> "Options":
-    from jax_moe.engine.sizing import Options
-
-    names = [field.name for field in dataclasses.fields(Options)]
-    return Options(**{name: getattr(args, name) for name in names if getattr(args, name, None) is not None})
+def engine_options(args: argparse.Namespace) -> EngineOptions:
+    return EngineOptions.among(vars(args))

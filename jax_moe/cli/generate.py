@@ -98,7 +98,7 @@ def _generate(
     for each in jobs:
         offline.check(engine, each)
     finished = offline.generate(
-        engine, jobs, progress=True, on_token=lambda job, *new: printer.token(indices[job], *new)
+        engine, jobs, progress=True, on_tokens=lambda job, *new: printer.tokens(indices[job], *new)
     )
     for job, output in finished:
         index = indices[job]

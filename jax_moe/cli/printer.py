@@ -20,8 +20,8 @@ class Printer(abc.ABC):
         self._current = 0  # The first input whose result is not printed yet.
         self._waiting: dict[int, Result] = {}
 
-    def token(self, index: int, token: int, piece: str) -> None:
-        """A new token of input `index`, and the text that it completes. Only printers that stream need it."""
+    def tokens(self, index: int, token_ids: list[int], piece: str) -> None:
+        """New tokens of input `index`, and the text that they complete. Only printers that stream need them."""
         return
 
     def result(self, index: int, result: Result) -> None:
@@ -58,7 +58,7 @@ class TextPrinter(Printer):
         self._texts: dict[int, str] = {}
         self._shown: int | None = None  # Characters of the current input's text; None before its heading.
 
-    def token(self, index: int, token: int, piece: str) -> None:
+    def tokens(self, index: int, token_ids: list[int], piece: str) -> None:
         self._texts[index] = self._texts.get(index, "") + piece
         if index == self._current:
             self._show(self._texts[index])
@@ -89,9 +89,10 @@ class ReplyPrinter(Printer):
         self._reply = HarmonyReply(tokenizer, ())
         self._position = 0
 
-    def token(self, index: int, token: int, piece: str) -> None:
-        self._reply.add(self._position, token)
-        self._position += 1
+    def tokens(self, index: int, token_ids: list[int], piece: str) -> None:
+        for token in token_ids:
+            self._reply.add(self._position, token)
+            self._position += 1
         self._show()
 
     def _print(self, result: Result) -> None:

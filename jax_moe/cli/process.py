@@ -1,5 +1,6 @@
 """Settings of the whole process, which a command may change and a library must not."""
 
+import gc
 import os
 import resource
 from contextlib import suppress
@@ -21,6 +22,12 @@ def keep_compiled_code() -> None:
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     jax.config.update("jax_compilation_cache_dir", str(cache_home / "jax-moe"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def freeze_heap() -> None:
+    """A full collection of what imports and tracing have left would stall every request for a quarter of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def allow_many_connections() -> None:

@@ -122,6 +122,7 @@ def run(args: argparse.Namespace) -> None:
         model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange)
         engine = multi_rank.engine_for(model, options, args.seed)
         engine.warm_up(progress=True)
+        process.freeze_heap()
         if listener is None:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Rank 0 ends the job, once its requests have finished.
             multi_rank.follow(engine)

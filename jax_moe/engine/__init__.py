@@ -1,1 +1,1 @@
-"""Continuous batching: `core` asks `scheduler` what to run, and `runner` runs it on the device."""
+"""Continuous batching. Start at `engine`: it asks `scheduler` what to run, and `runner` runs that on the device."""

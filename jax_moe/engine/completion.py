@@ -1,42 +1,52 @@
-"""A request's results as `LLM` returns them."""
+"""One completion as its caller sees it: the engine's updates added up, read as text, and cut at a stop string."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from jax_moe.engine.request import Request
-from jax_moe.outputs import CompletionOutput, Logprob
-from jax_moe.text.detokenizer import Detokenizer
-from jax_moe.text.tokenizer import Tokenizer
+from jax_moe.engine.messages import PositionLogprobs, Update
+from jax_moe.sampling_params import SamplingParams
+from jax_moe.text.reply import ReplyParser
 
 
 class Completion:
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        self.request, self._tokenizer = request, tokenizer
-        self._stream = Detokenizer(tokenizer, request.params.stop or (), request.params.skip_special_tokens)
+    def __init__(self, index: int, prompt: Sequence[int], params: SamplingParams, reply: ReplyParser) -> None:
+        self.index = index  # Among the completions that were asked for together.
+        self.prompt = prompt
+        self.params = params
+        self.reply = reply
+
+        self.token_ids: list[int] = []
+        self.logprobs: list[PositionLogprobs] = []
+        self.prompt_logprobs: list[PositionLogprobs] = []  # From the second token on.
+        self.cached_tokens = 0
+        self.finish_reason: str | None = None
+        self._routing: list[np.ndarray] = []
 
     @property
-    def stop_string(self) -> str | None:
-        return self._stream.stop_string
+    def routed_experts(self) -> np.ndarray | None:
+        """[prompt and new tokens but the last, layers, top_k], if the engine returns them."""
+        if not self._routing:
+            return None
+        return np.concatenate(self._routing)[: len(self.prompt) + len(self.token_ids) - 1]
 
-    def advance(self) -> str:
-        """Take the request's newest token. Returns the text that can now be shown."""
-        reason = self.request.finish_reason
-        text = "" if reason == "stop" else self._stream.add(self.request.tokens[-1])
-        return text + self._stream.close() if reason else text
+    def add(self, update: Update) -> None:
+        """The engine knows nothing of stop strings: if one ends the completion, the caller must abort its request."""
+        if not self.token_ids:
+            self.prompt_logprobs = update.prompt_logprobs
+            self.cached_tokens = update.cached_tokens
 
-    def output(self, index: int) -> CompletionOutput:
-        request, tokens = self.request, self.request.new_tokens
-        logprobs = None if request.params.logprobs is None else self.decoded(request.logprobs)
-        total = None if logprobs is None else sum(each[t].logprob for each, t in zip(logprobs, tokens, strict=True))
-        reason = "stop" if self.stop_string else request.finish_reason
-        stop_token = tokens[-1] if tokens[-1] in (request.params.stop_token_ids or ()) else None
-        routing = np.stack(request.routed_experts) if request.routed_experts else None
-        return CompletionOutput(
-            index, self._stream.text, tokens, total, logprobs, reason, self.stop_string or stop_token, routing
-        )
+        for count, token in enumerate(update.token_ids, 1):
+            is_stop_token = update.finish_reason == "stop" and count == len(update.token_ids)
+            if not is_stop_token:
+                self.reply.add(len(self.token_ids), token)
+            self.token_ids.append(token)
+            if self.reply.stop_string:
+                break
 
-    def decoded(self, positions: list[dict[int, Logprob]]) -> list[dict[int, Logprob]]:
-        if self._tokenizer.available:
-            for position in positions:
-                for token, logprob in position.items():
-                    logprob.decoded_token = self._tokenizer.decode([token], skip_special_tokens=False)
-        return positions
+        self.logprobs += update.logprobs[: len(self.token_ids) - len(self.logprobs)]
+        self._routing += update.routed_experts
+
+        if update.finish_reason and not self.reply.stop_string:
+            self.reply.close()
+        self.finish_reason = "stop" if self.reply.stop_string else update.finish_reason

@@ -3,21 +3,31 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jax_moe.validation import ceil_div
+
 _FINE_BUCKETS_FROM = 16  # Below this, padding costs next to nothing, so buckets are further apart.
 _FEW_DECODES = 32
 
 
 class Bucket(NamedTuple):
+    """The shape of a step. Each has compiled programs of its own."""
+
     decodes: int  # Rows of one token.
-    chunks: int  # Rows of up to `Limits.chunk` prompt tokens.
+    chunks: int  # Rows of up to `Limits.chunk_size` prompt tokens.
+    steps: int = 1  # Decode steps in one launch.
 
 
 def _ladder(most: int) -> list[int]:
-    sizes, size = [], 1
+    sizes = []
+    size = 1
     while size < most:
         sizes.append(size)
         size *= 4 if size < _FINE_BUCKETS_FROM else 2
     return [*sizes, most]
+
+
+def _round_up(count: int, most: int) -> int:
+    return next(size for size in _ladder(most) if size >= count)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +35,12 @@ class Limits:
     slots: int  # Requests that can run at once.
     pages: int
     page_size: int
-    chunk: int  # Whole pages.
+    chunk_size: int  # Tokens in a prefill chunk: whole pages, and at least a window.
     chunks: int  # In one step.
     context: int  # One request of this length always fits the pages.
     caches_prefixes: bool = False
     snapshots: int = 0  # Rings beyond the slots'. A model that has windows and caches prefixes has some.
-    burst: int = 1  # Steps that a lone request takes in one launch.
+    multi_step: int = 1  # Steps that a lone request takes in one launch.
 
     @property
     def rings(self) -> int:
@@ -38,18 +48,26 @@ class Limits:
 
     @property
     def table_width(self) -> int:
-        return -(-self.context // self.page_size)
+        return ceil_div(self.context, self.page_size)
 
-    def bucket(self, decodes: int, chunks: int) -> Bucket:
+    @property
+    def largest_bucket(self) -> Bucket:
+        return Bucket(self.slots, self.chunks)
+
+    def bucket(self, decodes: int, chunks: int, steps: int = 1) -> Bucket:
         """The smallest bucket that holds a step. Steps with prompts are long, so they pad their decodes coarsely."""
         if not chunks:
-            return Bucket(next(size for size in _ladder(self.slots) if size >= decodes), 0)
+            return Bucket(_round_up(decodes, self.slots), 0, steps)
         rows = min(_FEW_DECODES, self.slots) if decodes <= _FEW_DECODES else self.slots
-        return Bucket(rows, next(size for size in _ladder(self.chunks) if size >= chunks))
+        return Bucket(rows, _round_up(chunks, self.chunks))
 
     def buckets(self, requests: int, chunks: int) -> list[Bucket]:
         """Every bucket that a step can need while `requests` requests run, which have `chunks` chunks in all."""
-        requests, chunks = min(requests, self.slots), min(chunks, self.chunks)
-        decoding = {self.bucket(rows, 0) for rows in range(1, requests + 1)}
-        mixed = {self.bucket(rows, count) for rows in (0, requests - 1) for count in range(1, chunks + 1)}
-        return sorted(decoding | mixed)
+        requests = min(requests, self.slots)
+        chunks = min(chunks, self.chunks)
+
+        buckets = {self.bucket(rows, 0) for rows in range(1, requests + 1)}
+        buckets |= {self.bucket(rows, count) for rows in (0, requests - 1) for count in range(1, chunks + 1)}
+        if requests:
+            buckets.add(self.bucket(1, 0, self.multi_step))
+        return sorted(buckets)

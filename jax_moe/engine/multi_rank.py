@@ -1,35 +1,71 @@
 """One front end for the engines of all ranks: rank 0 takes every request, and hands each to the least busy rank.
 
-Before each step the ranks swap commands. Rank 0 sends new requests and cancellations; the others send their new tokens
-and their status.
+Before each step, rank 0 sends its `Commands`, and every other rank its `Report`.
 """
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 from jax_moe.distributed.ranks import ranks_of
-from jax_moe.engine.engine import Engine, Status
-from jax_moe.engine.request import Request
-from jax_moe.engine.sizing import Options
+from jax_moe.engine.engine import Engine
+from jax_moe.engine.messages import Json, NewRequest, Status, Update
+from jax_moe.engine.options import EngineOptions
+from jax_moe.engine.workload import Workload
 from jax_moe.model import Model
-from jax_moe.outputs import Logprob
 from jax_moe.sampling_params import SamplingParams
+from jax_moe.validation import ceil_div
 
-_SAMPLING = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty", "logprobs", "prompt_logprobs")
+
+@dataclass
+class Commands:
+    added: list[tuple[int, NewRequest]] = field(default_factory=list)  # Each with the rank that is to run it.
+    aborted: list[int] = field(default_factory=list)
+    # In place of a step:
+    compile_for: Workload | None = None
+    shutdown: bool = False
+
+    def to_json(self) -> Json | None:
+        if self == Commands():
+            return None  # Which takes the ranks one round of messages less.
+        return vars(self) | {
+            "added": [(rank, new.to_json()) for rank, new in self.added],
+            "compile_for": self.compile_for and self.compile_for.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, fields: Json | None) -> "Commands":
+        if fields is None:
+            return cls()
+        return cls(
+            added=[(rank, NewRequest.from_json(new)) for rank, new in fields["added"]],
+            aborted=fields["aborted"],
+            compile_for=fields["compile_for"] and Workload.from_json(fields["compile_for"]),
+            shutdown=fields["shutdown"],
+        )
+
+
+@dataclass
+class Report:
+    status: Status
+    updates: list[Update]
+
+    def to_json(self) -> Json:
+        return {"status": self.status, "updates": [update.to_json() for update in self.updates]}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "Report":
+        return cls(Status(*fields["status"]), [Update.from_json(update) for update in fields["updates"]])
 
 
 class Coordinator(Engine):
-    """Rank 0's engine. A request that runs elsewhere is mirrored here, without its routing."""
+    """Rank 0's engine, which also speaks for the others."""
 
-    def __init__(self, model: Model, options: Options, seed: int | None) -> None:
+    def __init__(self, model: Model, options: EngineOptions, seed: int | None) -> None:
         super().__init__(model, options, seed)
-        self._numbers = itertools.count()
-        self._mirrors: dict[int, Request] = {}
-        self._placed: dict[Request, tuple[int, int]] = {}  # Its rank and its number.
+        self._rank_of: dict[int, int] = {}  # Of each unfinished request.
         self._load = [0] * self.ranks.size
-        self._commands: list[list[Any]] = []
-        self._statuses = dict.fromkeys(range(1, self.ranks.size), Status(0, 0, 0, self.limits.pages, 0))
+        self._commands = Commands()
+        self._statuses: dict[int, Status] = {}
 
     @property
     def status(self) -> Status:
@@ -39,113 +75,90 @@ class Coordinator(Engine):
     def wants_requests(self) -> bool:
         return min(self._load) < self.limits.slots + self.limits.chunks
 
-    def compile_for(self, work: Sequence[tuple[int, SamplingParams]], progress: bool) -> None:
-        # Enough to cover any rank's share.
-        share = sorted(work, key=lambda each: -each[0])[: -(-len(work) // self.ranks.size)]
-        self.ranks.all_gather([["compile", [(length, _settings(params)) for length, params in share]]])
-        super().compile_for(share, progress)
-
-    def submit(self, request: Request) -> None:
-        rank, number = self._load.index(min(self._load)), next(self._numbers)
+    def submit(self, new: NewRequest) -> None:
+        rank = self._load.index(min(self._load))
         self._load[rank] += 1
-        self._placed[request] = rank, number
+        self._rank_of[new.request_id] = rank
         if rank == 0:
-            super().submit(request)
+            super().submit(new)
         else:
-            self._mirrors[number] = request
-            fields = request.tokens, _settings(request.params), request.seed, request.max_length, [*request.stop_ids]
-            self._commands.append(["add", rank, number, *fields])
+            self._commands.added.append((rank, new))
 
-    def finish(self, request: Request, reason: str) -> None:
-        if request not in self._placed:
+    def abort(self, request_id: int) -> None:
+        if request_id not in self._rank_of:
             return
-        rank, number = self._forget(request)
-        if rank == 0:
-            super().finish(request, reason)
+        if self._forget(request_id) == 0:
+            super().abort(request_id)
         else:
-            request.finish_reason = reason
-            self._commands.append(["finish", rank, number])
+            self._commands.aborted.append(request_id)
 
-    def step(self) -> list[Request] | None:
-        commands, self._commands, advanced = self._commands, [], []
-        for rank, news in enumerate(self.ranks.all_gather(commands or None)[1:], 1):
-            status, *tokens = news or [self._statuses[rank]]
-            self._statuses[rank] = Status(*status)
-            for number, *fields in tokens:
-                if request := self._mirrors.get(number):
-                    _take_news(request, *fields)
-                    advanced.append(request)
-        own = super().step()
-        advanced += own or []
-        for request in advanced:
-            if request.finish_reason:
-                self._forget(request)
-        return None if own is None and not advanced else advanced
+    def step(self) -> list[Update]:
+        updates = self._exchange(self._commands)
+        self._commands = Commands()
+        updates += super().step()
+
+        # Another rank may have sent an update before it heard of an abort.
+        updates = [update for update in updates if update.request_id in self._rank_of]
+        for update in updates:
+            if update.is_last:
+                self._forget(update.request_id)
+        return updates
+
+    def workload(self, prompts: Sequence[tuple[int, SamplingParams]]) -> Workload:
+        longest_first = sorted(prompts, key=lambda prompt: -prompt[0])
+        return super().workload(longest_first[: ceil_div(len(prompts), self.ranks.size)])
+
+    def compile_for(self, workload: Workload, progress: bool) -> None:
+        self._exchange(Commands(compile_for=workload))
+        super().compile_for(workload, progress)
 
     def shutdown(self) -> None:
         """Let the other ranks return from `follow`."""
-        self.ranks.all_gather([["shutdown"]])
+        self._exchange(Commands(shutdown=True))
 
-    def _forget(self, request: Request) -> tuple[int, int]:
-        rank, number = self._placed.pop(request)
+    def _exchange(self, commands: Commands) -> list[Update]:
+        updates = []
+        for rank, fields in enumerate(self.ranks.all_gather(commands.to_json())):
+            if rank > 0 and fields is not None:
+                report = Report.from_json(fields)
+                self._statuses[rank] = report.status
+                updates += report.updates
+        return updates
+
+    def _forget(self, request_id: int) -> int:
+        rank = self._rank_of.pop(request_id)
         self._load[rank] -= 1
-        self._mirrors.pop(number, None)
-        return rank, number
-
-
-def _settings(params: SamplingParams) -> dict[str, Any]:
-    return {name: getattr(params, name) for name in _SAMPLING}
-
-
-def _news(request: Request) -> list[Any]:
-    """What a step added to the request. The first token brings what is known of the prompt."""
-    first = len(request.tokens) == request.prompt_length + 1
-    scores = [
-        [[(token, each.logprob, each.rank) for token, each in position.items()] for position in positions]
-        for positions in (request.logprobs[-1:], request.prompt_logprobs if first else [])
-    ]
-    return [request.tokens[-1], request.finish_reason, request.cached, *scores]
-
-
-def _take_news(request: Request, token: int, reason: str | None, cached: int, *scores: Any) -> None:
-    for mine, positions in zip((request.logprobs, request.prompt_logprobs), scores, strict=True):
-        mine += [{other: Logprob(logprob, rank) for other, logprob, rank in position} for position in positions]
-    request.tokens.append(token)
-    request.finish_reason, request.cached = reason, cached
+        return rank
 
 
 def follow(engine: Engine) -> None:
-    """Run what the `Coordinator` sends, until it dismisses this rank."""
-    requests: dict[int, Request] = {}
-    numbers: dict[Request, int] = {}
-    news: list[Any] = []
+    """Run what the `Coordinator` sends, until it shuts down."""
+    updates: list[Update] = []
     status = None
     while True:
-        changed, status = news or engine.status != status, engine.status
-        commands, news = engine.ranks.all_gather([status, *news] if changed else None)[0] or [], []
-        if commands and commands[0][0] == "shutdown":
+        has_news = bool(updates) or engine.status != status
+        status = engine.status
+        messages = engine.ranks.all_gather(Report(status, updates).to_json() if has_news else None)
+        commands = Commands.from_json(messages[0])
+        updates = []
+
+        if commands.shutdown:
             return
-        if commands and commands[0][0] == "compile":
-            engine.compile_for(
-                [(length, SamplingParams(**params)) for length, params in commands[0][1]], progress=False
-            )
+        if commands.compile_for:
+            engine.compile_for(commands.compile_for, progress=False)
             continue
-        for verb, _, number, *fields in (letter for letter in commands if letter[1] == engine.ranks.rank):
-            if verb == "add":
-                tokens, params, seed, max_length, stop_ids = fields
-                request = Request(tokens, len(tokens), SamplingParams(**params), seed, max_length, frozenset(stop_ids))
-                requests[number], numbers[request] = request, number
-                engine.submit(request)
-            elif number in requests:
-                del numbers[requests[number]]
-                engine.finish(requests.pop(number), "abort")
-        for request in engine.step() or []:
-            news.append((numbers[request], *_news(request)))
-            if request.finish_reason:
-                del requests[numbers.pop(request)]
+
+        for rank, new in commands.added:
+            if rank == engine.ranks.rank:
+                engine.submit(new)
+        for request_id in commands.aborted:
+            engine.abort(request_id)
+        updates = engine.step()
 
 
-def engine_for(model: Model, options: Options, seed: int | None) -> Engine:
+def engine_for(model: Model, options: EngineOptions, seed: int | None) -> Engine:
     """Rank 0's takes every request. The other ranks give theirs to `follow`."""
     ranks = ranks_of(model.mesh)
-    return (Coordinator if ranks.size > 1 and ranks.rank == 0 else Engine)(model, options, seed)
+    if ranks.size > 1 and ranks.rank == 0:
+        return Coordinator(model, options, seed)
+    return Engine(model, options, seed)

@@ -1,16 +1,18 @@
-"""Runs a list of prompts through an engine."""
+"""Runs a list of prompts through an engine, for `LLM` and for `jax-moe generate`."""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from jax_moe.engine.completion import Completion
 from jax_moe.engine.engine import Engine
-from jax_moe.engine.request import Request
-from jax_moe.outputs import RequestOutput
+from jax_moe.engine.messages import PositionLogprobs
+from jax_moe.outputs import CompletionOutput, RequestOutput
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.prompts import Prompt
+from jax_moe.text.reply import Reply
+from jax_moe.text.tokenizer import Tokenizer
 
-OnToken = Callable[[int, int, str], None]  # Gets a job's index, its new token, and the text that this completes.
+OnTokens = Callable[[int, list[int], str], None]  # Gets a job's index, its new tokens, and the text that they complete.
 
 
 class Job(NamedTuple):
@@ -28,42 +30,105 @@ def check(engine: Engine, job: Job) -> None:
         raise ValueError(f"{job.name}: {error}") from None
 
 
-def _output(index: int, job: Job, choices: list[Completion]) -> RequestOutput:
-    first = choices[0]
-    scores = None if job.params.prompt_logprobs is None else [None, *first.decoded(first.request.prompt_logprobs)]
-    outputs = [choice.output(number) for number, choice in enumerate(choices)]
-    return RequestOutput(str(index), *job.prompt, scores, outputs)
-
-
 def generate(
-    engine: Engine, jobs: Sequence[Job], *, progress: bool, on_token: OnToken | None = None
+    engine: Engine, jobs: Sequence[Job], *, progress: bool, on_tokens: OnTokens | None = None
 ) -> Generator[tuple[int, RequestOutput], None, None]:
     """Yields each job's index and result as it finishes. The jobs must have passed `check`."""
-    engine.compile_for([(len(job.prompt.token_ids), job.params) for job in jobs], progress)
+    engine.compile_for(engine.workload([(len(job.prompt.token_ids), job.params) for job in jobs]), progress)
 
-    unstarted = iter(enumerate(jobs))
-    live: dict[Request, tuple[int, Completion]] = {}
-    choices: dict[int, list[Completion]] = {}
+    run = _Run(engine, jobs, on_tokens)
     try:
         while True:
-            while engine.wants_requests and (entry := next(unstarted, None)):
-                index, (_, prompt, params) = entry
-                requests = [engine.add(prompt.token_ids, params, choice) for choice in range(params.n)]
-                choices[index] = [Completion(request, engine.tokenizer) for request in requests]
-                live |= {completion.request: (index, completion) for completion in choices[index]}
-            if (advanced := engine.step()) is None:
+            for index, completions in run.step():
+                yield index, _request_output(index, jobs[index], completions, engine.tokenizer)
+            if engine.idle:
                 return
-            for request in advanced:
-                index, completion = live[request]
-                text = completion.advance()
-                if on_token:
-                    on_token(index, request.tokens[-1], text)
-                if completion.stop_string:
-                    engine.finish(request, "stop")
-                if request.finish_reason:
-                    del live[request]
-                    if not any(choice.request in live for choice in choices[index]):
-                        yield index, _output(index, jobs[index], choices.pop(index))
     finally:
-        for request in live:
-            engine.finish(request, "abort")
+        run.abort()
+
+
+class _Run:
+    def __init__(self, engine: Engine, jobs: Sequence[Job], on_tokens: OnTokens | None) -> None:
+        self._engine = engine
+        self._on_tokens = on_tokens
+        self._unstarted = enumerate(jobs)
+        self._completions: dict[int, list[Completion]] = {}  # Of each unfinished job.
+        self._live: dict[int, tuple[int, Completion]] = {}  # Each request's job and completion.
+
+    def step(self) -> list[tuple[int, list[Completion]]]:
+        """Returns the jobs that have finished."""
+        while self._engine.wants_requests and (entry := next(self._unstarted, None)):
+            self._start(*entry)
+
+        finished = []
+        for update in self._engine.step():
+            index, completion = self._live[update.request_id]
+            known = len(completion.token_ids)
+            completion.add(update)
+            if self._on_tokens:
+                text = "".join(delta.text for delta in completion.reply.deltas())
+                self._on_tokens(index, completion.token_ids[known:], text)
+
+            if completion.finish_reason:
+                self._engine.abort(update.request_id)
+                del self._live[update.request_id]
+                if all(each.finish_reason for each in self._completions[index]):
+                    finished.append((index, self._completions.pop(index)))
+        return finished
+
+    def abort(self) -> None:
+        for request_id in self._live:
+            self._engine.abort(request_id)
+
+    def _start(self, index: int, job: Job) -> None:
+        params = job.params
+        self._completions[index] = []
+        for choice in range(params.n):
+            reply = Reply(self._engine.tokenizer, params.stop or (), params.skip_special_tokens)
+            completion = Completion(choice, job.prompt.token_ids, params, reply)
+            self._completions[index].append(completion)
+            self._live[self._engine.add(job.prompt.token_ids, params, choice)] = (index, completion)
+
+
+def _request_output(index: int, job: Job, completions: list[Completion], tokenizer: Tokenizer) -> RequestOutput:
+    prompt_logprobs = None
+    if job.params.prompt_logprobs is not None:
+        prompt_logprobs = [None, *_with_decoded_tokens(completions[0].prompt_logprobs, tokenizer)]
+    return RequestOutput(
+        request_id=str(index),
+        prompt=job.prompt.text,
+        prompt_token_ids=job.prompt.token_ids,
+        prompt_logprobs=prompt_logprobs,
+        outputs=[_completion_output(completion, tokenizer) for completion in completions],
+    )
+
+
+def _completion_output(completion: Completion, tokenizer: Tokenizer) -> CompletionOutput:
+    params = completion.params
+    token_ids = completion.token_ids
+
+    logprobs = None
+    cumulative_logprob = None
+    if params.logprobs is not None:
+        logprobs = _with_decoded_tokens(completion.logprobs, tokenizer)
+        cumulative_logprob = sum(each[token].logprob for each, token in zip(logprobs, token_ids, strict=True))
+
+    own_stop_token = token_ids[-1] if token_ids[-1] in (params.stop_token_ids or ()) else None
+    return CompletionOutput(
+        index=completion.index,
+        text=completion.reply.parts[0].text,
+        token_ids=token_ids,
+        cumulative_logprob=cumulative_logprob,
+        logprobs=logprobs,
+        finish_reason=completion.finish_reason,
+        stop_reason=completion.reply.stop_string or own_stop_token,
+        routed_experts=completion.routed_experts,
+    )
+
+
+def _with_decoded_tokens(positions: list[PositionLogprobs], tokenizer: Tokenizer) -> list[PositionLogprobs]:
+    if tokenizer.available:
+        for position in positions:
+            for token, logprob in position.items():
+                logprob.decoded_token = tokenizer.decode([token], skip_special_tokens=False)
+    return positions

@@ -1,86 +1,125 @@
-"""`steps` as the compiled programs that the runner launches: what is static, what is donated, and XLA's options."""
+"""`steps` as the compiled programs that the runner launches: what is static, what is donated, and XLA's options.
+
+An argument named `into` only lends its memory to the result, so that the result's address never changes.
+"""
 
 import functools
-from typing import Any
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.stages import Wrapped
+from jax.tree_util import PyTreeDef
+from tqdm.auto import tqdm
 
-from jax_moe.engine import batch, steps
-from jax_moe.engine.limits import Bucket, Limits
-from jax_moe.engine.steps import Hidden, Mode, Sampled, SlotState
-from jax_moe.ops.sampling import TokenLogprobs
+from jax_moe.engine import steps
+from jax_moe.engine.batch import Layout, unpack
+from jax_moe.engine.steps import Caches, Hidden, LoopState, SlotState, StepOutput
+from jax_moe.model import Model
+from jax_moe.model.linear import Linear
+from jax_moe.ops.logprobs import TokenLogprobs
+from jax_moe.sampling_params import SamplerVariant
 
-SINGLE_DECODE = Bucket(1, 0)
+Module = TypeVar("Module")
+
 # A decode step has many tiny kernels: let independent ones run at once, and add none to sum up a split product.
 _FOR_DECODE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT", "xla_gpu_experimental_force_split_k": 1}
+_WITHOUT_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def overwrite(buffer: jax.Array, values: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_slice(buffer, values, (0,))
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Flat(Generic[Module]):
+    """A module that is flattened once. `jit` dispatches it many times faster than the module itself."""
+
+    leaves: list[jax.Array]
+    tree: PyTreeDef = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, module: Module) -> "Flat[Module]":
+        return cls(*jax.tree.flatten(module))
+
+    def module(self) -> Module:
+        return self.tree.unflatten(self.leaves)
 
 
-# The model comes as flat leaves, which `jit` dispatches many times faster than a module. An argument named `_` only
-# lends its memory to the result.
+class Call(NamedTuple):
+    """A program with its arguments, to launch or only to compile."""
+
+    program: Wrapped
+    arguments: tuple[object, ...]
+
+    def launch(self) -> Any:
+        return self.program(*self.arguments)
+
+
+def compile_all(calls: Sequence[Call], progress: bool) -> None:
+    """On all cores. A new executable evicts the others' graphs, so compiling is best done at once."""
+    bar = tqdm(total=len(calls), desc="Compiling", unit="shape", disable=None if progress else True, leave=False)
+    with bar, ThreadPoolExecutor(os.cpu_count()) as pool:
+        # Tracing holds the GIL, so it stays on this thread while the others compile.
+        futures = [pool.submit(call.program.lower(*call.arguments).compile) for call in calls]
+        for future in futures:
+            future.result()
+            bar.update()
+
+
 def _forward(
-    tree: Any, limits: Limits, bucket: Bucket, weights: Any, device_batch: Any, last: Any, pools: Any, _: Any
-) -> Any:
-    return steps.forward(tree.unflatten(weights), batch.unpack(device_batch, bucket, limits), last, pools)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=(5, 7, 8), keep_unused=True)
-def sample(
-    static: Any,
-    limits: Limits,
-    bucket: Bucket,
-    mode: Mode,
-    head: Any,
-    device_batch: Any,
-    hidden: Any,
-    slots: SlotState,
-    _: Any,
-) -> Any:
-    config, tree = static
-    results = steps.sample(
-        config, tree.unflatten(head), batch.unpack(device_batch, bucket, limits), hidden, slots, mode
-    )
-    return batch.advance(device_batch, bucket), *results
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def score_chunks(tree: Any, head: Any, hidden: Hidden, targets: jax.Array) -> TokenLogprobs:
-    return steps.score_chunks(tree.unflatten(head), hidden, targets)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=_FOR_DECODE)
-def burst(tree: Any, limits: Limits, mode: Mode, weights: Any, state: Any) -> Any:
-    """Several steps of a lone request in one launch: a step takes the device less time than it takes the host."""
-    model = tree.unflatten(weights)
-
-    def step(index: jax.Array, state: Any) -> Any:
-        device_batch, last, pools, results = state
-        rows = batch.unpack(device_batch, SINGLE_DECODE, limits)
-        hidden, pools = steps.forward(model, rows, last, pools)
-        sampled, slots = steps.sample(model.config, model.head, rows, hidden, SlotState(last, None), mode)
-        # An update in place would be a copy on another stream.
-        results = jax.tree.map(
-            lambda old, new: jnp.where(jax.lax.broadcasted_iota(int, old.shape, 0) == index, new, old), results, sampled
-        )
-        return batch.advance(device_batch, SINGLE_DECODE), slots.last_tokens, pools, results
-
-    return jax.lax.fori_loop(0, limits.burst, step, state)
-
-
-@functools.partial(jax.jit, donate_argnums=1, keep_unused=True)
-def copy(sampled: Sampled, _: Sampled) -> Sampled:
-    return jax.tree.map(jnp.copy, sampled)
+    layout: Layout, model: Flat[Model], packed: jax.Array, slots: SlotState, caches: Caches, into: Hidden
+) -> tuple[Hidden, Caches]:
+    return steps.forward(model.module(), unpack(packed, layout), slots, caches)
 
 
 @functools.cache
-def forward(decoding: bool, eager: bool) -> Any:
+def forward(decoding: bool, eager: bool) -> Wrapped:
     """An eager step runs the same kernels as a captured one, so that it rounds alike."""
-    options = (_FOR_DECODE if decoding else {}) | ({"xla_gpu_enable_command_buffer": ""} if eager else {})
+    options = (_FOR_DECODE if decoding else {}) | (_WITHOUT_GRAPHS if eager else {})
     return jax.jit(
-        _forward, static_argnums=(0, 1, 2), donate_argnums=(6, 7), keep_unused=True, compiler_options=options or None
+        _forward,
+        static_argnames="layout",
+        donate_argnames=("caches", "into"),
+        keep_unused=True,
+        compiler_options=options or None,
     )
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "variant"), donate_argnames=("slots", "into"), keep_unused=True)
+def sample(
+    layout: Layout,
+    variant: SamplerVariant,
+    head: Flat[Linear],
+    packed: jax.Array,
+    hidden: Hidden,
+    slots: SlotState,
+    into: StepOutput,
+) -> tuple[StepOutput, SlotState]:
+    returns_routing = into.expert_ids is not None
+    return steps.sample(head.module(), unpack(packed, layout), hidden, slots, variant, returns_routing)
+
+
+@functools.partial(
+    jax.jit, static_argnames=("layout", "variant"), donate_argnames="state", compiler_options=_FOR_DECODE
+)
+def multi_step(
+    layout: Layout, variant: SamplerVariant, model: Flat[Model], packed: jax.Array, state: LoopState
+) -> LoopState:
+    return steps.multi_step(model.module(), unpack(packed, layout), state, variant)
+
+
+@jax.jit
+def score_prompts(head: Flat[Linear], hidden: Hidden, targets: jax.Array) -> TokenLogprobs:
+    return steps.score_prompts(head.module(), hidden, targets)
+
+
+@functools.partial(jax.jit, donate_argnames="into", keep_unused=True)
+def copy(output: StepOutput, into: StepOutput) -> StepOutput:
+    return jax.tree.map(jnp.copy, output)
+
+
+@functools.partial(jax.jit, donate_argnames="into")
+def overwrite(values: jax.Array, into: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice(into, values, (0,))

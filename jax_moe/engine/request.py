@@ -1,51 +1,50 @@
-"""One completion's way through the engine."""
+"""A request's state inside the engine. Nothing outside the engine's thread sees it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
-from jax_moe.outputs import Logprob
-from jax_moe.sampling_params import SamplingParams
+from jax_moe.engine.messages import NewRequest, PositionLogprobs
+from jax_moe.sampling_params import COLUMNS, SamplerVariant
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_LARGEST_OPTION = 1e30  # Within float32.
 
 
-@dataclass(eq=False)
 class Request:
-    tokens: list[int]  # The prompt, then the new tokens that the host has seen.
-    prompt_length: int
-    params: SamplingParams
-    seed: int
-    max_length: int  # Prompt and new tokens together.
-    stop_ids: frozenset[int]
+    def __init__(self, new: NewRequest, context: int, eos_ids: frozenset[int]) -> None:
+        params = new.params
+        self.id = new.request_id
+        self.params = params
+        self.seed = new.seed % 2**64
+        self.variant = SamplerVariant.of(params)
+        self.columns = tuple(min(getattr(params, name), _LARGEST_OPTION) for name in COLUMNS)
 
-    # The scheduler's, and ahead of the device by the steps in flight.
-    computed: int = 0  # Positions whose keys and values are in the cache.
-    pending: int = 0  # Tokens that are sampled but have not reached the host.
-    decoding: bool = False  # Whether its next input is the token last sampled at its slot.
-    slot: int | None = None
-    pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # Of its full pages.
-    cached: int = 0  # Prompt tokens that came from the prefix cache.
+        self.tokens = list(new.prompt)  # The prompt, then the new tokens that the host has seen.
+        self.prompt_length = len(self.tokens)
+        self.max_length = min(context, self.prompt_length + (params.max_tokens or context))
+        self.stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
+        self.finish_reason: str | None = None
 
-    finish_reason: str | None = None
-    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
-    prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)  # From the second token on.
-    routed_experts: list[Any] = field(default_factory=list)  # An array [layers, top_k] for each position.
+        # The scheduler's. While steps are in flight, the first two are upper bounds.
+        self.computed = 0  # Positions whose keys and values are in the cache.
+        self.pending = 0  # Tokens that are sampled, but have not reached the host.
+        self.decoding = False  # Whether its next input is the token that the device holds at its slot.
+        self.slot: int | None = None
+        self.pages: list[int] = []
+        self.digests: list[bytes] = []  # Of its full pages.
+        self.cached_tokens = 0  # Of the prompt, from the prefix cache.
 
-    @classmethod
-    def new(
-        cls, prompt: Sequence[int], params: SamplingParams, seed: int, context: int, eos_ids: frozenset[int]
-    ) -> "Request":
-        max_length = min(context, len(prompt) + (params.max_tokens or context))
-        stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
-        return cls(list(prompt), len(prompt), params, seed % 2**64, max_length, stop_ids)
+        # Results that wait for the request's next update.
+        self.prompt_logprobs: list[PositionLogprobs] = []  # From the second token on.
+        self.unsent_routing: list[np.ndarray] = []
+        self.routed = 0  # Positions whose routing has been read.
 
     @property
     def skippable(self) -> int:
         """The positions that a cached prefix may cover. The rest must pass the device, to be scored or counted."""
         if self.params.prompt_logprobs is not None:
             return len(self.prompt_logprobs)
-        return (self.prompt_length if self.params.penalised else len(self.tokens)) - 1
-
-    @property
-    def new_tokens(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
+        if self.params.penalised:
+            return self.prompt_length - 1
+        return len(self.tokens) - 1

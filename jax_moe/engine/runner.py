@@ -1,221 +1,165 @@
-"""Owns the engine's device memory, and launches steps without waiting for them.
+"""Launches steps on the device without waiting for them: `forward`, then `sample`, and later `collect`."""
 
-XLA records its CUDA graph again, through Python, whenever a buffer of the forward pass has a new address. So that pass
-touches only buffers that live as long as the runner: each is a weight, or is donated and comes back in place.
-"""
-
-import os
-from collections import deque
-from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
 
 from bridge.interop import shapes_of
 from jax_moe.engine import batch, programs
+from jax_moe.engine.batch import Layout
+from jax_moe.engine.buffers import Buffers
 from jax_moe.engine.limits import Bucket, Limits
+from jax_moe.engine.options import EngineOptions
+from jax_moe.engine.programs import Call, Flat
 from jax_moe.engine.scheduler import Plan
-from jax_moe.engine.sizing import Options
-from jax_moe.engine.steps import Hidden, Mode, Sampled, SlotState
+from jax_moe.engine.steps import LoopState, StepOutput
 from jax_moe.model import Model
-from jax_moe.ops import kv_cache
-from jax_moe.ops.sampling import GREEDY_BELOW, TokenLogprobs
-from jax_moe.sampling_params import SamplingParams
+from jax_moe.ops.kv_cache import CacheSpec
+from jax_moe.ops.logprobs import TokenLogprobs
+from jax_moe.sampling_params import SamplerVariant
 
 
-class PendingStep(NamedTuple):
-    """A step, or a burst of them, that the device may still be running."""
+class LaunchedStep(NamedTuple):
+    """A step whose forward pass the device has been given."""
 
     plan: Plan
     bucket: Bucket
-    mode: Mode
-    sampled: Sampled
-    prompt_scores: TokenLogprobs | None
-    expert_ids: jax.Array | None
-    burst: bool = False  # Then `sampled` has one more axis in front.
+    variant: SamplerVariant
 
 
-def mode_of(requests: Iterable[SamplingParams]) -> Mode:
-    random = filtered = logprobs = penalties = False
-    for params in requests:
-        if params.temperature >= GREEDY_BELOW:
-            random = True
-            filtered |= params.top_k > 0 or params.top_p < 1
-        logprobs |= params.logprobs is not None
-        penalties |= params.penalised
-    return Mode(random, filtered, logprobs, penalties)
+class StepResult(NamedTuple):
+    """Of a step that has been sampled. Its arrays are the device's, until `collect` makes them the host's."""
+
+    plan: Plan
+    layout: Layout
+    output: StepOutput
+    prompt_logprobs: TokenLogprobs | None  # [chunks, chunk_size, ...]
 
 
 class Runner:
     """Its model is one rank's part, on one device."""
 
-    def __init__(self, model: Model, limits: Limits, options: Options) -> None:
-        self.limits, self._config, self._dtype = limits, model.config, model.dtype
-        self._device = jax.local_devices()[0]
-        self._weights, self._tree = jax.tree.flatten(model)
-        self._head, self._head_tree = jax.tree.flatten(model.head)
-        self._eager = options.enforce_eager
-        self._returns_routing = options.enable_return_routed_experts
-        self._modes: dict[Bucket, set[Mode]] = {}  # Of the buckets that are compiled.
-        self._burst_modes: set[Mode] = set()
-        self.precompiled = False  # Whether a step takes a sampler that does more than it needs, rather than compile.
-        self.release()
+    def __init__(self, model: Model, limits: Limits, options: EngineOptions) -> None:
+        self._limits = limits
+        self._options = options
+        self._spec = CacheSpec(model.config, model.dtype, limits.page_size)
+        self._model = Flat.of(model)
+        self._head = Flat.of(model.head)
+        self._allocated: Buffers | None = None
+
+        self._compiled: dict[Bucket, set[SamplerVariant]] = {}
+        self.precompiled = False  # If so, a step takes a sampler that does more than it needs, rather than compile.
+
+    @property
+    def _buffers(self) -> Buffers:
+        return self._allocated or self.allocate()
+
+    def allocate(self) -> Buffers:
+        if self._allocated is None:
+            self._allocated = Buffers(self._spec, self._limits, self._options.enable_return_routed_experts)
+        return self._allocated
 
     def release(self) -> None:
-        """Give up all device memory but the weights."""
-        self._pools: tuple[kv_cache.Pool, ...] = ()
-        self._hidden: dict[Bucket, Hidden] = {}
-        self._spare_results: dict[tuple[Bucket, bool], list[Sampled]] = {}
-        self._burst_results: list[Sampled] = []
-        self._counts: jax.Array | None = None
-        self._uploads: deque[jax.Array] = deque()
-        self._host_copy: np.ndarray = np.zeros(0)
-
-    def allocate(self) -> None:
-        if not self._pools:
-            limits = self.limits
-            sizes = limits.pages, limits.page_size, limits.rings
-            self._pools = kv_cache.allocate(self._config, self._dtype, *sizes, self._device)
-            self._last_tokens = self._zeros((limits.slots,), np.int32)
-            size = batch.size(Bucket(limits.slots, limits.chunks), limits)
-            self._device_batch, *uploads = (self._zeros((size,), np.int32) for _ in range(3))
-            self._uploads.extend(uploads)
-            if limits.burst > 1:  # The graph writes the first, and the others take turns to carry it to the host.
-                for _ in range(3):
-                    tokens, used = self._zeros((limits.burst, 1), np.int32), self._zeros((limits.burst,), np.float32)
-                    self._burst_results.append(Sampled(tokens, used, None))
+        self._allocated = None
 
     def set_weights(self, model: Model) -> None:
         """Nothing compiles, since weights are operands."""
-        weights = jax.tree.leaves(model)
-        if model.config != self._config or shapes_of(weights) != shapes_of(self._weights):
+        leaves = jax.tree.leaves(model)
+        if model.config != self._spec.config or shapes_of(leaves) != shapes_of(self._model.leaves):
             raise ValueError("the new weights differ from the LLM's in architecture, dtype, backend or number of ranks")
-        self._weights, self._head = weights, jax.tree.leaves(model.head)
+        self._model = Flat(leaves, self._model.tree)
+        self._head = Flat(jax.tree.leaves(model.head), self._head.tree)
 
     def is_compiled(self, bucket: Bucket) -> bool:
-        return bucket in self._modes
+        return bucket in self._compiled
 
-    def compile(self, buckets: list[Bucket], modes: Collection[Mode], progress: bool, scores: bool = False) -> None:
-        """Compile ahead, on all cores. A new executable also evicts the others' graphs, so it is best done at once."""
-        self.allocate()
-        jobs: list[tuple[Any, tuple[Any, ...]]] = []
-        for bucket in reversed(buckets):  # The slowest first.
-            if bucket not in self._modes:
-                jobs.append((self._forward(bucket), self._forward_args(bucket)))
-            if scores and bucket.chunks:
-                jobs.append((programs.score_chunks, self._score_args(Plan([], []), bucket)))
-        bursts = {mode for mode in modes if self.bursts(mode) and programs.SINGLE_DECODE in buckets} - self._burst_modes
-        jobs += [(programs.burst, self._burst_args(mode)) for mode in bursts]
+    def compile(
+        self, buckets: Sequence[Bucket], variants: Collection[SamplerVariant], prompt_logprobs: bool, progress: bool
+    ) -> None:
+        models = []
+        samplers = []
         for bucket in buckets:
-            for mode in set(modes) - self._modes.get(bucket, set()):
-                jobs.append((programs.sample, self._sample_args(bucket, mode, self._spares(bucket, mode)[0])))
-        if not jobs:
-            return
-        bar = tqdm(total=len(jobs), desc="Compiling", unit="shape", disable=None if progress else True, leave=False)
-        with bar, ThreadPoolExecutor(os.cpu_count()) as pool:
-            # Tracing holds the GIL, so it stays on this thread while the others compile.
-            futures = [pool.submit(function.lower(*args).compile) for function, args in jobs]
-            for future in futures:
-                future.result()
-                bar.update()
+            self._buffers.prepare(bucket, SamplerVariant())
+            if bucket.steps == 1 and bucket not in self._compiled:
+                models.append(self._forward_call(bucket))
+            if bucket.chunks and prompt_logprobs:
+                samplers.append(self._score_call(Plan(), bucket))
+
+            for variant in set(variants) - self._compiled.get(bucket, set()):
+                self._buffers.prepare(bucket, variant)
+                if bucket.steps == 1:
+                    samplers.append(self._sample_call(bucket, variant))
+                else:
+                    models.append(self._multi_step_call(bucket, variant))
+
+        if models or samplers:
+            programs.compile_all([*reversed(models), *samplers], progress)  # The slowest first.
         for bucket in buckets:
-            self._modes.setdefault(bucket, set()).update(modes)
-        self._burst_modes |= bursts
+            self._compiled.setdefault(bucket, set()).update(variants)
 
-    def bursts(self, mode: Mode) -> bool:
-        return self.limits.burst > 1 and mode.bursts
-
-    def launch(self, plan: Plan, bucket: Bucket, mode: Mode) -> PendingStep:
-        self.allocate()
+    def forward(self, plan: Plan, bucket: Bucket, variant: SamplerVariant) -> LaunchedStep:
         if self.precompiled:
-            mode = min((each for each in self._modes[bucket] if each.covers(mode)), key=sum)
-        spare = self._spares(bucket, mode).pop()
+            variant = min(each for each in self._compiled[bucket] if each.covers(variant))
+        buffers = self._buffers
+        buffers.prepare(bucket, variant)
+        buffers.upload(batch.pack(plan, Layout.of(bucket, self._limits)))
 
-        self._send(batch.pack(plan, bucket, self.limits, self._config.vocab_size), bucket)
-        hidden, self._pools = self._forward(bucket)(*self._forward_args(bucket))
-        self._hidden[bucket] = hidden
-        self._device_batch, sampled, (self._last_tokens, counts) = programs.sample(
-            *self._sample_args(bucket, mode, spare)
+        if bucket.steps == 1:
+            buffers.hidden[bucket], buffers.caches = self._forward_call(bucket).launch()
+        else:
+            state = self._multi_step_call(bucket, variant).launch()
+            buffers.set_slots(state.slots)
+            buffers.caches = state.caches
+            buffers.loop_outputs[bucket, variant.logprobs] = state.output
+        return LaunchedStep(plan, bucket, variant)
+
+    def sample(self, step: LaunchedStep) -> StepResult:
+        """The step before must have been collected, since this one's output may take its place."""
+        plan, bucket, variant = step
+        buffers = self._buffers
+        key = (bucket, variant.logprobs)
+
+        if bucket.steps == 1:
+            output, slots = self._sample_call(bucket, variant).launch()
+            buffers.set_slots(slots)
+        else:  # Its loop has sampled already.
+            output = programs.copy(buffers.loop_outputs[key], buffers.outputs[key])
+        buffers.outputs[key] = jax.copy_to_host_async(output)
+
+        scores_prompts = any(chunk.request.params.prompt_logprobs is not None for chunk in plan.chunks)
+        prompt_logprobs = self._score_call(plan, bucket).launch() if scores_prompts else None
+        return StepResult(plan, Layout.of(bucket, self._limits), output, prompt_logprobs)
+
+    def collect(self, result: StepResult) -> StepResult:
+        """Wait for the device."""
+        output, prompt_logprobs = jax.tree.map(np.array, (result.output, result.prompt_logprobs))
+        return result._replace(output=output, prompt_logprobs=prompt_logprobs)
+
+    def _forward_call(self, bucket: Bucket) -> Call:
+        buffers = self._buffers
+        program = programs.forward(decoding=not bucket.chunks, eager=self._options.enforce_eager)
+        layout = Layout.of(bucket, self._limits)
+        return Call(
+            program, (layout, self._model, buffers.batch, buffers.slots(), buffers.caches, buffers.hidden[bucket])
         )
-        self._counts = counts if mode.penalties else self._counts
-        jax.copy_to_host_async(sampled)
 
-        scored = any(row.request.params.prompt_logprobs is not None for row in plan.chunks)
-        prompt_scores = programs.score_chunks(*self._score_args(plan, bucket)) if scored else None
-        expert_ids = jnp.copy(hidden.expert_ids) if self._returns_routing else None
-        return PendingStep(plan, bucket, mode, sampled, prompt_scores, expert_ids)
+    def _sample_call(self, bucket: Bucket, variant: SamplerVariant) -> Call:
+        buffers = self._buffers
+        layout = Layout.of(bucket, self._limits)
+        hidden = buffers.hidden[bucket]
+        into = buffers.outputs[bucket, variant.logprobs]
+        return Call(
+            programs.sample, (layout, variant, self._head, buffers.batch, hidden, buffers.slots(variant.tier), into)
+        )
 
-    def launch_burst(self, plan: Plan, mode: Mode) -> PendingStep:
-        self.allocate()
-        packed = batch.pack(plan, programs.SINGLE_DECODE, self.limits, self._config.vocab_size)
-        self._send(packed, programs.SINGLE_DECODE, self.limits.burst)
-        self._device_batch, self._last_tokens, self._pools, written = programs.burst(*self._burst_args(mode))
-        _, spare, in_flight = self._burst_results
-        sampled = jax.copy_to_host_async(programs.copy(written, spare))
-        self._burst_results = [written, in_flight, sampled]
-        return PendingStep(plan, programs.SINGLE_DECODE, mode, sampled, None, None, burst=True)
+    def _multi_step_call(self, bucket: Bucket, variant: SamplerVariant) -> Call:
+        buffers = self._buffers
+        layout = Layout.of(bucket, self._limits)
+        state = LoopState(buffers.slots(variant.tier), buffers.caches, buffers.loop_outputs[bucket, variant.logprobs])
+        return Call(programs.multi_step, (layout, variant, self._model, buffers.batch, state))
 
-    def collect(self, pending: PendingStep) -> list[tuple[Any, Any, Any]]:
-        """Wait for a launch. Returns each step's `sampled`, `prompt_scores` and `expert_ids` as NumPy arrays."""
-        results = jax.tree.map(np.array, (pending.sampled, pending.prompt_scores, pending.expert_ids))
-        if pending.burst:
-            return [(Sampled(tokens, used, None), None, None) for tokens, used in zip(*results[0][:2], strict=True)]
-        self._spares(pending.bucket, pending.mode).append(pending.sampled)
-        return [results]
-
-    def _send(self, packed: np.ndarray, bucket: Bucket, steps: int = 1) -> None:
-        if not np.array_equal(packed, self._host_copy):
-            # Uploads have one size, and each takes the place of one that has landed, so the free memory never moves.
-            self._uploads.popleft().delete()
-            self._uploads.append(
-                jax.device_put(np.pad(packed, (0, len(self._device_batch) - len(packed))), self._device)
-            )
-            self._device_batch = programs.overwrite(self._device_batch, self._uploads[-1])
-        self._host_copy = batch.advance(packed, bucket, steps)
-
-    def _forward(self, bucket: Bucket) -> Any:
-        return programs.forward(not bucket.chunks, self._eager)
-
-    def _forward_args(self, bucket: Bucket) -> tuple[Any, ...]:
-        operands = self._weights, self._device_batch, self._last_tokens, self._pools, self._hidden_of(bucket)
-        return self._tree, self.limits, bucket, *operands
-
-    def _burst_args(self, mode: Mode) -> tuple[Any, ...]:
-        state = self._device_batch, self._last_tokens, self._pools, self._burst_results[0]
-        return self._tree, self.limits, mode, self._weights, state
-
-    def _sample_args(self, bucket: Bucket, mode: Mode, spare: Sampled | None) -> tuple[Any, ...]:
-        if mode.penalties and self._counts is None:
-            self._counts = jnp.zeros((self.limits.slots, self._config.vocab_size), jnp.int32, device=self._device)
-        slots = SlotState(self._last_tokens, self._counts if mode.penalties else None)
-        static = (self._config, self._head_tree), self.limits, bucket, mode
-        return *static, self._head, self._device_batch, self._hidden_of(bucket), slots, spare
-
-    def _score_args(self, plan: Plan, bucket: Bucket) -> tuple[Any, ...]:
-        targets = np.zeros((bucket.chunks, self.limits.chunk), np.int32)
-        for index, (request, start, length, *_) in enumerate(plan.chunks):
-            following = request.tokens[start + 1 : start + 1 + length]
-            targets[index, : len(following)] = following
-        return self._head_tree, self._head, self._hidden_of(bucket), targets
-
-    def _zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return jax.device_put(np.zeros(shape, dtype), self._device, may_alias=False)
-
-    def _hidden_of(self, bucket: Bucket) -> Hidden:
-        if bucket not in self._hidden:
-            config, tokens = self._config, bucket.decodes + bucket.chunks * self.limits.chunk
-            states = self._zeros((tokens, config.hidden_size), self._dtype)
-            self._hidden[bucket] = Hidden(states, self._zeros((tokens, len(config.windows), config.top_k), np.int32))
-        return self._hidden[bucket]
-
-    def _spares(self, bucket: Bucket, mode: Mode) -> list[Sampled]:
-        """Result buffers that no step in flight uses. There are two, as one step runs while the last is read."""
-        key = bucket, mode.logprobs
-        if key not in self._spare_results:
-            _, shapes, _ = programs.sample.eval_shape(*self._sample_args(bucket, Mode(logprobs=mode.logprobs), None))
-            self._spare_results[key] = [jax.tree.map(lambda x: self._zeros(x.shape, x.dtype), shapes) for _ in range(2)]
-        return self._spare_results[key]
+    def _score_call(self, plan: Plan, bucket: Bucket) -> Call:
+        targets = batch.following_tokens(plan, Layout.of(bucket, self._limits))
+        return Call(programs.score_prompts, (self._head, self._buffers.hidden[bucket], targets))

@@ -2,69 +2,88 @@
 
 First come, first served: `running` and then `waiting` are always in order of arrival, and only the youngest running
 request is ever preempted. The oldest fits the cache on its own, so it always advances, and nothing starves.
+
+A step may give a request any number of tokens up to a bound. The scheduler reserves pages for the bound, the device
+keeps the true length, and `accept` settles the difference.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_moe.engine.limits import Limits
-from jax_moe.engine.pages import Pages, Snapshots, extend_digests
+from jax_moe.engine.pages import Pages
+from jax_moe.engine.prefix_cache import CachedPrefix, PrefixCache
 from jax_moe.engine.request import Request
+from jax_moe.sampling_params import SamplerTier
+
+
+class ScheduledDecode(NamedTuple):
+    request: Request
+    max_tokens: int  # That the step may give it.
 
 
 class ScheduledChunk(NamedTuple):
+    """A run of tokens that the host knows: a part of a prompt, or of all that a preempted request had."""
+
     request: Request
     start: int
     length: int
     samples: bool  # Whether it ends at the request's last token, and so yields a new one.
-    restore: int | None = None  # The snapshot that its request's rings start from.
-    save: int | None = None  # The snapshot that keeps the window at its end.
+    restore: int | None  # The snapshot that its request's rings start from.
+    save: int | None  # The snapshot that keeps the window at its end.
 
 
 class Plan(NamedTuple):
-    decodes: list[ScheduledChunk]
-    chunks: list[ScheduledChunk]
+    decodes: Sequence[ScheduledDecode] = ()
+    chunks: Sequence[ScheduledChunk] = ()
+    steps: int = 1  # More than one for multi-step decoding.
+
+    @property
+    def requests(self) -> list[Request]:
+        return [decode.request for decode in self.decodes] + [chunk.request for chunk in self.chunks]
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pages = Pages(limits.pages, limits.page_size)
-        self._snapshots = Snapshots(range(limits.slots, limits.rings))
         self.free_slots = list(reversed(range(limits.slots)))
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()
         self.preemptions = 0
+        self._prefixes = PrefixCache(limits, self.pages)
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
     def schedule(self) -> Plan:
         """Plan the next step, and count it as run."""
-        plan = Plan(self._decodes(), self._chunks())
-        for row in plan.chunks:  # Only now: a step restores its snapshots before it saves any.
-            self._publish(row)
-        return plan
+        if request := self._reserve_multi_step():
+            return Plan([self._decode(request, self.limits.multi_step)], steps=self.limits.multi_step)
 
-    def extend(self, plan: Plan) -> bool:
-        """Make a burst of the step just planned, if one request is all there is and it has that far to go."""
-        if self.waiting or len(self.running) != 1 or not plan.decodes:
-            return False
-        request, more = self.running[0], self.limits.burst - 1
-        if request.computed + more >= request.max_length or not self.pages.grow(request.pages, request.computed + more):
-            return False
-        request.computed += more
-        request.pending += more
-        return True
+        decodes = self._schedule_decodes()
+        chunks = self._schedule_chunks()
+        for chunk in chunks:  # Only now: a step restores its snapshots before it saves any.
+            self._prefixes.publish(chunk.request, chunk.start, chunk.length, chunk.save)
+        return Plan(decodes, chunks)
 
-    def accept(self, request: Request, token: int) -> None:
-        """Take a sampled token from the device."""
-        request.pending -= 1
-        request.tokens.append(token)
-        if token in request.stop_ids:
-            self.finish(request, "stop")
-        elif len(request.tokens) >= request.max_length:
-            self.finish(request, "length")
+    def accept(self, request: Request, token_ids: Sequence[int], max_tokens: int) -> list[int]:
+        """Take the tokens of a step that was allowed `max_tokens`. Returns those up to the request's end."""
+        request.pending -= max_tokens
+        if request.decoding:
+            request.computed -= max_tokens - len(token_ids)
+
+        known = len(request.tokens)
+        for token in token_ids:
+            request.tokens.append(token)
+            if token in request.stop_ids:
+                self.finish(request, "stop")
+            elif len(request.tokens) >= request.max_length:
+                self.finish(request, "length")
+            if request.finish_reason:
+                break
+        return request.tokens[known:]
 
     def finish(self, request: Request, reason: str) -> None:
         """A step in flight may still write the request's pages, but does so before any later step uses them."""
@@ -76,16 +95,32 @@ class Scheduler:
         else:
             self._release_slot(request)
 
-    def _decodes(self) -> list[ScheduledChunk]:
-        rows = []
+    def _reserve_multi_step(self) -> Request | None:
+        """The request that can take several steps in one launch: it is all there is, and it has that far to go."""
+        if self.limits.multi_step == 1 or self.waiting or len(self.running) != 1:
+            return None
+        (request,) = self.running
+        if request.variant.logprobs or request.variant.tier == SamplerTier.FULL:
+            return None
+        end = request.computed + self.limits.multi_step
+        if request.decoding and end < request.max_length and self.pages.grow(request.pages, end):
+            return request
+        return None
+
+    def _schedule_decodes(self) -> list[ScheduledDecode]:
+        decodes = []
         for request in list(self.running):
             if request.decoding and request.computed + 1 < request.max_length and self._make_room(request):
-                rows.append(ScheduledChunk(request, request.computed, 1, True))
-                request.computed += 1
-                request.pending += 1
-        return rows
+                decodes.append(self._decode(request, 1))
+        return decodes
+
+    def _decode(self, request: Request, max_tokens: int) -> ScheduledDecode:
+        request.computed += max_tokens
+        request.pending += max_tokens
+        return ScheduledDecode(request, max_tokens)
 
     def _make_room(self, request: Request) -> bool:
+        """Find a page for the request's next token. Returns false if that preempted the request itself."""
         while not self.pages.grow(request.pages, request.computed + 1):
             youngest = self.running[-1]
             self._release_slot(youngest)
@@ -95,74 +130,57 @@ class Scheduler:
                 return False
         return True
 
-    def _chunks(self) -> list[ScheduledChunk]:
-        rows: list[ScheduledChunk] = []
+    def _schedule_chunks(self) -> list[ScheduledChunk]:
+        chunks: list[ScheduledChunk] = []
         request = next((request for request in self.running if not request.decoding), None)
-        while len(rows) < self.limits.chunks:
+
+        while len(chunks) < self.limits.chunks:
             restore = None
-            if request is None:
-                if not self._can_admit():
+            if request is None or request.decoding:
+                prefix = self._admit()
+                if prefix is None:
                     break
-                shared, restore = self._cached_prefix(self.waiting[0])
-                if (request := self._admit(shared)) is None:
-                    break
-            length = min(self.limits.chunk, len(request.tokens) - request.computed)
-            last = request.computed + length == len(request.tokens)
-            rows.append(
-                ScheduledChunk(request, request.computed, length, last, restore, self._ring_to_save(request, length))
-            )
-            request.computed += length
-            if last:
-                request.decoding = True
-                request.pending += 1
-                request = None
-        return rows
+                request = self.running[-1]
+                restore = prefix.snapshot
+            chunks.append(self._next_chunk(request, restore))
+        return chunks
 
-    def _can_admit(self) -> bool:
+    def _next_chunk(self, request: Request, restore: int | None) -> ScheduledChunk:
+        start = request.computed
+        length = min(self.limits.chunk_size, len(request.tokens) - start)
+        save = self._prefixes.take_snapshot(request, start, length)
+
+        request.computed += length
+        if request.computed == len(request.tokens):
+            request.decoding = True
+            request.pending += 1
+        return ScheduledChunk(request, start, length, request.decoding, restore, save)
+
+    def _admit(self) -> CachedPrefix | None:
+        """Start the oldest waiting request, if there is room for it. Returns what it found in the prefix cache."""
         # A preempted request is computed again from its tokens, so the host must have them all.
-        return bool(self.waiting and self.free_slots and not self.waiting[0].pending)
-
-    def _admit(self, shared: list[int]) -> Request | None:
+        if not self.waiting or not self.free_slots or self.waiting[0].pending:
+            return None
         request = self.waiting[0]
+
+        prefix = self._prefixes.find(request)
         # Pages for the whole prompt are taken now, or a half-done prompt could be preempted over and over.
-        if not self.pages.grow(request.pages, len(request.tokens), shared):
+        if not self.pages.grow(request.pages, len(request.tokens), prefix.pages):
             return None
-        request.slot, request.computed = self.free_slots.pop(), len(shared) * self.pages.size
+
+        request.slot = self.free_slots.pop()
+        request.computed = len(prefix.pages) * self.pages.size
         if len(request.tokens) == request.prompt_length:
-            request.cached = request.computed
+            request.cached_tokens = request.computed
         self.running.append(self.waiting.popleft())
-        return request
-
-    def _cached_prefix(self, request: Request) -> tuple[list[int], int | None]:
-        """The pages of the most whole chunks that need not be computed, and the snapshot at their end."""
-        if not self.limits.caches_prefixes:
-            return [], None
-        extend_digests(request.digests, request.tokens, self.pages.size)
-        pages = self.pages.known(request.digests[: request.skippable // self.pages.size])
-        in_chunk = self.limits.chunk // self.pages.size
-        for count in range(len(pages) // in_chunk * in_chunk, 0, -in_chunk):
-            ring = self._snapshots.find(request.digests[count - 1])
-            if ring is not None or not self.limits.snapshots:
-                return pages[:count], ring
-        return [], None
-
-    def _ring_to_save(self, request: Request, length: int) -> int | None:
-        if not self.limits.snapshots or length < self.limits.chunk:
-            return None
-        digest = request.digests[(request.computed + length) // self.pages.size - 1]
-        return self._snapshots.take() if self._snapshots.find(digest) is None else None
-
-    def _publish(self, row: ScheduledChunk) -> None:
-        request, end = row.request, (row.start + row.length) // self.pages.size
-        if self.limits.caches_prefixes:
-            for index in range(row.start // self.pages.size, end):
-                self.pages.publish(request.pages[index], request.digests[index])
-        if row.save is not None:
-            self._snapshots.publish(row.save, request.digests[end - 1])
+        return prefix
 
     def _release_slot(self, request: Request) -> None:
         assert request.slot is not None
         self.running.remove(request)
         self.pages.release(request.pages)
         self.free_slots.append(request.slot)
-        request.slot, request.computed, request.decoding = None, 0, False
+
+        request.slot = None
+        request.computed = 0
+        request.decoding = False

@@ -1,109 +1,127 @@
 """From the user's options and the free memory to the engine's limits."""
 
+import dataclasses
 import logging
-import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 
 from jax_moe.distributed import memory
 from jax_moe.engine.limits import Limits
+from jax_moe.engine.options import EngineOptions
 from jax_moe.model import Model
-from jax_moe.ops import kv_cache
-from jax_moe.validation import check_integer
+from jax_moe.ops.kv_cache import CacheSpec
+from jax_moe.validation import ceil_div
 
 logger = logging.getLogger(__name__)
 
-_MAX_POOL_ELEMENTS = 2**32 - 1  # The most that has been tried with cuDNN.
 _LOGIT_COPIES = 7  # What the sampler holds at its worst, with filters, penalties and logprobs.
 _HEAD_COPIES = 3
 _PAGES_PER_SNAPSHOT = 8
 _MAX_SNAPSHOTS = 4096
-# Launching a lone request's step takes the host longer than a GPU needs for it. A new request waits up to two bursts.
-_BURSTS = {"gpu": 4}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The arguments of `LLM` that shape the engine."""
-
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    kv_cache_bytes: int | None = None
-    block_size: int = kv_cache.PAGE_SIZE
-    enforce_eager: bool = False
-    enable_return_routed_experts: bool = False
-    enable_prefix_caching: bool = True
-
-    def __post_init__(self) -> None:
-        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_bytes"):
-            if (value := getattr(self, name)) is not None:
-                check_integer(name, value, 1, 2**62)
-        check_integer("block_size", self.block_size, 2)
-        if self.block_size & (self.block_size - 1):
-            raise ValueError(f"block_size must be a power of two, not {self.block_size}")
+class Defaults(NamedTuple):
+    slots: int
+    prompt_tokens: int  # In one step.
+    multi_step: int
 
 
-def _working_bytes(model: Model, rows: int, tokens: int) -> int:
-    """A generous estimate of a step's temporaries, and of what XLA takes to time its kernels on a copy of the head."""
+DEFAULTS = {
+    # Launching a lone request's step takes the host longer than a GPU needs for it.
+    "gpu": Defaults(slots=512, prompt_tokens=4096, multi_step=4),
+    "cpu": Defaults(slots=16, prompt_tokens=512, multi_step=1),
+}
+
+
+def choose_limits(model: Model, options: EngineOptions) -> Limits:
+    spec = CacheSpec(model.config, model.dtype, options.block_size)
+    limits = _wanted_limits(model, options)
+    budget = options.kv_cache_bytes or memory.cache_budget(_working_bytes(model, limits))
+
+    limits = _fit_pages(limits, spec, budget)
+    if options.max_model_len and limits.context < options.max_model_len:
+        raise ValueError(f"max_model_len is {options.max_model_len}, but the KV cache holds {limits.context} tokens")
+
+    # A cached prefix has no routing to return.
+    if options.enable_prefix_caching and not options.enable_return_routed_experts:
+        context_is_chosen = bool(options.max_model_len or options.kv_cache_bytes)
+        limits = _with_prefix_caching(limits, spec, budget, context_is_chosen)
+
+    logger.info(
+        "The KV cache holds %d tokens in %.1f GB; a request can have %d",
+        limits.pages * limits.page_size,
+        spec.bytes(limits.pages, limits.rings) / 1e9,
+        limits.context,
+    )
+    return limits
+
+
+def _wanted_limits(model: Model, options: EngineOptions) -> Limits:
+    """As if memory were no object."""
     config = model.config
-    per_token = 3 * sum(config.qkv_sizes) + config.top_k * (config.hidden_size + config.intermediate_size)
-    head = config.vocab_size * config.hidden_size * model.dtype.itemsize
-    return max(4 * (tokens * per_token + _LOGIT_COPIES * rows * config.vocab_size), _HEAD_COPIES * head)
+    defaults = DEFAULTS[jax.default_backend()]
 
-
-def choose_limits(model: Model, options: Options) -> Limits:
-    config, page_size = model.config, options.block_size
-    default_slots, default_tokens = (512, 4096) if jax.default_backend() == "gpu" else (16, 512)
-    slots = options.max_num_seqs or default_slots
-    chunk = page_size * -(-max(window or 1 for window in config.windows) // page_size)
-    chunks = max(1, (options.max_num_batched_tokens or default_tokens) // chunk)
     context = options.max_model_len or config.context_length
     if context > config.context_length:
         raise ValueError(f"max_model_len {context} is more than the model's context length of {config.context_length}")
 
-    def cache_bytes(pages: int, rings: int) -> int:
-        return model.dtype.itemsize * sum(map(math.prod, kv_cache.pool_shapes(config, pages, page_size, rings)))
-
-    page, ring = cache_bytes(1, 0), cache_bytes(0, 1)
-    budget = options.kv_cache_bytes or memory.cache_budget(
-        _working_bytes(model, max(slots + chunks, chunk), chunks * chunk)
+    slots = options.max_num_seqs or defaults.slots
+    widest_window = max(window or 1 for window in config.windows)
+    chunk_size = options.block_size * ceil_div(widest_window, options.block_size)
+    step_by_step = options.enforce_eager or options.enable_return_routed_experts or model.mesh is not None
+    return Limits(
+        slots=slots,
+        pages=slots * ceil_div(context, options.block_size),
+        page_size=options.block_size,
+        chunk_size=chunk_size,
+        chunks=max(1, (options.max_num_batched_tokens or defaults.prompt_tokens) // chunk_size),
+        context=context,
+        multi_step=1 if step_by_step else defaults.multi_step,
     )
-    if budget < slots * ring + page:
+
+
+def _working_bytes(model: Model, limits: Limits) -> int:
+    """A generous estimate of a step's temporaries, and of what XLA takes to time its kernels on a copy of the head."""
+    config = model.config
+    per_token = 3 * sum(config.qkv_sizes) + config.top_k * (config.hidden_size + config.intermediate_size)
+    logits = max(limits.slots + limits.chunks, limits.chunk_size) * config.vocab_size
+    step = 4 * (limits.chunks * limits.chunk_size * per_token + _LOGIT_COPIES * logits)
+
+    head = config.vocab_size * config.hidden_size * model.dtype.itemsize
+    return max(step, _HEAD_COPIES * head)
+
+
+def _fit_pages(limits: Limits, spec: CacheSpec, budget: int) -> Limits:
+    """The pages get what the rings leave, and the context is cut to what they hold."""
+    rings = spec.bytes(0, limits.rings)
+    page = spec.bytes(1, 0)  # Zero if every layer has a window.
+    if budget < rings + page:
         raise ValueError(
-            f"the KV cache needs at least {slots * ring + page:,} bytes for {slots} requests, but has "
+            f"the KV cache needs at least {rings + page:,} bytes for {limits.slots} requests, but has "
             f"{max(budget, 0):,}: lower max_num_seqs, or give it more memory"
         )
-    budget -= slots * ring
-    most = min(slots * -(-context // page_size), _MAX_POOL_ELEMENTS // (2 * page_size * config.qkv_sizes[1]))
-    pages = min(most, budget // page) if page else most
-    if context > pages * page_size:
-        if options.max_model_len:
-            raise ValueError(f"max_model_len is {context}, but the KV cache holds {pages * page_size} tokens")
-        context = pages * page_size
 
-    # A cached prefix has no routing to return.
-    caches, snapshots = options.enable_prefix_caching and not options.enable_return_routed_experts, 0
-    if caches and ring:
-        # Snapshots do not shorten a context that the user has chosen, by its length or by its bytes.
-        chosen = options.max_model_len or options.kv_cache_bytes
-        spare = budget - page * -(-context // page_size) if chosen else budget // 4
-        snapshots = min(max(4 * chunks, pages // _PAGES_PER_SNAPSHOT), _MAX_SNAPSHOTS, spare // ring)
-        pages = min(pages, (budget - snapshots * ring) // page) if page else pages
-        context = min(context, pages * page_size)
-        if not (caches := snapshots > 0):
-            logger.info("Prefix caching is off, since one request can fill the KV cache: lower max_model_len")
-    size = cache_bytes(pages, slots + snapshots) / 1e9
-    logger.info("The KV cache holds %d tokens in %.1f GB; a request can have %d", pages * page_size, size, context)
-    sizes = {
-        "slots": slots,
-        "pages": pages,
-        "page_size": page_size,
-        "chunk": chunk,
-        "chunks": chunks,
-        "context": context,
-    }
-    step_by_step = options.enforce_eager or options.enable_return_routed_experts or model.mesh is not None
-    burst = 1 if step_by_step else _BURSTS.get(jax.default_backend(), 1)
-    return Limits(**sizes, caches_prefixes=caches, snapshots=snapshots, burst=burst)
+    pages = min(limits.pages, spec.max_pages)
+    if page:
+        pages = min(pages, (budget - rings) // page)
+    return dataclasses.replace(limits, pages=pages, context=min(limits.context, pages * limits.page_size))
+
+
+def _with_prefix_caching(limits: Limits, spec: CacheSpec, budget: int, context_is_chosen: bool) -> Limits:
+    """Snapshots take room from the pages, but never shorten a context that the user chose by its length or bytes."""
+    ring = spec.bytes(0, 1)
+    if not ring:
+        return dataclasses.replace(limits, caches_prefixes=True)
+
+    if context_is_chosen:
+        spare = budget - spec.bytes(limits.table_width, limits.slots)
+    else:
+        spare = (budget - spec.bytes(0, limits.slots)) // 4
+    wanted = max(4 * limits.chunks, limits.pages // _PAGES_PER_SNAPSHOT)
+    snapshots = min(wanted, _MAX_SNAPSHOTS, spare // ring)
+
+    if not snapshots:
+        logger.info("Prefix caching is off, since one request can fill the KV cache: lower max_model_len")
+        return limits
+    return _fit_pages(dataclasses.replace(limits, caches_prefixes=True, snapshots=snapshots), spec, budget)

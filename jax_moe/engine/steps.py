@@ -1,4 +1,4 @@
-"""What the device computes in one engine step: pure functions, which are compiled for each bucket."""
+"""What the device computes in one engine step: pure functions, which `programs` compiles for each bucket."""
 
 from typing import NamedTuple
 
@@ -6,101 +6,161 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_moe.config import ModelConfig
-from jax_moe.engine.batch import Batch, first_tokens
-from jax_moe.engine.limits import Bucket
-from jax_moe.model import transformer as models
-from jax_moe.model.layers import Linear, logits_of
-from jax_moe.ops import sampling
-from jax_moe.ops.kv_cache import Pool, valid_tokens
-from jax_moe.ops.sampling import TokenLogprobs
-from jax_moe.sampling_params import MAX_LOGPROBS
+from jax_moe.engine.batch import Batch
+from jax_moe.model import Model, transformer
+from jax_moe.model.linear import Linear, project_to_logits
+from jax_moe.ops import logprobs, sampling
+from jax_moe.ops.kv_cache import LayerCache
+from jax_moe.ops.logprobs import TokenLogprobs
+from jax_moe.ops.sampling import SamplingArrays
+from jax_moe.ops.step import RowGroup, StepInputs
+from jax_moe.sampling_params import COLUMNS, MAX_LOGPROBS, SamplerTier, SamplerVariant
 
 NOT_FINITE = -1  # In place of a token whose logits are NaN.
 
+Caches = tuple[LayerCache, ...]
 
-class Mode(NamedTuple):
-    """The work that a step's rows need of the sampler."""
 
-    random: bool = False
-    filtered: bool = False
-    logprobs: bool = False
-    penalties: bool = False
+class SlotState(NamedTuple):
+    """What the device knows of each running request, so that its next step need not wait for the host."""
 
-    @property
-    def bursts(self) -> bool:
-        """A burst compiles the whole model again for each mode, so it is kept to the common ones."""
-        return not (self.logprobs or self.penalties)
-
-    def covers(self, other: "Mode") -> bool:
-        """More work changes no token."""
-        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
+    lengths: jax.Array  # [slots]: the positions that are in the cache.
+    next_tokens: jax.Array  # [slots]: the token last sampled, which is the next input.
+    counts: jax.Array | None = None  # [slots, vocab]: of its new tokens. Only the full tier has them.
 
 
 class Hidden(NamedTuple):
+    """From the forward pass to the sampler."""
+
     states: jax.Array  # [tokens, hidden]
     expert_ids: jax.Array  # [tokens, layers, top_k]
 
 
-class SlotState(NamedTuple):
-    """What the sampler remembers of each running request."""
+class StepOutput(NamedTuple):
+    """For the host. The first axis of each array counts the steps of one launch."""
 
-    last_tokens: jax.Array  # [slots]
-    counts: jax.Array | None  # [slots, vocab], in the steps that have penalties.
-
-
-class Sampled(NamedTuple):
-    tokens: jax.Array  # [rows]
-    experts_used: jax.Array  # The mean, over the layers, of the distinct experts that got a token.
-    scores: TokenLogprobs | None
+    token_ids: jax.Array  # [steps, rows]
+    logprobs: TokenLogprobs | None  # [steps, rows, ...]
+    expert_ids: jax.Array | None  # [steps, tokens, layers, top_k]
 
 
-def forward(
-    model: models.Model, batch: Batch, last_tokens: jax.Array, pools: tuple[Pool, ...]
-) -> tuple[Hidden, tuple[Pool, ...]]:
-    states, pools, ids = models.forward(model, batch.inputs(last_tokens), batch.groups(), pools)
-    return Hidden(states, ids), pools
+def _starts(batch: Batch, slots: SlotState) -> jax.Array:
+    """[rows]: the position of each row's first token."""
+    is_decode = (jnp.arange(batch.layout.rows) < batch.layout.decodes) & (batch.field("count") > 0)
+    return jnp.where(is_decode, slots.lengths[batch.field("slot")], batch.field("start"))
 
 
-def _count_new_tokens(batch: Batch, last_tokens: jax.Array, counts: jax.Array) -> jax.Array:
-    """Each token after a prompt is counted when it comes back as an input, so also after a preemption."""
-    groups, start, prompt_length = batch.groups(), batch.field("start"), batch.field("prompt_length")
-    ends_prompt = (start < prompt_length) & (prompt_length <= start + batch.field("count"))
-    counts = counts.at[jnp.where(ends_prompt, batch.field("slot"), len(counts))].set(0, mode="drop")
+def _inputs(batch: Batch, slots: SlotState) -> tuple[jax.Array, StepInputs]:
+    """The step's tokens, and where they belong."""
+    layout = batch.layout
+    decodes = slice(layout.decodes)
+    chunks = slice(layout.decodes, None)
+    start = jax.lax.optimization_barrier(_starts(batch, slots))  # Or every layer would look the lengths up again.
 
-    row = np.repeat(np.arange(len(start)), [rows.width for rows in groups for _ in range(len(rows.start))])
-    positions = jnp.concatenate([rows.positions.reshape(-1) for rows in groups])
-    new = valid_tokens(groups) & (positions >= prompt_length[row])
-    return counts.at[batch.field("slot")[row], batch.inputs(last_tokens)].add(new.astype(counts.dtype))
+    def group(rows: slice, width: int, has_snapshots: bool = False) -> RowGroup:
+        return RowGroup(
+            start=start[rows],
+            count=batch.field("count")[rows],
+            slot=batch.field("slot")[rows],
+            pages=batch.pages[rows],
+            width=width,
+            restore=batch.field("restore")[rows] if has_snapshots else None,
+            save=batch.field("save")[rows] if has_snapshots else None,
+        )
+
+    groups = [group(decodes, 1)]
+    if layout.chunks:
+        groups.append(group(chunks, layout.chunk_size, layout.has_snapshots))
+    tokens = jnp.concatenate([slots.next_tokens[groups[0].slot], batch.chunk_tokens.reshape(-1)])
+    return tokens, StepInputs.of(groups)
+
+
+def forward(model: Model, batch: Batch, slots: SlotState, caches: Caches) -> tuple[Hidden, Caches]:
+    tokens, step = _inputs(batch, slots)
+    output = transformer.forward(model, tokens, step, caches)
+    return Hidden(output.hidden, output.expert_ids), output.caches
 
 
 def sample(
-    config: ModelConfig, head: Linear, batch: Batch, hidden: Hidden, slots: SlotState, mode: Mode
-) -> tuple[Sampled, SlotState]:
-    """The token after each row. It is also left at the row's slot, where the next step finds it without the host."""
-    (chunks, chunk), (last_tokens, counts) = batch.tokens.shape, slots
+    head: Linear, batch: Batch, hidden: Hidden, slots: SlotState, variant: SamplerVariant, returns_routing: bool
+) -> tuple[StepOutput, SlotState]:
+    """The token after each row. It is also left at the row's slot, where the next step finds it."""
+    slot = batch.field("slot")
+    end = _starts(batch, slots) + batch.field("count")
+
     states = hidden.states
-    if chunks:
-        firsts = first_tokens(Bucket(len(batch.header) - chunks, chunks), chunk)
-        states = states[firsts + jnp.maximum(batch.field("count") - 1, 0)]
-    logits = penalised = logits_of(head, states)
-    if counts is not None:
-        counts = _count_new_tokens(batch, last_tokens, counts)
-        own, penalties = counts[batch.field("slot")], map(batch.field, ("presence_penalty", "frequency_penalty"))
-        penalised = sampling.penalise(logits, own, *penalties)
-    tokens = sampling.sample(penalised, batch.sampling(), random=mode.random, filtered=mode.filtered)
-    scores = sampling.score(logits, tokens, MAX_LOGPROBS) if mode.logprobs else None
+    if batch.layout.chunks:
+        states = states[batch.layout.first_tokens + jnp.maximum(batch.field("count") - 1, 0)]
+    logits = project_to_logits(states, head)
 
-    slot = jnp.where(batch.field("samples") > 0, batch.field("slot"), len(last_tokens))
-    last_tokens = last_tokens.at[slot].set(tokens, mode="drop")
-    tokens = jnp.where(jnp.isfinite(states).all(axis=1), tokens, NOT_FINITE)
-    used = (hidden.expert_ids[..., None] == jnp.arange(config.num_experts)).any(axis=(0, 2))
-    return Sampled(tokens, used.sum(axis=1).mean(dtype=jnp.float32), scores), SlotState(last_tokens, counts)
-
-
-def score_chunks(head: Linear, hidden: Hidden, targets: jax.Array) -> TokenLogprobs:
-    """Scores of `targets` [chunks, chunk], which follow the chunks' tokens. Holds one chunk's logits at a time."""
-    states = hidden.states[-targets.size :].reshape(*targets.shape, -1)
-    return jax.lax.map(
-        lambda chunk: sampling.score(head(chunk[0], dtype=jnp.float32), chunk[1], MAX_LOGPROBS), (states, targets)
+    counts = _count_new_tokens(batch, slots) if variant.tier == SamplerTier.FULL else None
+    arrays = SamplingArrays(
+        options={name: batch.field(name) for name in COLUMNS},
+        seed=jnp.stack([batch.field("seed_high"), batch.field("seed_low")], axis=1),
+        position=end,
+        counts=None if counts is None else counts[slot],
     )
+    token_ids = sampling.sample(logits, arrays, variant.tier).astype(jnp.int32)
+
+    target = jnp.where(batch.field("samples") > 0, slot, len(slots.lengths))
+    slots = SlotState(
+        lengths=slots.lengths.at[target].set(end, mode="drop"),
+        next_tokens=slots.next_tokens.at[target].set(token_ids, mode="drop"),
+        counts=counts,
+    )
+    output = StepOutput(
+        token_ids=jnp.where(jnp.isfinite(states).all(axis=1), token_ids, NOT_FINITE),
+        logprobs=logprobs.score(logits, token_ids, MAX_LOGPROBS) if variant.logprobs else None,
+        expert_ids=hidden.expert_ids if returns_routing else None,
+    )
+    return jax.tree.map(lambda array: array[None], output), slots
+
+
+def _count_new_tokens(batch: Batch, slots: SlotState) -> jax.Array:
+    """Each token after a prompt is counted when it comes back as an input, so also after a preemption."""
+    assert slots.counts is not None
+    layout = batch.layout
+    tokens, step = _inputs(batch, slots)
+    start = _starts(batch, slots)
+    prompt_length = batch.field("prompt_length")
+
+    ends_prompt = (start < prompt_length) & (prompt_length <= start + batch.field("count"))
+    counts = slots.counts.at[jnp.where(ends_prompt, batch.field("slot"), len(slots.counts))].set(0, mode="drop")
+
+    row = np.repeat(np.arange(layout.rows), [1] * layout.decodes + [layout.chunk_size] * layout.chunks)
+    is_new = step.valid & (step.positions >= prompt_length[row])
+    return counts.at[batch.field("slot")[row], tokens].add(is_new.astype(counts.dtype))
+
+
+class LoopState(NamedTuple):
+    slots: SlotState
+    caches: Caches
+    output: StepOutput
+
+
+def multi_step(model: Model, batch: Batch, state: LoopState, variant: SamplerVariant) -> LoopState:
+    """As many decode steps as `state.output` has room for."""
+    returns_routing = state.output.expert_ids is not None
+
+    def step(index: jax.Array, state: LoopState) -> LoopState:
+        hidden, caches = forward(model, batch, state.slots, state.caches)
+        output, slots = sample(model.head, batch, hidden, state.slots, variant, returns_routing)
+
+        def insert(steps: jax.Array, new: jax.Array) -> jax.Array:
+            # An update in place would be a copy on another stream.
+            return jnp.where(jax.lax.broadcasted_iota(int, steps.shape, 0) == index, new, steps)
+
+        return LoopState(slots, caches, jax.tree.map(insert, state.output, output))
+
+    return jax.lax.fori_loop(0, len(state.output.token_ids), step, state)
+
+
+def score_prompts(head: Linear, hidden: Hidden, targets: jax.Array) -> TokenLogprobs:
+    """Of `targets` [chunks, chunk_size], which follow the chunks' tokens. It holds one chunk's logits at a time."""
+
+    def score(chunk: tuple[jax.Array, jax.Array]) -> TokenLogprobs:
+        states, token_ids = chunk
+        return logprobs.score(head(states, dtype=jnp.float32), token_ids, MAX_LOGPROBS)
+
+    states = hidden.states[-targets.size :].reshape(*targets.shape, -1)
+    return jax.lax.map(score, (states, targets))

@@ -1,160 +1,109 @@
-"""The parts of one transformer block, as Flax NNX modules."""
+"""One transformer block: attention, then a mixture of experts. `x` is [tokens, hidden] throughout."""
 
-import itertools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
-import bridge
-from bridge.experts import MoeBackend, on_this_rank
-from bridge.experts import router as fused_router
+from bridge.experts import Experts, MoeBackend, on_this_rank
 from jax_moe.config import ModelConfig
-from jax_moe.ops.attention import attend
-from jax_moe.ops.kv_cache import KV, Pool, RowGroup, valid_tokens
-from jax_moe.ops.rope import Rotation, rotation
-
-
-class Packed(nnx.Variable):
-    """MXFP4 bytes: part of the model's state, but not a parameter."""
-
-
-def _linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None, dtype: DTypeLike | None) -> jax.Array:
-    # A GPU would otherwise round float32 inputs to TF32.
-    precision = "highest" if x.dtype == jnp.float32 else None
-    y = jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)
-    return y if bias is None else y + bias
-
-
-def _rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps) * scale).astype(x.dtype)
-
-
-def _choose(logits: jax.Array, valid: jax.Array, top_k: int) -> tuple[jax.Array, jax.Array]:
-    logits, ids = jax.lax.top_k(logits, top_k)
-    return jnp.where(valid[:, None], ids, -1), jax.nn.softmax(logits)
-
-
-class Linear(nnx.Module):
-    """Keeps its weight as checkpoints do, [outputs, inputs], so that loading transposes nothing."""
-
-    def __init__(self, weight: jax.Array, bias: jax.Array | None = None) -> None:
-        self.out_features, self.in_features = weight.shape
-        self.weight = nnx.Param(weight)
-        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
-
-    def __call__(self, x: jax.Array, *, dtype: DTypeLike | None = None) -> jax.Array:
-        return _linear(x, self.weight[...], None if self.bias is None else self.bias[...], dtype)
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, scale: jax.Array, eps: float) -> None:
-        self.scale = nnx.Param(scale)
-        self.eps = eps
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return _rms_norm(x, self.scale[...], self.eps)
-
-
-def use_matvec(linear: nnx.Module, x: jax.Array) -> bool:
-    """For one token on a GPU, a plain sum reads a matrix as fast as a matrix kernel, and takes in its neighbours."""
-    return len(x) == 1 and isinstance(linear, Linear) and jax.default_backend() == "gpu"
-
-
-def norm_matvec(x: jax.Array, norm: RMSNorm, linear: Any) -> jax.Array:
-    """`linear(norm(x))`. The norm's factor is summed beside the product, and left to the kernels that read both."""
-    wide = x[0].astype(jnp.float32)
-    row, wide = jax.lax.optimization_barrier((wide * norm.scale[...], wide))
-    factor = jax.lax.optimization_barrier(jax.lax.rsqrt(jnp.mean(wide * wide) + norm.eps))
-    return ((linear.weight[...] * row).sum(1) * factor + linear.bias[...])[None]
-
-
-def logits_of(head: Linear, x: jax.Array) -> jax.Array:
-    """Float32, for x [..., hidden]."""
-    if not use_matvec(head, x.reshape(-1, x.shape[-1])):
-        return head(x, dtype=jnp.float32)
-    row = jax.lax.optimization_barrier(x.reshape(-1).astype(jnp.float32))
-    return (head.weight[...] * row).sum(1).reshape(*x.shape[:-1], -1)
-
-
-def matvec_residual(x: jax.Array, row: jax.Array, linear: Any) -> jax.Array:
-    """`x + linear(row)`. What is added goes inside the sum, since after it XLA would start another kernel."""
-    row = jax.lax.optimization_barrier(row).astype(jnp.float32)
-    rest = (x[0].astype(jnp.float32) + linear.bias[...]) / row.size
-    return (linear.weight[...] * row + rest[:, None]).sum(1).astype(x.dtype)[None]
+from jax_moe.model.linear import Linear, RMSNorm, norm_then_project, project_and_add
+from jax_moe.ops import routing
+from jax_moe.ops.attention import attend_uncached
+from jax_moe.ops.kv_cache import LayerCache
+from jax_moe.ops.pool import KV
+from jax_moe.ops.rope import rotation
+from jax_moe.ops.routing import Routing
+from jax_moe.ops.step import StepInputs
 
 
 class Attention(nnx.Module):
     def __init__(
         self, config: ModelConfig, window: int | None, *, norm: RMSNorm, qkv: Linear, out: Linear, sinks: jax.Array
     ) -> None:
-        self.config, self.window = config, window
-        self.norm, self.qkv, self.out = norm, qkv, out
+        self.config = config
+        self.window = window
+        self.norm = norm
+        self.qkv = qkv
+        self.out = out
         self.sinks = nnx.Param(sinks)
 
-    def __call__(
-        self, x: jax.Array, rotate: Rotation, groups: tuple[RowGroup, ...], pool: Pool | None
-    ) -> tuple[jax.Array, Pool | None]:
-        """x plus its attention, and the pool with the new keys and values."""
-        qkv = norm_matvec(x, self.norm, self.qkv) if use_matvec(self.qkv, x) else self.qkv(self.norm(x))
-        # The casts undo a float32 adapter's promotion.
-        parts = jnp.split(qkv.astype(x.dtype), list(itertools.accumulate(self.config.qkv_sizes[:2])), axis=-1)
-        q, k, v = (part.reshape(len(x), -1, self.config.head_dim) for part in parts)
-        heads, pool = attend(rotate(q), KV(rotate(k), v), self.sinks[...], groups, pool, self.window)
-        heads = heads.reshape(len(x), -1)
-        if use_matvec(self.out, x):
-            return matvec_residual(x, heads, self.out), pool
-        return x + self.out(heads).astype(x.dtype), pool
+    def __call__(self, x: jax.Array, step: StepInputs, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
+        """x plus its attention, and the cache with the new keys and values."""
+        q, k, v = self._split_heads(norm_then_project(x, self.norm, self.qkv))
+
+        rotate = rotation(self.config, step.positions)
+        q = rotate(q)
+        kv = KV(rotate(k), v)
+
+        if cache is None:
+            heads = attend_uncached(q, kv, self.sinks[...], step, self.window)
+        else:
+            heads, cache = cache.attend(q, kv, self.sinks[...], step)
+
+        return project_and_add(x, heads.reshape(len(x), -1), self.out), cache
+
+    def _split_heads(self, qkv: jax.Array) -> list[jax.Array]:
+        """Queries, keys and values, each [tokens, heads, head_dim]."""
+        q_size, k_size, _ = self.config.qkv_sizes
+        parts = jnp.split(qkv, [q_size, q_size + k_size], axis=-1)
+        return [part.reshape(len(qkv), -1, self.config.head_dim) for part in parts]
+
+
+class Packed(nnx.Variable):
+    """MXFP4 bytes: part of the model's state, but not a parameter."""
+
+
+def _as_variable(array: jax.Array) -> nnx.Variable:
+    return Packed(array) if array.dtype == jnp.uint8 else nnx.Param(array)
 
 
 class MoE(nnx.Module):
-    def __init__(
-        self, top_k: int, backend: MoeBackend, *, norm: RMSNorm, router: Linear, experts: bridge.Experts
-    ) -> None:
-        self.top_k, self.backend = top_k, backend
-        self.norm, self.router = norm, router
-        self.experts = nnx.data(jax.tree.map(lambda w: (Packed if w.dtype == jnp.uint8 else nnx.Param)(w), experts))
+    def __init__(self, top_k: int, backend: MoeBackend, *, norm: RMSNorm, router: Linear, experts: Experts) -> None:
+        self.top_k = top_k
+        self.backend = backend
+        self.norm = norm
+        self.router = router
+        self.experts = nnx.data(jax.tree.map(_as_variable, experts))
 
     @property
-    def expert_arrays(self) -> bridge.Experts:
-        return jax.tree.map(lambda w: w[...], self.experts, is_leaf=lambda w: isinstance(w, nnx.Variable))
+    def expert_arrays(self) -> Experts:
+        return jax.tree.map(lambda each: each[...], self.experts, is_leaf=lambda each: isinstance(each, nnx.Variable))
 
-    def __call__(self, x: jax.Array, valid: jax.Array, ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        """The experts' output, and their ids [tokens, top_k]. Given `ids`, the router only weighs them."""
-        if ids is None and isinstance(self.router, Linear) and fused_router.applies(self.backend.kernel, x):
-            x, ids, gates = self._route_fused(x, valid)
-        elif ids is None:
-            x = self.norm(x)
-            ids, gates = _choose(self.router(x, dtype=jnp.float32), valid, self.top_k)
-        else:
-            x, logits_at = self.norm(x), jnp.where(valid[:, None], ids, 0)
-            logits = self.router(x, dtype=jnp.float32)
-            logits = jnp.take_along_axis(logits, logits_at, axis=1, mode="fill", wrap_negative_indices=False)
-            ids, gates = jnp.where(valid[:, None], ids, -1), jax.nn.softmax(logits)
-        return on_this_rank(self.backend, x, ids, gates, self.expert_arrays), ids
+    def __call__(self, x: jax.Array, valid: jax.Array, expert_ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """The experts' output, and their ids [tokens, top_k]. Given `expert_ids`, the router only weighs them."""
+        x, (expert_ids, gates) = self._route(x, valid, expert_ids)
 
-    def _route_fused(self, x: jax.Array, valid: jax.Array) -> tuple[jax.Array, ...]:
-        eps, top_k = self.norm.eps, self.top_k
+        # Here the tokens cross to torch: this is `bridge.moe`, for tokens that are already one rank's.
+        return on_this_rank(self.backend, x, expert_ids, gates, self.expert_arrays), expert_ids
 
-        def plain(x: jax.Array, valid: jax.Array, scale: jax.Array, *matrix: jax.Array) -> tuple[jax.Array, ...]:
-            x = _rms_norm(x, scale, eps)
-            return x, *_choose(_linear(x, matrix[0], matrix[1], jnp.float32), valid, top_k)
+    def _route(self, x: jax.Array, valid: jax.Array, expert_ids: jax.Array | None) -> tuple[jax.Array, Routing]:
+        """The normed x, and its routing."""
+        if expert_ids is None and isinstance(self.router, Linear):
+            return routing.norm_and_choose(x, valid, self.norm.arrays, self.router.arrays, self.top_k, self.backend)
 
-        weights: tuple[Any, ...] = self.norm.scale, self.router.weight, self.router.bias
-        return fused_router.fused(plain, eps, top_k)(x, valid, *(each[...] for each in weights))
+        x = self.norm(x)
+        logits = self.router(x, dtype=jnp.float32)
+        if expert_ids is None:
+            return x, routing.choose(logits, valid, self.top_k)
+        return x, routing.replay(logits, valid, expert_ids)
+
+
+class BlockOutput(NamedTuple):
+    x: jax.Array
+    cache: LayerCache | None
+    expert_ids: jax.Array  # [tokens, top_k]
 
 
 class Block(nnx.Module):
     def __init__(self, attention: Attention, moe: MoE) -> None:
-        self.attention, self.moe = attention, moe
+        self.attention = attention
+        self.moe = moe
 
     def __call__(
-        self, x: jax.Array, groups: tuple[RowGroup, ...], pool: Pool | None = None, expert_ids: jax.Array | None = None
-    ) -> tuple[jax.Array, Pool | None, jax.Array]:
-        positions = jnp.concatenate([rows.positions.reshape(-1) for rows in groups])
-        x, pool = self.attention(x, rotation(self.attention.config, positions), groups, pool)
-        mixed, expert_ids = self.moe(x, valid_tokens(groups), expert_ids)
-        return x + mixed, pool, expert_ids
+        self, x: jax.Array, step: StepInputs, cache: LayerCache | None = None, expert_ids: jax.Array | None = None
+    ) -> BlockOutput:
+        x, cache = self.attention(x, step, cache)
+        mixed, expert_ids = self.moe(x, step.valid, expert_ids)
+        return BlockOutput(x + mixed, cache, expert_ids)

@@ -1,31 +1,39 @@
-"""GPT-OSS as a Flax NNX module."""
+"""The whole model: an embedding, the blocks, a norm and the head."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from bridge.exchange import check_divides
 from jax_moe.config import ModelConfig
 from jax_moe.model import sharding
-from jax_moe.model.layers import Block, Linear, RMSNorm, logits_of
-from jax_moe.ops import kv_cache
-from jax_moe.ops.kv_cache import PAGE_SIZE, Cache, Pool, RowGroup
+from jax_moe.model.checks import checked_routing, checked_tokens, is_concrete
+from jax_moe.model.layers import Block
+from jax_moe.model.linear import Linear, RMSNorm, project_to_logits
+from jax_moe.ops.kv_cache import PAGE_SIZE, CacheSpec, LayerCache
+from jax_moe.ops.loss import token_logprobs
+from jax_moe.ops.step import StepInputs
 from jax_moe.text.tokenizer import Tokenizer
+from jax_moe.validation import ceil_div
 
-_LOGPROB_CHUNK = 512  # Positions whose logits are held at once.
+Result = TypeVar("Result")
 
 
-class Forward(NamedTuple):
-    hidden: jax.Array  # [tokens, hidden], ready for the head.
-    pools: tuple[Pool, ...]
-    expert_ids: jax.Array  # [tokens, layers, top_k]
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Cache:
+    """The state of a decode loop: see `Model.init_cache`."""
+
+    layers: tuple[LayerCache, ...]
+    lengths: jax.Array  # [batch]: the tokens that each sequence has had.
+    max_length: int = field(metadata={"static": True})
 
 
 class Model(nnx.Module):
@@ -42,10 +50,13 @@ class Model(nnx.Module):
         norm: RMSNorm,
         head: Linear,
     ) -> None:
-        self.config, self.tokenizer, self.mesh = config, tokenizer, mesh
+        self.config = config
+        self.tokenizer = tokenizer  # For `LLM(model)` and `save(model)`, which are given nothing else.
+        self.mesh = mesh
         self.embedding = nnx.Param(embedding)
         self.blocks = nnx.List(blocks)
-        self.norm, self.head = norm, head
+        self.norm = norm
+        self.head = head
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -53,7 +64,8 @@ class Model(nnx.Module):
 
     def __call__(self, tokens: ArrayLike, lengths: ArrayLike | None = None) -> jax.Array:
         """Float32 logits [batch, time, vocab] for `tokens` [batch, time], which are padded on the right."""
-        return _run(_logits, self, *_checked(self.config, tokens, lengths))
+        tokens, lengths = checked_tokens(self.config, tokens, lengths)
+        return _on_each_rank(_logits, self, tokens, lengths)
 
     def logprobs(
         self, tokens: ArrayLike, lengths: ArrayLike | None = None, expert_ids: ArrayLike | None = None
@@ -62,12 +74,12 @@ class Model(nnx.Module):
 
         `expert_ids` [batch, time - 1, layers, top_k] replays a routing, such as generation's `routed_experts`.
         """
-        tokens, lengths = _checked(self.config, tokens, lengths)
+        tokens, lengths = checked_tokens(self.config, tokens, lengths)
         if expert_ids is not None:
-            expert_ids = _checked_routing(self.config, expert_ids, tokens, lengths)
+            expert_ids = checked_routing(self.config, expert_ids, tokens, lengths)
         if tokens.shape[1] == 1:
             return jnp.zeros((len(tokens), 0), jnp.float32)
-        return _run(_logprobs, self, tokens, lengths, expert_ids)
+        return _on_each_rank(_logprobs, self, tokens, lengths, expert_ids)
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         """An empty cache for `step`, for `batch` sequences of up to `max_length` tokens."""
@@ -76,69 +88,76 @@ class Model(nnx.Module):
                 f"a cache needs a batch of at least 1 and a max_length from 1 to {self.config.context_length}, "
                 f"not {batch} and {max_length}"
             )
-        rows = None
-        if self.mesh and sharding.spans_ranks(self.mesh):
-            check_divides(batch, "sequences", self.mesh)
-            rows = NamedSharding(self.mesh, PartitionSpec(*self.mesh.axis_names))
-        pools = kv_cache.allocate(self.config, self.dtype, batch * -(-max_length // PAGE_SIZE), PAGE_SIZE, batch, rows)
-        return Cache(pools, jnp.zeros(batch, jnp.int32, device=rows), max_length)
+        placement = sharding.for_batch(batch, self.mesh)
+        pages = batch * ceil_div(max_length, PAGE_SIZE)
+        layers = CacheSpec(self.config, self.dtype).allocate(pages, batch, placement)
+        return Cache(layers, jnp.zeros(batch, jnp.int32, device=placement), max_length)
 
     def step(self, tokens: ArrayLike, cache: Cache, lengths: ArrayLike | None = None) -> tuple[jax.Array, Cache]:
         """Append the first `lengths` of `tokens` [batch, time] to the cache, and give their logits.
 
         Past the cache's `max_length` this raises; under `jit`, where it cannot, the logits are NaN.
         """
-        tokens, lengths = _checked(self.config, tokens, lengths)
+        tokens, lengths = checked_tokens(self.config, tokens, lengths)
         if len(tokens) != len(cache.lengths):
             raise ValueError(f"the cache is for a batch of {len(cache.lengths)}, not {len(tokens)}")
-        if _concrete(cache.lengths, lengths) and np.max(np.add(cache.lengths, lengths)) > cache.max_length:
+        if is_concrete(cache.lengths, lengths) and np.max(np.add(cache.lengths, lengths)) > cache.max_length:
             raise ValueError(f"the cache is full: its max_length is {cache.max_length}")
-        return _run(_step, self, tokens, lengths, cache)
+        return _on_each_rank(_step, self, tokens, lengths, cache)
 
 
-def embed(model: Model, tokens: jax.Array, groups: tuple[RowGroup, ...]) -> jax.Array:
-    tokens = jnp.where(kv_cache.valid_tokens(groups), tokens, 0)
+class Forward(NamedTuple):
+    hidden: jax.Array  # [tokens, hidden], ready for the head.
+    caches: tuple[LayerCache, ...]  # Empty without a cache.
+    expert_ids: jax.Array  # [tokens, layers, top_k]
+
+
+_cached_block = jax.jit(Block.__call__)  # Traced once for all layers of a kind.
+# A backward pass then keeps only each block's input. The experts are not run again for it.
+_uncached_block = jax.checkpoint(Block.__call__)
+
+
+def embed(model: Model, tokens: jax.Array, step: StepInputs) -> jax.Array:
+    tokens = jnp.where(step.valid, tokens, 0)
     # Under `jit` an id outside the vocabulary cannot raise, so it embeds as NaN.
     return model.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
 
 
-_cached_block = jax.jit(Block.__call__)  # Traced once for all layers of a kind.
+def forward(
+    model: Model,
+    tokens: jax.Array,
+    step: StepInputs,
+    caches: Sequence[LayerCache] = (),
+    expert_ids: jax.Array | None = None,
+) -> Forward:
+    """One rank's pass over flat `tokens`, up to the head. `expert_ids` [tokens, layers, top_k] replays a routing."""
+    x = embed(model, tokens, step)
+    new_caches = []
+    chosen_experts = []
 
+    for layer, block in enumerate(model.blocks):
+        replayed = None if expert_ids is None else expert_ids[:, layer]
+        if caches:
+            x, cache, chosen = _cached_block(block, x, step, caches[layer], replayed)
+            new_caches.append(cache)
+        else:
+            x, _, chosen = _uncached_block(block, x, step, None, replayed)
+        chosen_experts.append(chosen)
 
-def forward(model: Model, tokens: jax.Array, groups: tuple[RowGroup, ...], pools: tuple[Pool, ...]) -> Forward:
-    """One rank's step over the cache, without the head. `tokens` is flat: the rows of each group in turn."""
-    x, new_pools, expert_ids = embed(model, tokens, groups), [], []
-    for block, old in zip(model.blocks, pools, strict=True):
-        x, pool, ids = _cached_block(block, x, groups, old)
-        new_pools.append(pool)
-        expert_ids.append(ids)
-    return Forward(model.norm(x), cast(tuple[Pool, ...], tuple(new_pools)), jnp.stack(expert_ids, axis=1))
-
-
-def whole_rows(tokens: jax.Array, start: jax.Array, count: jax.Array, max_length: int = 0) -> tuple[RowGroup]:
-    """One row for each sequence, which owns consecutive pages."""
-    batch, width = tokens.shape
-    pages = jnp.arange(batch * -(-max_length // PAGE_SIZE), dtype=jnp.int32).reshape(batch, -1)
-    return (RowGroup(start, count, jnp.arange(batch, dtype=jnp.int32), pages, width),)
+    return Forward(model.norm(x), tuple(new_caches), jnp.stack(chosen_experts, axis=1))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(function: Callable[..., Any], model: Model, *batch: Any) -> Any:
+def _on_each_rank(function: Callable[..., Result], model: Model, *batch: jax.Array | Cache | None) -> Result:
     return sharding.on_each_rank(function, model.mesh, model, *batch)
 
 
-@jax.checkpoint  # A backward pass then keeps only each block's input. The experts are not run again for it.
-def _block(block: Block, x: jax.Array, groups: tuple[RowGroup, ...], expert_ids: jax.Array | None) -> jax.Array:
-    return block(x, groups, None, expert_ids)[0]
-
-
 def _hidden(model: Model, tokens: jax.Array, lengths: jax.Array, expert_ids: jax.Array | None = None) -> jax.Array:
-    """[batch * time, hidden], for whole sequences and no cache."""
-    groups = whole_rows(tokens, jnp.zeros_like(lengths), lengths)
-    x = embed(model, tokens.reshape(-1), groups)
-    for layer, block in enumerate(model.blocks):
-        x = _block(block, x, groups, None if expert_ids is None else expert_ids[:, :, layer].reshape(len(x), -1))
-    return model.norm(x)
+    """[batch * time, hidden], for whole sequences."""
+    step = StepInputs.of_sequences(tokens.shape[1], jnp.zeros_like(lengths), lengths)
+    if expert_ids is not None:
+        expert_ids = step.join([expert_ids])
+    return forward(model, tokens.reshape(-1), step, expert_ids=expert_ids).hidden
 
 
 def _logits(model: Model, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -146,64 +165,19 @@ def _logits(model: Model, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
 
 
 def _logprobs(model: Model, tokens: jax.Array, lengths: jax.Array, expert_ids: jax.Array | None) -> jax.Array:
-    @jax.checkpoint
-    def score(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
-        logits = model.head(chunk[0], dtype=jnp.float32)
-        chosen = jnp.take_along_axis(logits, chunk[1][:, None], axis=1, mode="fill", wrap_negative_indices=False)
-        return chosen[:, 0] - jax.nn.logsumexp(logits, axis=1)
-
-    def chunks(x: jax.Array) -> jax.Array:
-        size = min(_LOGPROB_CHUNK, len(x))
-        return jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, size, *x.shape[1:])
-
-    scored = jnp.arange(1, tokens.shape[1]) < lengths[:, None]
     hidden = _hidden(model, tokens[:, :-1], jnp.maximum(lengths - 1, 0), expert_ids)
-    scores = jax.lax.map(score, (chunks(hidden), chunks(jnp.where(scored, tokens[:, 1:], 0).reshape(-1))))
-    return jnp.where(scored, scores.reshape(-1)[: scored.size].reshape(scored.shape), 0)
+
+    is_scored = jnp.arange(1, tokens.shape[1]) < lengths[:, None]
+    targets = jnp.where(is_scored, tokens[:, 1:], 0)
+    scores = token_logprobs(hidden, functools.partial(model.head, dtype=jnp.float32), targets.reshape(-1))
+    return jnp.where(is_scored, scores.reshape(targets.shape), 0)
 
 
 def _step(model: Model, tokens: jax.Array, lengths: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-    start = cache.lengths
-    count = jnp.minimum(lengths, cache.max_length - start)
-    groups = whole_rows(tokens, start, count, cache.max_length)
-    hidden, pools, _ = forward(model, tokens.reshape(-1), groups, cache.pools)
-    hidden = jnp.where((count < lengths)[:, None, None], jnp.nan, hidden.reshape(*tokens.shape, -1))
-    return logits_of(model.head, hidden), Cache(pools, start + count, cache.max_length)
+    count = jnp.minimum(lengths, cache.max_length - cache.lengths)
+    step = StepInputs.of_sequences(tokens.shape[1], cache.lengths, count, ceil_div(cache.max_length, PAGE_SIZE))
+    output = forward(model, tokens.reshape(-1), step, cache.layers)
 
-
-def _concrete(*arrays: jax.Array) -> bool:
-    return all(not isinstance(array, jax.core.Tracer) and array.is_fully_addressable for array in arrays)
-
-
-def _checked_routing(config: ModelConfig, expert_ids: ArrayLike, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
-    ids, (batch, time) = jnp.asarray(expert_ids), tokens.shape
-    shape = batch, time - 1, len(config.windows), config.top_k
-    if ids.ndim == len(shape) and ids.shape[1] == time:  # The last token's routing scores nothing.
-        ids = ids[:, :-1]
-    if ids.shape != shape or not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise ValueError(f"expert_ids must be integers {list(shape)}, not {ids.dtype}{list(ids.shape)}")
-    if _concrete(ids, lengths):
-        used = np.asarray(ids)[np.arange(1, time) < np.asarray(lengths)[:, None]]
-        if used.size and not 0 <= used.min() <= used.max() < config.num_experts:
-            raise ValueError(f"expert_ids must be from 0 to {config.num_experts - 1}, except in padding")
-    return ids.astype(jnp.int32)
-
-
-def _checked(config: ModelConfig, tokens: ArrayLike, lengths: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
-    tokens = jnp.asarray(tokens)
-    if tokens.ndim != 2 or tokens.size == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
-        raise ValueError(f"tokens must be integers [batch, time], not {tokens.dtype}{list(tokens.shape)}")
-    batch, time = tokens.shape
-    if time > config.context_length:
-        raise ValueError(f"{time} tokens are more than the context length of {config.context_length}")
-    lengths = jnp.full(batch, time) if lengths is None else jnp.asarray(lengths)
-    if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise ValueError(f"lengths must be {batch} integers, not {lengths.dtype}{list(lengths.shape)}")
-    if _concrete(tokens, lengths):
-        ids, counts = np.asarray(tokens), np.asarray(lengths)
-        if counts.min() < 0 or counts.max() > time:
-            raise ValueError(f"lengths must be from 0 to {time}, not {counts.tolist()}")
-        outside = ids[(np.arange(time) < counts[:, None]) & ((ids < 0) | (ids >= config.vocab_size))]
-        if outside.size:
-            raise ValueError(f"token id {outside[0]} is outside the vocabulary of {config.vocab_size}")
-    return tokens.astype(jnp.int32), lengths.astype(jnp.int32)
+    overflows = count < lengths
+    hidden = jnp.where(overflows[:, None, None], jnp.nan, output.hidden.reshape(*tokens.shape, -1))
+    return project_to_logits(hidden, model.head), Cache(output.caches, cache.lengths + count, cache.max_length)

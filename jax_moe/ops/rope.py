@@ -17,28 +17,35 @@ class Rotation(NamedTuple):
     def __call__(self, x: jax.Array) -> jax.Array:
         """Rotate the first half of each head of x [tokens, heads, head_dim] against its second half."""
         first, second = jnp.split(x, 2, axis=-1)
-        halves = first * self.cos - second * self.sin, second * self.cos + first * self.sin
-        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+        new_first = first * self.cos - second * self.sin
+        new_second = second * self.cos + first * self.sin
+        return jnp.concatenate([new_first, new_second], axis=-1).astype(x.dtype)
 
 
 def yarn_ramp(yarn: Yarn, theta: float, head_dim: int) -> tuple[float, float]:
     """The dimensions between which frequencies blend from unchanged to fully stretched."""
-    low, high = (
-        head_dim * math.log(yarn.original_length / (turns * 2 * math.pi)) / (2 * math.log(theta))
-        for turns in (yarn.beta_fast, yarn.beta_slow)
-    )
+
+    def dimension_that_makes(turns: float) -> float:
+        return head_dim * math.log(yarn.original_length / (turns * 2 * math.pi)) / (2 * math.log(theta))
+
+    low = dimension_that_makes(yarn.beta_fast)
+    high = dimension_that_makes(yarn.beta_slow)
     if yarn.truncate:
-        low, high = math.floor(low), math.ceil(high)
+        low = math.floor(low)
+        high = math.ceil(high)
     return max(low, 0), min(high, head_dim - 1)
 
 
 def rotation(config: ModelConfig, positions: jax.Array) -> Rotation:
     dims = np.arange(config.head_dim // 2)
-    frequencies, amplitude = config.rope_theta ** (-2 * dims / config.head_dim), 1.0
+    frequencies = config.rope_theta ** (-2 * dims / config.head_dim)
+    amplitude = 1.0
+
     if yarn := config.yarn:
         low, high = yarn_ramp(yarn, config.rope_theta, config.head_dim)
         stretched = np.clip((dims - low) / ((high - low) or 1e-3), 0, 1)
         frequencies = frequencies * (1 - stretched + stretched / yarn.factor)
         amplitude = yarn.attention_factor or 1 + 0.1 * math.log(max(yarn.factor, 1))
+
     angles = positions[:, None, None].astype(jnp.float32) * frequencies.astype(np.float32)
     return Rotation(jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from jax_moe.sampling_params import SamplingParams
+from jax_moe.sampling_params import COLUMNS, SamplingParams
 
 MAX_BODY = 8 << 20
 MAX_DEPTH = 64
@@ -107,10 +107,8 @@ def sampling_params(fields: Fields, **settled: Any) -> SamplingParams:
     """The settings that all routes share, OpenAI's and then vLLM's."""
     for name, neutral in (("logit_bias", {}), ("repetition_penalty", 1), ("min_p", 0), ("min_tokens", 0)):
         fields.choose(name, neutral)
-    kinds: dict[str, tuple[type, ...]] = dict.fromkeys(
-        ("temperature", "top_p", "presence_penalty", "frequency_penalty"), (float,)
-    )
-    kinds |= {"seed": (int,), "stop": (str, list), "top_k": (int,), "ignore_eos": (bool,), "stop_token_ids": (list,)}
+    kinds: dict[str, tuple[type, ...]] = {name: (column.kind,) for name, column in COLUMNS.items()}
+    kinds |= {"seed": (int,), "stop": (str, list), "ignore_eos": (bool,), "stop_token_ids": (list,)}
     given = {name: value for name, kind in kinds.items() if (value := fields.take(name, *kind)) is not None}
     for name in ("stop", "stop_token_ids"):
         if isinstance(given.get(name), list) and len(given[name]) > MAX_STOPS:

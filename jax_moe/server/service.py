@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jax_moe.engine.completion import Completion
 from jax_moe.engine.engine import Engine
-from jax_moe.engine.request import Request
+from jax_moe.engine.messages import Update
 from jax_moe.sampling_params import MAX_CHOICES, SamplingParams
 from jax_moe.server.fields import ApiError, Fields
 from jax_moe.server.metrics import Metrics
-from jax_moe.server.worker import News, Submission, Worker
+from jax_moe.server.worker import Submission, Worker
 from jax_moe.text.chat import ChatRequest, read_messages, read_tools
 from jax_moe.text.formats import chat_format
 from jax_moe.text.reply import ReplyParser
@@ -28,30 +29,12 @@ class ServerOptions:
     stall_seconds: float = 60
 
 
-class Choice:
-    """One completion, as the client sees it: it ends at a stop string, whatever the engine has run ahead."""
+class Choice(Completion):
+    """A completion, with its line to the engine's thread."""
 
     def __init__(self, index: int, submission: Submission, reply: ReplyParser) -> None:
-        self.index, self.submission, self.reply = index, submission, reply
-        self.tokens: list[int] = []
-        self.finish_reason: str | None = None
-
-    @property
-    def request(self) -> Request:
-        assert self.submission.request is not None
-        return self.submission.request
-
-    def take(self, news: News) -> None:
-        first = self.request.prompt_length
-        for token in self.request.tokens[first + len(self.tokens) : first + news.tokens]:
-            self.tokens.append(token)
-            if news.finish_reason != "stop" or len(self.tokens) < news.tokens:
-                self.reply.add(len(self.tokens) - 1, token)
-            if self.reply.stop_string:
-                break
-        if news.finish_reason and not self.reply.stop_string:
-            self.reply.close()
-        self.finish_reason = "stop" if self.reply.stop_string else news.finish_reason
+        super().__init__(index, submission.prompt, submission.params, reply)
+        self.submission = submission
 
 
 class Usage(NamedTuple):
@@ -62,12 +45,12 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, choices: Sequence[Choice]) -> "Usage":
-        firsts = [choice.request for choice in choices if choice.submission.choice == 0]
+        firsts = [choice for choice in choices if choice.submission.choice == 0]
         thoughts = [part for choice in choices for part in choice.reply.parts if part.kind == "reasoning"]
         return cls(
-            sum(request.prompt_length for request in firsts),
-            sum(request.cached for request in firsts),
-            sum(len(choice.tokens) for choice in choices),
+            sum(len(choice.prompt) for choice in firsts),
+            sum(choice.cached_tokens for choice in firsts),
+            sum(len(choice.token_ids) for choice in choices),
             sum(len(part.positions) for part in thoughts),
         )
 
@@ -129,8 +112,8 @@ class Service:
         self, prompts: Sequence[Sequence[int]], params: SamplingParams, reply: Callable[[SamplingParams], ReplyParser]
     ) -> Iterator[list[Choice]]:
         """Whatever has not finished when the block ends is aborted."""
-        inbox: asyncio.Queue[News] = asyncio.Queue()
-        submissions = [Submission(prompt, params, choice, inbox) for prompt in prompts for choice in range(params.n)]
+        updates: asyncio.Queue[tuple[Submission, Update]] = asyncio.Queue()
+        submissions = [Submission(prompt, params, choice, updates) for prompt in prompts for choice in range(params.n)]
         if self._admitted + len(submissions) > self._capacity:
             raise ApiError("the queue is full: try again shortly", 429, code="queue_full")
         choices = [Choice(index, submission, reply(params)) for index, submission in enumerate(submissions)]
@@ -148,21 +131,21 @@ class Service:
         """Each choice whenever it has advanced, until all have finished."""
         live, metrics, start = {choice.submission: choice for choice in choices}, self.metrics, time.monotonic()
         while live:
-            news = await choices[0].submission.inbox.get()
-            if (choice := live.get(news.submission)) is None:
+            submission, update = await choices[0].submission.updates.get()
+            if (choice := live.get(submission)) is None:
                 continue
-            if news.error:
-                raise ApiError(news.error, 500)
-            if not (known := len(choice.tokens)):
+            if update.error:
+                raise ApiError(update.error, 500)
+            if not (known := len(choice.token_ids)):
                 metrics.first_token.observe(time.monotonic() - start)
-                metrics.prompt_tokens.inc(choice.request.prompt_length)
-                metrics.cached_tokens.inc(choice.request.cached)
-            choice.take(news)
-            metrics.generation_tokens.inc(len(choice.tokens) - known)
+                metrics.prompt_tokens.inc(len(choice.prompt))
+                metrics.cached_tokens.inc(update.cached_tokens)
+            choice.add(update)
+            metrics.generation_tokens.inc(len(choice.token_ids) - known)
             if choice.finish_reason:
                 del live[choice.submission]
                 metrics.completions.labels(choice.finish_reason).inc()
                 metrics.latency.observe(time.monotonic() - start)
-                if not news.finish_reason:
+                if not update.finish_reason:
                     self.worker.abort([choice.submission])
             yield choice

@@ -5,12 +5,12 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jax_moe.engine.engine import Engine
-from jax_moe.engine.request import Request
+from jax_moe.engine.messages import Update
 from jax_moe.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -20,119 +20,138 @@ _SECONDS_BETWEEN = 0.01
 _SECONDS_PER_STREAM = 0.0004
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Submission:
-    """One completion. The event loop may read what `News` has announced of its request, which only grows."""
+    """One completion, and the queue that is to get its updates."""
 
     prompt: Sequence[int]
     params: SamplingParams
     choice: int
-    inbox: "asyncio.Queue[News]"
-    request: Request | None = None
+    updates: "asyncio.Queue[tuple[Submission, Update]]"
 
 
-class News(NamedTuple):
-    submission: Submission
-    tokens: int  # New tokens so far.
-    finish_reason: str | None
-    error: str | None = None
+class _Command(NamedTuple):
+    verb: Literal["add", "abort", "stop"]
+    submissions: Sequence[Submission] = ()
 
 
 class Worker:
     def __init__(self, engine: Engine) -> None:
         self.status = engine.status
-        self._engine, self._loop = engine, asyncio.get_running_loop()
-        self._orders: queue.SimpleQueue[tuple[bool, Sequence[Submission]] | None] = queue.SimpleQueue()
-        self._tickets: dict[Request, Submission] = {}
-        self._unsent: dict[Request, None] = {}
-        self._sent_at = 0.0
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._stepping_since: float | None = None
         self._failure: str | None = None
+
+        # Only the engine's thread touches these.
+        self._submissions: dict[int, Submission] = {}
+        self._request_ids: dict[Submission, int] = {}
+        self._started: set[int] = set()  # Requests that have had an update.
+        self._unsent: dict[int, Update] = {}
+        self._sent_at = 0.0
+
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def submit(self, submissions: Sequence[Submission]) -> None:
-        self._orders.put((True, submissions))
+        self._commands.put(_Command("add", submissions))
 
     def abort(self, submissions: Sequence[Submission]) -> None:
         """Harmless for those that have finished."""
-        self._orders.put((False, submissions))
+        self._commands.put(_Command("abort", submissions))
 
     def stop(self) -> None:
         """Returns once the engine is idle."""
-        self._orders.put(None)
+        self._commands.put(_Command("stop"))
         self._thread.join()
 
     def health_error(self, stall_seconds: float) -> str | None:
-        since = self._stepping_since
         if not self._thread.is_alive():
             return "the engine has stopped"
+        since = self._stepping_since
         if since is not None and time.monotonic() - since > stall_seconds:
             return f"the engine has been in one step for {time.monotonic() - since:.0f} s"
         return self._failure
 
     def _run(self) -> None:
-        idle, stopping = True, False
+        idle = True
+        stopping = False
         while not (idle and stopping):
-            while idle or not self._orders.empty():
-                order, idle = self._orders.get(), False
-                if order is None:
-                    stopping = True
-                else:
-                    self._apply(*order)
+            while idle or not self._commands.empty():
+                command = self._commands.get()
+                self._apply(command)
+                stopping |= command.verb == "stop"
+                idle = False
             idle = self._step()
 
-    def _apply(self, start: bool, submissions: Sequence[Submission]) -> None:
-        for submission in submissions:
-            if start:
-                submission.request = self._engine.add(submission.prompt, submission.params, submission.choice)
-                self._tickets[submission.request] = submission
-            elif submission.request and self._tickets.pop(submission.request, None):
-                self._unsent.pop(submission.request, None)
-                self._engine.finish(submission.request, "abort")
+    def _apply(self, command: _Command) -> None:
+        for submission in command.submissions:
+            if command.verb == "add":
+                request_id = self._engine.add(submission.prompt, submission.params, submission.choice)
+                self._submissions[request_id] = submission
+                self._request_ids[submission] = request_id
+            elif submission in self._request_ids:
+                self._engine.abort(self._request_ids[submission])
+                self._forget(self._request_ids[submission])
 
     def _step(self) -> bool:
         """Returns whether the engine is idle."""
         self._stepping_since = time.monotonic()
         try:
-            advanced = self._engine.step()
+            updates = self._engine.step()
         except Exception as error:
             return self._fail(error)
         finally:
-            self._stepping_since, self.status = None, self._engine.status
-        if advanced:
+            self._stepping_since = None
+            self.status = self._engine.status
+
+        if updates:
             self._failure = None
-            self._announce([request for request in advanced if request in self._tickets])
-        return advanced is None
+            self._announce([update for update in updates if update.request_id in self._submissions])
+        return self._engine.idle
 
     def _fail(self, error: Exception) -> bool:
         """The engine has dropped every request. One of our own then shows whether it still works."""
         logger.error("A step failed", exc_info=error)
-        again, self._failure = self._failure is not None, f"a step failed: {' '.join(str(error).split())[-500:]}"
-        self._send([News(submission, 0, None, self._failure) for submission in self._tickets.values()])
-        self._tickets.clear()
-        self._unsent.clear()
-        if not again:
+        failed_before = self._failure is not None
+        self._failure = f"a step failed: {' '.join(str(error).split())[-500:]}"
+        self._send([Update(request_id, [], error=self._failure) for request_id in self._submissions])
+
+        if not failed_before:
             self._engine.add([0], SamplingParams(max_tokens=1))
-        return again
+        return failed_before
 
-    def _announce(self, advanced: list[Request]) -> None:
-        self._unsent.update(dict.fromkeys(advanced))
+    def _announce(self, updates: list[Update]) -> None:
+        due = []
+        for update in updates:
+            if update.request_id in self._unsent:
+                self._unsent[update.request_id].extend(update)
+            else:
+                self._unsent[update.request_id] = update
+            if update.is_last or update.request_id not in self._started:
+                due.append(update.request_id)
+                self._started.add(update.request_id)
+
         if time.monotonic() - self._sent_at >= max(_SECONDS_BETWEEN, _SECONDS_PER_STREAM * len(self._unsent)):
-            due, self._sent_at = list(self._unsent), time.monotonic()
-        else:
-            due = [each for each in advanced if each.finish_reason or len(each.tokens) == each.prompt_length + 1]
-        news = []
-        for request in dict.fromkeys(due):
-            del self._unsent[request]
-            submission = self._tickets.pop(request) if request.finish_reason else self._tickets[request]
-            news.append(News(submission, len(request.tokens) - request.prompt_length, request.finish_reason))
-        self._send(news)
+            due = list(self._unsent)
+            self._sent_at = time.monotonic()
+        self._send([self._unsent.pop(request_id) for request_id in due])
 
-    def _send(self, news: list[News]) -> None:
+    def _send(self, updates: Iterable[Update]) -> None:
+        deliveries = [(self._submissions[update.request_id], update) for update in updates]
+        for _, update in deliveries:
+            if update.is_last:
+                self._forget(update.request_id)
+
         def deliver() -> None:
-            for each in news:
-                each.submission.inbox.put_nowait(each)
+            for submission, update in deliveries:
+                submission.updates.put_nowait((submission, update))
 
-        if news:
+        if deliveries:
             self._loop.call_soon_threadsafe(deliver)
+
+    def _forget(self, request_id: int) -> None:
+        del self._request_ids[self._submissions.pop(request_id)]
+        self._started.discard(request_id)
+        self._unsent.pop(request_id, None)

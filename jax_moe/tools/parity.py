@@ -13,7 +13,8 @@ import numpy as np
 from bridge.tools.oracle import Trace
 from jax_moe.model import Model
 from jax_moe.model.layers import Block
-from jax_moe.model.transformer import embed, whole_rows
+from jax_moe.model.transformer import embed
+from jax_moe.ops.step import StepInputs
 
 
 class Tolerance(NamedTuple):
@@ -54,8 +55,8 @@ _run_block = jax.jit(Block.__call__)
 
 def compare_parts(model: Model, tokens: list[int], theirs: Trace) -> Iterator[PartError]:
     ids = jnp.array([tokens])
-    groups = whole_rows(ids, jnp.zeros(1, jnp.int32), jnp.array([len(tokens)]))
-    yield _error("embedding", embed(model, ids[0], groups), theirs.hidden[0])
+    step = StepInputs.of_sequences(len(tokens), jnp.zeros(1, jnp.int32), jnp.array([len(tokens)]))
+    yield _error("embedding", embed(model, ids[0], step), theirs.hidden[0])
 
     for layer, block in enumerate(model.blocks):
         their_input = theirs.hidden[layer]
@@ -63,8 +64,8 @@ def compare_parts(model: Model, tokens: list[int], theirs: Trace) -> Iterator[Pa
         _, their_experts = jax.lax.top_k(theirs.router_logits[layer], model.config.top_k)
 
         x = jnp.asarray(their_input, model.dtype)
-        _, _, our_experts = _run_block(block, x, groups)
-        our_output, _, _ = _run_block(block, x, groups, None, their_experts)
+        _, _, our_experts = _run_block(block, x, step)
+        our_output, _, _ = _run_block(block, x, step, None, their_experts)
 
         flipped = (np.sort(our_experts) != np.sort(their_experts)).any(axis=1)
         error = _error(f"layer {layer}", our_output, their_output, residual=their_input)

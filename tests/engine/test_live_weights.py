@@ -63,7 +63,7 @@ def test_update_weights_merges_adapters_and_compiles_nothing(narrow, model, capl
 def test_routing_is_returned_even_after_preemption_and_can_be_replayed(narrow, narrow_model):
     llm = LLM(narrow_model, **SMALL, kv_cache_bytes=12 * 8192, enable_return_routed_experts=True)
     results = llm.generate(PROMPTS, SAMPLED)
-    assert llm._engine.scheduler.preemptions
+    assert llm._engine.status.preemptions
     for result in results:
         choice = result.outputs[0]
         ids = np.array([result.prompt_token_ids + choice.token_ids])

@@ -1,14 +1,10 @@
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
 
 import jax_moe
 from bridge.kernels import reference
-from jax_moe import LLM, SamplingParams
-from jax_moe.engine import sizing
-from jax_moe.engine.steps import Mode
+from jax_moe import LLM
 from tests.support.checkpoints import (
     CALL,
     END,
@@ -22,14 +18,7 @@ from tests.support.checkpoints import (
     tokens,
     write_gpt_oss,
 )
-
-PROMPTS = [tokens(length, seed=length).tolist() for length in (1, 5, 8, 9, 23, 40, 17, 3)]
-GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
-PAGE_BYTES, RING_BYTES = 8 * 2 * 128 * 4, 4 * 8 * 2 * 128 * 4
-
-
-def like(params, **changes):
-    return dataclasses.replace(params, **changes)
+from tests.support.engines import GREEDY, PAGE_BYTES, PROMPTS, RING_BYTES, like, run
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +29,6 @@ def llm(narrow_model):
 @pytest.fixture(scope="module")
 def cramped(narrow_model):
     return LLM(narrow_model, **SMALL, kv_cache_bytes=RING_BYTES + 8 * PAGE_BYTES)
-
-
-@pytest.fixture(scope="module")
-def want(narrow):
-    return [greedy_of(narrow.oracle, prompt, 20) for prompt in PROMPTS]
 
 
 def test_greedy_tokens_equal_transformers(llm, want):
@@ -66,39 +50,10 @@ def test_the_same_alone_in_a_crowd_and_after_preemption(llm, cramped):
     alone = [ids_of(llm.generate(*pair))[0] for pair in zip(PROMPTS, params, strict=True)]
     assert ids_of(llm.generate(PROMPTS, params)) == alone
 
-    before = cramped._engine.scheduler.preemptions
+    before = cramped._engine.status.preemptions
     assert ids_of(cramped.generate(PROMPTS, params)) == alone
-    assert cramped._engine.scheduler.preemptions > before
-    assert cramped._engine.scheduler.pages.free == 8
-
-
-def drain(engine):
-    while engine.step() is not None:
-        pass
-
-
-@pytest.mark.parametrize("shared", [7, 8, 11, 16, 21, 40])
-def test_a_prefix_hit_equals_a_cold_run(narrow, llm, shared):
-    """With chunks of 8 and a window of 6, the hits end inside the window of the first new token, and before it."""
-    first = tokens(40, seed=100 + shared).tolist()
-    prompt = first[:shared] + [255 - token for token in first[shared : shared + 3]]
-    llm.generate(first, like(GREEDY, max_tokens=9))
-    request = llm._engine.add(prompt, GREEDY)
-    drain(llm._engine)
-    assert request.cached == min(shared, 39) // 8 * 8
-    assert request.new_tokens == greedy_of(narrow.oracle, prompt, 20)
-
-
-def test_a_prefix_hit_at_the_published_window(tiny, model):
-    first, llm = tokens(400).tolist(), LLM(model, max_model_len=1024)
-    llm.generate(first, like(GREEDY, max_tokens=1))
-    prompts = [[*first[:length], 1, 2] for length in (128, 200, 390)]
-    requests = [llm._engine.add(prompt, like(GREEDY, max_tokens=2, logprobs=0)) for prompt in prompts]
-    drain(llm._engine)
-    assert [request.cached for request in requests] == [128, 128, 384]
-    for request in requests:
-        want = jax.nn.log_softmax(logits_of(tiny.oracle, [request.tokens])[0, -3:-1]).max(axis=1)
-        np.testing.assert_allclose([next(iter(each.values())).logprob for each in request.logprobs], want, atol=1e-4)
+    assert cramped._engine.status.preemptions > before
+    assert cramped._engine.status.used_pages == 0
 
 
 def test_new_weights_clear_the_prefix_cache(narrow):
@@ -107,68 +62,25 @@ def test_new_weights_clear_the_prefix_cache(narrow):
     llm.generate(PROMPTS[5], GREEDY)
     model.embedding[...] = model.embedding[...][::-1]
     llm.update_weights(model)
-    request = llm._engine.add(PROMPTS[5], like(GREEDY, max_tokens=1))
-    drain(llm._engine)
-    assert request.cached == 0
-    assert request.new_tokens == greedy_of(narrow.oracle, [260 - token for token in PROMPTS[5]], 1)
+    (result,) = run(llm._engine, PROMPTS[5:6], like(GREEDY, max_tokens=1))
+    assert result.cached_tokens == 0
+    assert result.token_ids == greedy_of(narrow.oracle, [260 - token for token in PROMPTS[5]], 1)
 
 
 def test_penalties_count_only_new_tokens_even_after_preemption(narrow, llm, cramped, want):
     def penalised(prompt):
         new = []
         for _ in range(20):
-            logits, counts = logits_of(narrow.oracle, [prompt + new])[0, -1], np.bincount(np.int32(new), minlength=261)
+            logits = logits_of(narrow.oracle, [prompt + new])[0, -1]
+            counts = np.bincount(np.int32(new), minlength=261)
             new.append(int((logits + 1.5 * (counts > 0) - 0.7 * counts).argmax()))
         return new
 
-    params, expected = like(GREEDY, presence_penalty=-1.5, frequency_penalty=0.7), list(map(penalised, PROMPTS[2:7]))
+    params = like(GREEDY, presence_penalty=-1.5, frequency_penalty=0.7)
+    expected = list(map(penalised, PROMPTS[2:7]))
     assert expected != want[2:7]
     for each in (llm, llm, cramped):
         assert ids_of(each.generate(PROMPTS[2:7], params)) == expected
-
-
-def test_after_warming_up_nothing_compiles(narrow_model, want):
-    engine, compiled = LLM(narrow_model, **SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 8})._engine, []
-    engine.warm_up(progress=False)
-    kinds = [{}, {"logprobs": 1}, {"prompt_logprobs": 1}, {"temperature": 1, "top_k": 1}, {"presence_penalty": 1e-9}]
-
-    def listener(event, *args, **kwargs):
-        compiled.extend([kwargs] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    requests = [engine.add(prompt, like(GREEDY, **kind)) for prompt, kind in zip(PROMPTS, kinds, strict=False)]
-    drain(engine)
-    assert not compiled
-    jax.jit(lambda: 1)()
-    jax.monitoring.unregister_event_duration_listener(listener)
-    assert compiled and [request.new_tokens for request in requests] == want[:5]
-
-
-def test_a_lone_request_gives_the_same_tokens_in_bursts(narrow_model, llm, want, monkeypatch):
-    monkeypatch.setitem(sizing._BURSTS, "cpu", 3)
-    bursting = LLM(narrow_model, **SMALL | {"max_num_seqs": 2, "max_num_batched_tokens": 8})
-    engine, random = bursting._engine, like(GREEDY, temperature=1, seed=3)
-    for params in (like(random, stop_token_ids=ids_of(llm.generate(PROMPTS[1], random))[0][7:8]), random):
-        assert ids_of(bursting.generate(PROMPTS[1], params)) == ids_of(llm.generate(PROMPTS[1], params))
-
-    first = engine.add(PROMPTS[4], like(random, temperature=1e-4))
-    while len(first.new_tokens) < 2:
-        assert len(engine.step()) <= 1
-    assert first.pending == 2 + 3
-    second = engine.add(PROMPTS[5], GREEDY)
-    drain(engine)
-    assert [first.new_tokens, second.new_tokens] == want[4:6]
-
-
-def test_a_dear_sampler_does_not_outlive_its_request(cramped):
-    cramped.generate(PROMPTS[1], like(GREEDY, max_tokens=2, logprobs=1))
-    engine = cramped._engine
-    for modes in engine._runner._modes.values():
-        modes.discard(Mode())
-    engine.add(PROMPTS[1], GREEDY)
-    engine.step()
-    assert engine._pending.mode == Mode()
-    drain(engine)
 
 
 def test_seeds(llm):
@@ -180,7 +92,7 @@ def test_seeds(llm):
 
 
 def test_logprobs_equal_transformers_even_after_preemption(narrow, cramped):
-    before = cramped._engine.scheduler.preemptions
+    before = cramped._engine.status.preemptions
     for result in cramped.generate(PROMPTS, like(GREEDY, temperature=0.8, seed=1, logprobs=3, prompt_logprobs=2)):
         choice, prompt = result.outputs[0], result.prompt_token_ids
         ids = prompt + choice.token_ids
@@ -195,7 +107,7 @@ def test_logprobs_equal_transformers_even_after_preemption(narrow, cramped):
                 assert logprob.rank == order.index(other) + 1
         total = expected[np.arange(len(ids) - 1), ids[1:]][len(prompt) - 1 :].sum()
         assert choice.cumulative_logprob == pytest.approx(total, abs=1e-3)
-    assert cramped._engine.scheduler.preemptions > before
+    assert cramped._engine.status.preemptions > before
 
 
 def test_prompt_logprobs_where_full_logits_would_pass_2_to_the_31(tmp_path):
@@ -273,7 +185,7 @@ def test_a_checkpoint_without_a_tokenizer(narrow, want):
 def test_a_bad_prompt_is_named_and_nothing_runs(llm, prompt, message):
     with pytest.raises(ValueError, match=f"^prompt 1: {message}"):
         llm.generate(["fine", prompt])
-    assert not llm._engine.busy
+    assert llm._engine.idle
 
 
 @pytest.mark.parametrize("calls", [0, 9])
@@ -296,12 +208,6 @@ def test_nan_weights_are_an_error_not_a_token(narrow):
     model.norm.scale[...] = model.norm.scale[...] * np.nan
     with pytest.raises(FloatingPointError, match="not finite"):
         LLM(model, **SMALL).generate(PROMPTS[1], GREEDY)
-
-
-def test_windowed_layers_keep_only_their_window(narrow_model):
-    windowed, full = LLM(narrow_model, **SMALL, enable_prefix_caching=False)._engine._runner._pools
-    assert windowed.shape[:3] == (4, 2, 8)
-    assert full.shape[:3] == (4 * 64 // 8, 2, 8)
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,29 @@
 """The scheduler against a toy device, one step behind it as in the engine."""
 
 import itertools
+import random
+from typing import NamedTuple
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_moe import SamplingParams
 from jax_moe.engine.limits import Limits
+from jax_moe.engine.messages import NewRequest
 from jax_moe.engine.request import Request
-from jax_moe.engine.scheduler import Plan, Scheduler
+from jax_moe.engine.scheduler import Scheduler
 
 STOP = 0
 WINDOW = 3
+CONTEXT = 24
 
 
 def next_token(tokens, window):
     return hash((*tokens, *window)) % 23
+
+
+def request_of(prompt, max_tokens=16):
+    return Request(NewRequest(0, prompt, SamplingParams(max_tokens=max_tokens), 0), CONTEXT, frozenset([STOP]))
 
 
 def alone(request):
@@ -28,61 +36,97 @@ def alone(request):
 
 
 class Device:
-    """Keeps tokens in the pages and rings, so one that is wrongly shared, or lost, changes a result."""
+    """Keeps tokens in the pages and rings, so one that is wrongly shared, or lost, changes a result.
+
+    It gives a request any number of tokens up to what the step allows, and alone knows how many.
+    """
 
     def __init__(self, limits):
-        self.limits, self.tokens, self.rings, self.last = limits, {}, {}, {}
+        self.limits = limits
+        self.random = random.Random(0)
+        self.pages = {}
+        self.rings = {}
+        self.lengths = {}
+        self.next_tokens = {}
 
     def run(self, plan):
+        """Returns the arguments of each `accept`."""
         assert len(plan.chunks) <= self.limits.chunks
-        inputs = [(row, [self.last[row.request.slot]]) for row in plan.decodes]
-        inputs += [(row, row.request.tokens[row.start : row.start + row.length]) for row in plan.chunks]
-        self.rings |= {row.request.slot: self.rings[row.restore] for row in plan.chunks if row.restore is not None}
-        saves = [row.save for row in plan.chunks if row.save is not None]
+        self.rings |= {each.request.slot: self.rings[each.restore] for each in plan.chunks if each.restore is not None}
+        saves = [chunk.save for chunk in plan.chunks if chunk.save is not None]
         assert len(set(saves)) == len(saves)
-        for row, tokens in inputs:
-            slot = row.request.slot
-            self.rings[slot] = self.rings[row.save] = [*(self.rings[slot] if row.start else []), *tokens][-WINDOW:]
-            assert 0 < len(tokens) == row.length <= self.limits.chunk
-            self.tokens.update({self.address(row, at): token for at, token in enumerate(tokens, row.start)})
-        sampled = []
-        for row in (row for row, _ in inputs if row.samples):
-            past = [self.tokens[self.address(row, at)] for at in range(row.start + row.length)]
-            token = next_token(past, self.rings[row.request.slot])
-            self.last[row.request.slot] = token
-            sampled.append((row.request, token))
-        return sampled
 
-    def address(self, row, position):
+        results = []
+        for request, max_tokens in plan.decodes:
+            sampled = []
+            for _ in range(self.random.randint(1, max_tokens)):
+                self.write(request, self.lengths[request.slot], [self.next_tokens[request.slot]])
+                sampled.append(self.sample(request))
+            results.append((request, sampled, max_tokens))
+
+        for chunk in plan.chunks:
+            tokens = chunk.request.tokens[chunk.start : chunk.start + chunk.length]
+            assert 0 < len(tokens) == chunk.length <= self.limits.chunk_size
+            self.write(chunk.request, chunk.start, tokens)
+            self.rings[chunk.save] = self.rings[chunk.request.slot]
+            if chunk.samples:
+                results.append((chunk.request, [self.sample(chunk.request)], 1))
+        return results
+
+    def write(self, request, start, tokens):
+        before = self.rings[request.slot] if start else []
+        self.rings[request.slot] = [*before, *tokens][-WINDOW:]
+        self.pages |= {self.address(request, position): token for position, token in enumerate(tokens, start)}
+        self.lengths[request.slot] = start + len(tokens)
+
+    def sample(self, request):
+        past = [self.pages[self.address(request, position)] for position in range(self.lengths[request.slot])]
+        self.next_tokens[request.slot] = next_token(past, self.rings[request.slot])
+        return self.next_tokens[request.slot]
+
+    def address(self, request, position):
         page, offset = divmod(position, self.limits.page_size)
-        return row.request.pages[page], offset
+        return request.pages[page], offset
 
 
-# When; the prompt's length, and how much of it all prompts share; new tokens; steps until it is aborted.
-arrivals = st.tuples(*(st.integers(1, most) for most in (30, 23, 23, 24)), st.none() | st.integers(0, 12))
-sizes = {"slots": st.integers(1, 5), "pages": st.integers(6, 14), "chunks": st.integers(1, 3)}
-engines = st.fixed_dictionaries(
-    sizes | {"snapshots": st.integers(0, 5), "chunk": st.sampled_from([4, 8]), "burst": st.integers(1, 5)}
+class Arrival(NamedTuple):
+    time: int
+    length: int
+    shared: int  # How much of its prompt all prompts have.
+    max_tokens: int
+    patience: int | None  # Steps until it is aborted.
+
+
+arrivals = st.builds(Arrival, *(st.integers(1, most) for most in (30, 23, 23, 24)), st.none() | st.integers(0, 12))
+sizes = st.fixed_dictionaries(
+    {
+        "slots": st.integers(1, 5),
+        "pages": st.integers(6, 14),
+        "chunks": st.integers(1, 3),
+        "snapshots": st.integers(0, 5),
+        "chunk_size": st.sampled_from([4, 8]),
+        "multi_step": st.integers(1, 5),
+    }
 )
 
 
 @settings(max_examples=300)
-@given(st.lists(arrivals, min_size=1, max_size=14), engines)
+@given(st.lists(arrivals, min_size=1, max_size=14), sizes)
 def test_random_arrivals_and_aborts(arrivals, sizes):
-    limits, slots, pages = (
-        Limits(**sizes, page_size=4, context=24, caches_prefixes=sizes["snapshots"] > 0),
-        sizes["slots"],
-        sizes["pages"],
-    )
-    scheduler, device = Scheduler(limits), Device(limits)
-    requests, aborts, in_flight = [], [], []
+    limits = Limits(**sizes, page_size=4, context=CONTEXT, caches_prefixes=sizes["snapshots"] > 0)
+    scheduler = Scheduler(limits)
+    device = Device(limits)
+    requests = []
+    aborts = []
+    pending = []
+
     for now in itertools.count():
-        for time, length, shared, new, patience in arrivals:
-            if time == now:
-                prompt = [*range(50, 50 + shared), *[len(requests) + 100] * length][:length]
-                requests.append(Request.new(prompt, SamplingParams(max_tokens=new), 0, 24, frozenset([STOP])))
-                scheduler.add(requests[-1])
-                aborts += [] if patience is None else [(now + patience, requests[-1])]
+        for arrival in (each for each in arrivals if each.time == now):
+            prompt = [*range(50, 50 + arrival.shared), *[len(requests) + 100] * arrival.length][: arrival.length]
+            requests.append(request_of(prompt, arrival.max_tokens))
+            scheduler.add(requests[-1])
+            if arrival.patience is not None:
+                aborts.append((now + arrival.patience, requests[-1]))
         for time, request in aborts:
             if time == now:
                 scheduler.finish(request, "abort")
@@ -90,40 +134,40 @@ def test_random_arrivals_and_aborts(arrivals, sizes):
         live = [request for request in requests if not request.finish_reason]
         plan = scheduler.schedule()
         assert [*scheduler.running, *scheduler.waiting] == live
-        assert len({page for request in requests for page in request.pages}) + scheduler.pages.free == pages
-        assert sorted([request.slot for request in scheduler.running] + scheduler.free_slots) == list(range(slots))
+        assert len({page for request in requests for page in request.pages}) + scheduler.pages.free == limits.pages
+        assert sorted([request.slot for request in scheduler.running] + scheduler.free_slots) == [*range(limits.slots)]
         # The oldest is in every step, unless it waits for a token that is on its way to the host.
-        assert not live or live[0].pending or any(row.request is live[0] for rows in plan for row in rows)
+        assert not live or live[0].pending or live[0] in plan.requests
 
-        landed, in_flight = in_flight, device.run(plan)
-        for step in range(1, limits.burst if scheduler.extend(plan) else 0):
-            in_flight += device.run(Plan([row._replace(start=row.start + step) for row in plan.decodes], []))
-        for request, token in landed:
+        finished = pending
+        pending = device.run(plan)
+        for request, token_ids, max_tokens in finished:
             if not request.finish_reason:
-                scheduler.accept(request, token)
+                scheduler.accept(request, token_ids, max_tokens)
         if now > 30 and not live:
             break
         assert now < 1000
 
-    assert scheduler.pages.free == pages
+    assert scheduler.pages.free == limits.pages
     for request in requests:
         want = alone(request)
         assert request.tokens == (want[: len(request.tokens)] if request.finish_reason == "abort" else want)
 
 
 def test_requests_share_the_pages_of_a_common_prefix():
-    scheduler = Scheduler(Limits(slots=2, pages=5, page_size=4, chunk=4, chunks=4, context=16, caches_prefixes=True))
-    first, second = (Request.new([7] * 12 + [last], SamplingParams(), 0, 16, frozenset()) for last in (1, 2))
+    limits = Limits(slots=2, pages=5, page_size=4, chunk_size=4, chunks=4, context=16, caches_prefixes=True)
+    scheduler = Scheduler(limits)
+    first, second = (request_of([7] * 12 + [last]) for last in (1, 2))
     for request in (first, second):
         scheduler.add(request)
         plan = scheduler.schedule()
-    assert [(row.start, row.length) for row in plan.chunks] == [(12, 1)]
+    assert [(chunk.start, chunk.length) for chunk in plan.chunks] == [(12, 1)]
     assert first.pages[:3] == second.pages[:3] and first.pages[3] != second.pages[3]
 
 
 @given(st.integers(1, 600), st.integers(1, 40), st.data())
 def test_every_step_has_a_bucket_that_was_foreseen(slots, chunks, data):
-    limits = Limits(slots=slots, pages=1, page_size=4, chunk=4, chunks=chunks, context=4)
+    limits = Limits(slots=slots, pages=1, page_size=4, chunk_size=4, chunks=chunks, context=4)
     prompts = data.draw(st.integers(0, chunks))
     decodes = data.draw(st.integers(0, slots - 1) if prompts else st.integers(1, slots))
     bucket = limits.bucket(decodes, prompts)

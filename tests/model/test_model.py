@@ -7,8 +7,7 @@ import transformers
 from flax import nnx
 
 import jax_moe
-from jax_moe.model import layers
-from jax_moe.ops import rope
+from jax_moe.ops import dense, rope, single_token
 from jax_moe.tools.bench import seeded
 from tests.support.checkpoints import copy, logits_of, tokens, write_granite
 
@@ -32,11 +31,12 @@ def test_logits_equal_transformers(tiny, want, layout):
 
 
 def test_the_sums_that_a_gpu_takes_for_one_token(model, want, monkeypatch):
-    _, cache = model.step(IDS[:1, :5], model.init_cache(1, 7))  # A size for which no other test has traced a step.
+    _, cache = model.step(IDS[:1, :5], model.init_cache(1, 7))
     taken = []
-    monkeypatch.setattr(layers, "use_matvec", lambda linear, x: taken.append(linear.weight.shape) or True)
-    close(model.step(IDS[:1, 5:6], cache)[0], want[:1, 5:6])
-    assert len(set(taken)) == 3  # qkv, out and the head.
+    monkeypatch.setattr(dense, "use_matvec", lambda x: taken.append(x.shape) or True)
+    with jax.disable_jit():  # So that no earlier trace is reused, and this one is not kept.
+        close(model.step(IDS[:1, 5:6], cache)[0], want[:1, 5:6])
+    assert len(taken) == 2 * 4 + 1  # Each layer's qkv and out, and the head.
 
 
 def test_transformers_reads_the_derived_mxfp4_checkpoint_alike(tiny, want):
@@ -96,8 +96,8 @@ def test_logprobs(model, want):
 
 @pytest.mark.parametrize("chunk", [1, 127, 128, 300])
 def test_prefill_in_chunks_with_nan_in_the_cache(model, want, chunk):
-    cache = model.init_cache(2, 400)
-    cache = jax.tree.map(lambda x: x * jnp.nan if x.ndim == 4 else x, cache)
+    cache = jax.tree.map(lambda x: x * jnp.nan if x.dtype == jnp.float32 else x, model.init_cache(2, 400))
+    assert [bool(jnp.isnan(x).all()) for x in jax.tree.leaves(cache)] == [True] * 4 + [False]
     step = jax.jit(lambda model, ids, cache, lengths: model.step(ids, cache, lengths), donate_argnums=2)
     padded, pieces = np.pad(IDS, ((0, 0), (0, chunk))), []
     for start in range(0, 400, chunk):
@@ -175,8 +175,10 @@ def test_the_products_of_a_single_token_against_numpy():
     x, row, scale, weight, bias = (
         generator.standard_normal(shape).astype(jnp.bfloat16) for shape in ((1, 320), (1, 320), 320, (320, 320), 320)
     )
-    linear, norm = layers.Linear(jnp.asarray(weight), jnp.asarray(bias)), layers.RMSNorm(jnp.asarray(scale), 0.5)
-    got = jax.jit(layers.norm_matvec)(x, norm, linear), jax.jit(layers.matvec_residual)(x, row, linear)
+    got = (
+        jax.jit(single_token.norm_matvec)(x[0], scale, 0.5, weight, bias)[None],
+        jax.jit(single_token.matvec_residual)(x[0], row[0], weight, bias)[None],
+    )
     x, row, scale, weight, bias = map(np.float64, (x, row, scale, weight, bias))
     np.testing.assert_allclose(got[0], x * scale / np.sqrt(np.mean(x**2) + 0.5) @ weight.T + bias, atol=1e-3)
     np.testing.assert_allclose(np.float32(got[1]), x + row @ weight.T + bias, rtol=2**-8, atol=1e-3)

@@ -6,6 +6,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from jax_moe import SamplingParams
 from jax_moe.ops import sampling
+from jax_moe.sampling_params import SamplerTier
 
 
 @pytest.mark.any_device
@@ -27,9 +28,10 @@ def test_filters_keep_what_transformers_keeps():
 def test_frequencies(temperature, top_k, top_p, weights):
     draws = 20_000
     logits = np.tile(np.log(np.float32([0.4, 0.3, 0.2, 0.1])), (draws, 1))
-    columns = np.full(draws, temperature, np.float32), np.full(draws, top_k), np.full(draws, top_p, np.float32)
-    settings = sampling.SamplingArrays(*columns, np.ones((draws, 2), np.uint32), np.arange(draws))
-    tokens = jax.jit(lambda *args: sampling.sample(*args, random=True, filtered=True))(logits, settings)
+    options = {"temperature": np.float32(temperature), "top_k": np.int32(top_k), "top_p": np.float32(top_p)}
+    options = {name: np.full(draws, value) for name, value in options.items()}
+    arrays = sampling.SamplingArrays(options, np.ones((draws, 2), np.uint32), np.arange(draws))
+    tokens = jax.jit(sampling.sample, static_argnums=2)(logits, arrays, SamplerTier.FILTERED)
     frequencies = np.bincount(tokens, minlength=4) / draws
     np.testing.assert_allclose(frequencies, np.divide(weights, sum(weights)), atol=0.012)
     np.testing.assert_array_equal(frequencies == 0, np.equal(weights, 0))

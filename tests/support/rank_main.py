@@ -239,16 +239,18 @@ def replay():
     engine = LLM(model, kv_cache_bytes=1 << 30, max_num_seqs=1)._engine
 
     def decode(move_weights_at):
-        request, counts = (
-            engine.add(ids[RANK].tolist(), SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)),
-            [],
-        )
-        while (entries.clear() or engine.step()) is not None:
+        engine.add(ids[RANK].tolist(), SamplingParams(temperature=0, max_tokens=40, ignore_eos=True))
+        new = []
+        counts = []
+        while not engine.idle:
+            entries.clear()
+            new += [token for update in engine.step() for token in update.token_ids]
             counts.append(len(entries))
             if len(counts) == move_weights_at:  # New addresses make XLA capture again.
-                engine._runner._weights = [jnp.copy(w) if w.dtype == np.uint8 else w for w in engine._runner._weights]
+                weights = sharding.own_part(model, mesh)
+                engine.runner.set_weights(jax.tree.map(lambda w: jnp.copy(w) if w.dtype == np.uint8 else w, weights))
                 time.sleep(0.2)
-        return request.new_tokens, counts
+        return new, counts
 
     want, counts = decode(None)
     assert not any(counts[10:]), counts

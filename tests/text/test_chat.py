@@ -10,8 +10,9 @@ from jax_moe import SamplingParams
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.cli import main
 from jax_moe.engine.completion import Completion
-from jax_moe.engine.request import Request
+from jax_moe.engine.messages import Update
 from jax_moe.text import prompts
+from jax_moe.text.reply import Reply
 from tests.support.checkpoints import CONTROL, END, MESSAGE, START, copy, edit_json
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is 1 < 2, né? 🙂"}]
@@ -179,15 +180,14 @@ def test_a_template_that_fails(narrow, tmp_path, source, message):
 @given(text=texts, stop=st.sampled_from(["a ", "é🙂", "end", "never"]))
 def test_streamed_pieces_add_up_to_the_text_and_never_show_a_stop_string(tokenizer, text, stop):
     ids = tokenizer.encode(text, whole_prompt=False)
-    request = Request.new([0], SamplingParams(stop=stop), 0, 10**6, frozenset())
-    completion, shown = Completion(request, tokenizer), ""
+    completion = Completion(0, [0], SamplingParams(stop=stop), Reply(tokenizer, [stop]))
+    shown = ""
     for count, token in enumerate(ids, 1):
-        request.tokens.append(token)
-        request.finish_reason = "length" if count == len(ids) else None
-        shown += completion.advance()
-        if completion.stop_string:
+        completion.add(Update(0, [token], "length" if count == len(ids) else None))
+        shown += "".join(delta.text for delta in completion.reply.deltas())
+        if completion.finish_reason:
             break
-    assert shown == completion.output(0).text == text.split(stop)[0]
+    assert shown == completion.reply.parts[0].text == text.split(stop)[0]
 
 
 def test_a_calls_arguments_are_escaped_once(narrow, tmp_path):

@@ -89,9 +89,11 @@ def script(engine, library, monkeypatch):
     def say(text):
         ids, prompts = library.encode(text + "<|end|>Never said.", allowed_special="all"), []
 
-        def scripted(request, token):
-            prompts.extend([] if request.new_tokens else [list(request.tokens)])
-            accept(request, ids[len(request.new_tokens)])
+        def scripted(request, token_ids, max_tokens):
+            said = len(request.tokens) - request.prompt_length
+            if not said:
+                prompts.append(list(request.tokens))
+            return accept(request, ids[said : said + len(token_ids)], max_tokens)
 
         monkeypatch.setattr(engine.scheduler, "accept", scripted)
         return prompts

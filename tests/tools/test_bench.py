@@ -1,4 +1,3 @@
-import functools
 import json
 
 import numpy as np
@@ -6,7 +5,7 @@ import pytest
 
 import jax_moe
 from jax_moe.cli import main
-from jax_moe.tools.bench import engine, layer, shapes
+from jax_moe.tools.bench import floor, layer, shapes
 from jax_moe.tools.bench.hardware import Ceilings
 from tests.support.reference import Layer, worst_row_error
 
@@ -16,9 +15,9 @@ def test_the_command_reports_every_row(capsys, monkeypatch, tmp_path):
     monkeypatch.setitem(shapes.CASES, "prefill", shapes.Case(1, 20, 1))
     for name in ("full-load", "own-loop", "mixed"):
         monkeypatch.setitem(shapes.CASES, name, shapes.Case(2, 20, 5))
-    monkeypatch.setattr(engine, "LLM", functools.partial(jax_moe.LLM, max_num_seqs=1, max_num_batched_tokens=128))
+    sizes = "--max-num-seqs=1", "--max-num-batched-tokens=128"
     cases = "decode-1", "prefill", "full-load", "mixed", "own-loop"
-    assert main(["bench", "--tokens", "1", "--cases", *cases, "--http", "--json"]) == 0
+    assert main(["bench", "--tokens", "1", "--cases", *cases, "--http", "--json", *sizes]) == 0
     (tmp_path / "rows").write_text(printed := capsys.readouterr().out)
     device, one_layer, decode, prefill, full, http, mixed, loop = map(json.loads, printed.splitlines())
     assert min(full["tok_per_s"], http["tok_per_s"], loop["tok_per_s"]) > 0 and http["case"] == "full-load, HTTP"
@@ -42,5 +41,5 @@ def test_the_floor_of_a_decode_step_on_paper(narrow):
     dense = 2 * 128 * (512 + 256 + 8) + 261 * 128
     experts = 2 * 4 * 3 * 128 * 64 * 17 / 32
     cache = (6 + 100) * 2 * 128
-    seconds = engine._floor(jax_moe.load(narrow.mxfp4), Ceilings("", False, 1.0, 1e30), np.array([99]), 1, 4)
+    seconds = floor.pass_seconds(jax_moe.load(narrow.mxfp4), Ceilings("", False, 1.0, 1e30), np.array([99]), 1, 4)
     assert seconds == pytest.approx(4 * (dense + cache) + experts)

@@ -1,20 +1,21 @@
-"""The kernels of `xla.py` through cuDNN, for bfloat16 on a GPU. Only this file imports from `jax._src`.
+"""The attention `Kernels` through cuDNN, for bfloat16 on a GPU.
 
-The public `jax.nn.dot_product_attention` has no pages, and rounds the log-sum-exp to bfloat16: at a logit of 40 that
-would move a sink's weight by 13%.
+They call JAX's private module for it. The public `jax.nn.dot_product_attention` has no pages, and rounds the
+log-sum-exp to bfloat16: at a logit of 40 that would move a sink's weight by 13%.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from jax_moe.ops.attention.merge import EMPTY_LSE, Partial, merge
-from jax_moe.ops.kv_cache import KV, Pool
+from jax_moe.ops.pool import KV, Pool, as_separate_pages
 
 _LENGTH_ALIGN = 16  # cuDNN has no kernel for some very short or odd lengths.
+_MASKED_BIAS = -1e4
 
 
 def _settings(q: jax.Array, mask_type: fused.MaskType, has_bias: bool, window: int | None) -> dict[str, Any]:
@@ -36,16 +37,22 @@ def _attend(
     *,
     bias: jax.Array | None = None,
     lengths: jax.Array | None = None,
-    pages: KV | None = None,
+    tables: KV | None = None,
     window: int | None = None,
 ) -> Partial:
     unused = jnp.zeros(0, q.dtype)
-    q_lengths, kv_lengths = (unused, unused) if lengths is None else (jnp.full_like(lengths, q.shape[1]), lengths)
-    tables = (unused, unused) if pages is None else (table[:, None, :, None] for table in pages)
     # One level below `paged_attention`, which insists that the rows' tables add up to the whole pool. cuDNN does not.
     out, lse = fused._dot_product_attention(
-        *(q, kv.keys, kv.values, unused if bias is None else bias),
-        *(q_lengths, kv_lengths, unused, unused, *tables),
+        q,
+        kv.keys,
+        kv.values,
+        unused if bias is None else bias,
+        unused if lengths is None else jnp.full_like(lengths, q.shape[1]),
+        unused if lengths is None else lengths,
+        unused,  # The offsets of packed queries,
+        unused,  # and of packed keys.
+        unused if tables is None else tables.keys[:, None, :, None],
+        unused if tables is None else tables.values[:, None, :, None],
         **_settings(q, mask_type, bias is not None, window),
         cudnn_version=fused.check_cudnn_version(),
         return_residual=True,
@@ -62,49 +69,65 @@ def _unpad(part: Partial, length: int) -> Partial:
 
 
 def masked(q: jax.Array, kv: KV, mask: jax.Array) -> Partial:
-    padding = [(0, 0), *((0, -size % _LENGTH_ALIGN) for size in mask.shape[1:])]
-    bias = jnp.where(jnp.pad(mask, padding), 0, -1e4).astype(q.dtype)[:, None]
-    part = _unpad(_attend(_pad(q), jax.tree.map(_pad, kv), fused.MaskType.NO_MASK, bias=bias), q.shape[1])
+    _, queries, keys = mask.shape
+    padded_mask = jnp.pad(mask, ((0, 0), (0, -queries % _LENGTH_ALIGN), (0, -keys % _LENGTH_ALIGN)))
+    bias = jnp.where(padded_mask, 0, _MASKED_BIAS).astype(q.dtype)[:, None]
+
+    part = _attend(_pad(q), jax.tree.map(_pad, kv), fused.MaskType.NO_MASK, bias=bias)
+    part = _unpad(part, queries)
     return Partial(part.out, jnp.where(mask.any(axis=-1, keepdims=True), part.lse, EMPTY_LSE))
 
 
 def causal(q: jax.Array, kv: KV, window: int | None) -> Partial:
-    return _unpad(_attend(_pad(q), jax.tree.map(_pad, kv), fused.MaskType.CAUSAL, window=window), q.shape[1])
+    part = _attend(_pad(q), jax.tree.map(_pad, kv), fused.MaskType.CAUSAL, window=window)
+    return _unpad(part, q.shape[1])
 
 
-def _uncached_and_saved(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> tuple[jax.Array, Any]:
-    out, lse = merge([_attend(q, kv, fused.MaskType.CAUSAL, window=window)], sinks)
-    return out.astype(q.dtype), (q, kv, sinks, out.astype(q.dtype), lse)
+def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Partial:
+    both, tables = as_separate_pages(pool, pages)
+    part = _attend(q, KV(both, both), fused.MaskType.PADDING, lengths=jnp.maximum(lengths, 1), tables=tables)
 
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
-    return _uncached_and_saved(q, kv, sinks, window)[0]
-
-
-def _uncached_gradients(window: int | None, saved: Any, d_out: jax.Array) -> Any:
-    """cuDNN rebuilds the weights from the log-sum-exp. Given the one that counts the sink, its gradients are exact."""
-    q, kv, sinks, out, lse = saved
-    d_q, d_keys, d_values, *_ = fused._dot_product_attention_bwd_rule(
-        **_settings(q, fused.MaskType.CAUSAL, False, window),
-        is_training=True,
-        return_residual=False,
-        res=(q, *kv, *[jnp.zeros(0, q.dtype)] * 7, lse.swapaxes(1, 2), out),
-        grad_output=d_out,
-    )
-    d_sinks = -jnp.exp(sinks - lse) * (out.astype(jnp.float32) * d_out).sum(-1)
-    return d_q, KV(d_keys, d_values), d_sinks.sum((0, 1)).astype(sinks.dtype)
-
-
-_uncached.defvjp(_uncached_and_saved, _uncached_gradients)
+    has_keys = lengths[:, None, None] > 0
+    return Partial(jnp.where(has_keys[..., None], part.out, 0), jnp.where(has_keys, part.lse, EMPTY_LSE))
 
 
 def uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
     return _uncached(_pad(q), jax.tree.map(_pad, kv), sinks, window)[:, : q.shape[1]]
 
 
-def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Partial:
-    halves, tables = pool.reshape(-1, *pool.shape[2:]), KV(2 * pages, 2 * pages + 1)
-    part = _attend(q, KV(halves, halves), fused.MaskType.PADDING, lengths=jnp.maximum(lengths, 1), pages=tables)
-    any_keys = lengths[:, None, None] > 0
-    return Partial(jnp.where(any_keys[..., None], part.out, 0), jnp.where(any_keys, part.lse, EMPTY_LSE))
+class _Saved(NamedTuple):
+    q: jax.Array
+    kv: KV
+    sinks: jax.Array
+    out: jax.Array
+    lse: jax.Array  # It counts the sink.
+
+
+def _fwd(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> tuple[jax.Array, _Saved]:
+    merged = merge([_attend(q, kv, fused.MaskType.CAUSAL, window=window)], sinks)
+    out = merged.out.astype(q.dtype)
+    return out, _Saved(q, kv, sinks, out, merged.lse)
+
+
+def _bwd(window: int | None, saved: _Saved, d_out: jax.Array) -> tuple[jax.Array, KV, jax.Array]:
+    """cuDNN rebuilds the weights from the log-sum-exp. Given the one that counts the sink, its gradients are exact."""
+    q, kv, sinks, out, lse = saved
+    unused = [jnp.zeros(0, q.dtype)] * 7  # The bias, and two each of lengths, offsets and tables.
+    d_q, d_keys, d_values = fused._dot_product_attention_bwd_rule(
+        **_settings(q, fused.MaskType.CAUSAL, False, window),
+        is_training=True,
+        return_residual=False,
+        res=(q, kv.keys, kv.values, *unused, lse.swapaxes(1, 2), out),
+        grad_output=d_out,
+    )[:3]
+
+    d_sinks = -jnp.exp(sinks - lse) * (out.astype(jnp.float32) * d_out).sum(-1)
+    return d_q, KV(d_keys, d_values), d_sinks.sum((0, 1)).astype(sinks.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
+    return _fwd(q, kv, sinks, window)[0]
+
+
+_uncached.defvjp(_fwd, _bwd)

@@ -17,7 +17,10 @@ class Partial(NamedTuple):
 
 def merge(parts: Sequence[Partial], sinks: jax.Array | None = None) -> Partial:
     """Attention over all the parts' keys, in float32. A sink [heads] is one more logit, which has no value."""
-    logits = [part.lse for part in parts] + ([] if sinks is None else [sinks.astype(jnp.float32)])
+    logits = [part.lse for part in parts]
+    if sinks is not None:
+        logits.append(sinks.astype(jnp.float32))
     total = functools.reduce(jnp.logaddexp, logits)
+
     weighted = [part.out * jnp.exp(part.lse - total)[..., None] for part in parts]
     return Partial(functools.reduce(jnp.add, weighted), total)

@@ -112,7 +112,7 @@ def token_logprobs(tokenizer: Tokenizer, choice: Choice, positions: Sequence[int
 
     entries = []
     for position in positions:
-        token, scores = choice.tokens[position], choice.request.logprobs[position]
-        top = sorted(scores.items(), key=lambda each: each[1].rank)[: choice.submission.params.logprobs]
+        token, scores = choice.token_ids[position], choice.logprobs[position]
+        top = sorted(scores.items(), key=lambda each: each[1].rank)[: choice.params.logprobs]
         entries.append(entry(token, scores[token]) | {"top_logprobs": [entry(*each) for each in top]})
     return entries

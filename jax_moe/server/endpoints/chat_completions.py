@@ -74,8 +74,8 @@ class ChatCompletions(ChunkedEndpoint):
         if self.params.logprobs is not None:
             rest["logprobs"] = {"content": token_logprobs(self.service.tokenizer, choice, positions), "refusal": None}
         if self._with_ids:
-            rest["token_ids"] = choice.tokens[self._sent.get(choice.index, 0) :]
-        self._sent[choice.index] = len(choice.tokens)
+            rest["token_ids"] = choice.token_ids[self._sent.get(choice.index, 0) :]
+        self._sent[choice.index] = len(choice.token_ids)
         return message, rest
 
     def result(self, choice: Choice) -> Json:

@@ -56,18 +56,18 @@ class Completions(ChunkedEndpoint):
 
     def result(self, choice: Choice) -> Json:
         """What has not been sent yet."""
-        tokenizer, prompt = self.service.tokenizer, choice.submission.prompt
+        tokenizer, prompt = self.service.tokenizer, choice.prompt
         first, offset = self._sent.get(choice.index, (0, 0))
-        new = [] if self._only_echo else choice.tokens[first:]
+        new = [] if self._only_echo else choice.token_ids[first:]
         text = "" if self._only_echo else "".join(delta.text for delta in choice.reply.deltas())
-        tokens, scores = new, list[dict[int, Logprob] | None](choice.request.logprobs[first : first + len(new)])
+        tokens, scores = new, list[dict[int, Logprob] | None](choice.logprobs[first : first + len(new)])
         if self._echo and not first:
             text = (tokenizer.decode(prompt, skip_special_tokens=False) if tokenizer.available else "") + text
-            tokens, scores = [*prompt, *new], [None, *choice.request.prompt_logprobs, *scores]
+            tokens, scores = [*prompt, *new], [None, *choice.prompt_logprobs, *scores]
         logprobs = None
         if self.params.logprobs is not None:
             logprobs, offset = self._logprobs(tokens, scores, offset)
-        self._sent[choice.index] = len(choice.tokens), offset
+        self._sent[choice.index] = len(choice.token_ids), offset
         reason = "length" if self._only_echo else choice.finish_reason
         result = {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
         return result | {"token_ids": new} if self._with_ids else result

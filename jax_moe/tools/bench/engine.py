@@ -1,126 +1,127 @@
-"""Decode and prefill through `LLM.generate`, and decode in a loop of the user's own."""
+"""Decode and prefill through the engine, as `LLM.generate` drives it."""
 
 import dataclasses
-import functools
+import gc
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jax_moe.engine.engine import Counters
-from jax_moe.llm import LLM
+from jax_moe.engine import offline
+from jax_moe.engine.engine import Engine
+from jax_moe.engine.options import EngineOptions
+from jax_moe.engine.workload import ANY_WORKLOAD
 from jax_moe.model import Model
-from jax_moe.sampling_params import SamplingParams
-from jax_moe.tools.bench import serving
+from jax_moe.sampling_params import SamplerVariant, SamplingParams
+from jax_moe.text.prompts import Prompt
+from jax_moe.tools.bench import floor, own_loop, serving
+from jax_moe.tools.bench.floor import DecodeLoad
 from jax_moe.tools.bench.hardware import Ceilings
-from jax_moe.tools.bench.layer import MXFP4_BYTES, expert_weights
-from jax_moe.tools.bench.shapes import WHOLE_CALLS, Case
-
-_WARM_STEPS = 8
+from jax_moe.tools.bench.shapes import WHOLE_CALLS, Case, Row
 
 
-def _floor(model: Model, ceilings: Ceilings, positions: np.ndarray, requests: float, experts_used: float) -> float:
-    """Seconds for one pass over `positions` of each request: its weights and cache read once, its FLOPs at peak."""
-    config, tokens = model.config, requests * len(positions)
-    layers, itemsize = len(config.windows), model.dtype.itemsize
-    dense = layers * config.hidden_size * (sum(config.qkv_sizes) + config.qkv_sizes[0] + config.num_experts)
-    head = config.vocab_size * config.hidden_size
-    packed = model.blocks[0].moe.experts.layout != "dense"
-    if model.mesh is not None:  # A rank reads only its own experts, whichever rank's tokens chose them.
-        ranks = model.mesh.size
-        experts_used = config.num_experts * (1 - (1 - experts_used / config.num_experts) ** ranks) / ranks
-    experts = layers * expert_weights(config)
-    keys = sum(np.minimum(positions + 1, window or config.context_length) for window in config.windows)
-
-    bytes_read = itemsize * (dense + head) + experts_used * experts * (MXFP4_BYTES if packed else itemsize)
-    bytes_read += itemsize * requests * int(np.max(keys)) * 2 * config.qkv_sizes[1]
-    flops = 2 * tokens * (dense + config.top_k * experts) + 2 * requests * head
-    return ceilings.floor(bytes_read, flops + 4 * requests * float(np.sum(keys)) * config.qkv_sizes[0])
+def _prompts(engine: Engine, case: Case, run: int) -> list[list[int]]:
+    generator = np.random.default_rng([engine.ranks.rank, run, *case])
+    return generator.integers(0, engine.config.vocab_size, (case.requests, case.prompt)).tolist()
 
 
-def _measure(llm: LLM, model: Model, case: Case, ceilings: Ceilings, whole_call: bool) -> dict[str, Any]:
-    generator, config = np.random.default_rng([llm._engine.ranks.rank, *case]), model.config
+def _params(new_tokens: int) -> SamplingParams:
+    return SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
 
-    def seconds(new_tokens: int) -> float:
-        prompts = generator.integers(0, config.vocab_size, (case.requests, case.prompt)).tolist()
-        start = time.perf_counter()
-        llm.generate(prompts, SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True), use_tqdm=False)
-        return time.perf_counter() - start
 
-    prefill_floor = _floor(model, ceilings, np.arange(case.prompt), case.requests, config.num_experts)
-    prefill, counters = 0 if whole_call else seconds(1), Counters()
-    llm._engine.counters = counters
-    if case.new_tokens == 1:
-        tokens, elapsed, whole, used, floor = case.requests * case.prompt, prefill, prefill, None, prefill_floor
+def _seconds(engine: Engine, prompts: list[list[int]], params: SamplingParams) -> float:
+    start = time.perf_counter()
+    jobs = [offline.Job("a prompt", Prompt(None, prompt), params) for prompt in prompts]
+    list(offline.generate(engine, jobs, progress=False))
+    return time.perf_counter() - start
+
+
+def _decode_load(engine: Engine, case: Case) -> DecodeLoad:
+    """From a run of the timed prompts on an engine that returns their routing."""
+    for prompt in _prompts(engine, case, run=0):
+        engine.add(prompt, _params(case.new_tokens))
+
+    steps = []
+    while not engine.idle:
+        updates = engine.step()
+        if updates and all(len(update.routed_experts[0]) == len(update.token_ids) for update in updates):
+            expert_ids = np.stack([update.routed_experts[0][-1] for update in updates], axis=1)
+            steps.append((len(updates), float(np.mean([len(np.unique(layer)) for layer in expert_ids]))))
+    return DecodeLoad(*np.mean(steps, axis=0).tolist())
+
+
+def _measure(engine: Engine, model: Model, name: str, case: Case, load: DecodeLoad | None, ceilings: Ceilings) -> Row:
+    config = model.config
+    prefill_floor = floor.pass_seconds(model, ceilings, np.arange(case.prompt), case.requests, config.num_experts)
+    whole = _seconds(engine, _prompts(engine, case, run=0), _params(case.new_tokens))
+
+    if load is None:
+        tokens = case.requests * case.prompt
+        elapsed = whole
+        least = prefill_floor
     else:
-        whole, steps = seconds(case.new_tokens), case.new_tokens - (not whole_call)
-        tokens, elapsed, used = case.requests * steps, whole - prefill, round(counters.experts_used / counters.steps, 1)
-        together, middle = counters.rows / counters.steps, np.array([case.prompt + steps // 2])
-        floor = tokens / together * _floor(model, ceilings, middle, together, used) + whole_call * prefill_floor
+        counts_prefill = name in WHOLE_CALLS
+        steps = case.new_tokens if counts_prefill else case.new_tokens - 1
+        tokens = case.requests * steps
+        elapsed = whole if counts_prefill else whole - _seconds(engine, _prompts(engine, case, run=1), _params(1))
+
+        middle = np.array([case.prompt + steps // 2])
+        least = tokens / load.requests * floor.pass_seconds(model, ceilings, middle, load.requests, load.experts_used)
+        least += prefill_floor if counts_prefill else 0
+
     return {
         "tok_per_s": round(tokens / elapsed),
-        "floor_tok_per_s": round(tokens / floor),
+        "floor_tok_per_s": round(tokens / least),
         "with_prefill": round(tokens / whole),
-        "experts_used": used,
-        "even_routing": used
-        and round(config.num_experts * (1 - (1 - config.top_k / config.num_experts) ** together), 1),
+        "experts_used": load and round(load.experts_used, 1),
+        "even_routing": load and round(floor.evenly_routed(config, load.requests), 1),
     }
 
 
-def _own_loop(model: Model, case: Case) -> dict[str, Any]:
-    """With the model flattened once, and then with Flax flattening it for every call, as when it is the argument."""
-    weights, tree = jax.tree.flatten(model)
-
-    @functools.partial(jax.jit, donate_argnums=(1, 2))
-    def step(weights: Any, tokens: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-        logits, cache = jax.tree.unflatten(tree, weights).step(tokens, cache)
-        return logits[:, -1].argmax(-1, keepdims=True), cache
-
-    def speed(flat: Any) -> int:
-        empty = model.init_cache(case.requests, case.prompt + case.new_tokens + _WARM_STEPS)
-        # The time does not depend on what the cache holds.
-        tokens, cache = (
-            jnp.ones((case.requests, 1), jnp.int32),
-            dataclasses.replace(empty, lengths=empty.lengths + case.prompt),
-        )
-        for count in (_WARM_STEPS, case.new_tokens):
-            start = time.perf_counter()
-            for _ in range(count):
-                tokens, cache = step(flat(), tokens, cache)
-            tokens.block_until_ready()
-        return round(case.requests * case.new_tokens / (time.perf_counter() - start))
-
-    return {"tok_per_s": speed(lambda: weights), "flattening_each_step": speed(lambda: jax.tree.leaves(model))}
+def _decode_loads(
+    engine: Engine, model: Model, options: EngineOptions, cases: Mapping[str, Case]
+) -> dict[str, DecodeLoad]:
+    engine.sleep()
+    counting = Engine(model, dataclasses.replace(options, enable_return_routed_experts=True), 0, engine.limits)
+    loads = {name: _decode_load(counting, case) for name, case in cases.items() if case.new_tokens > 1}
+    counting.sleep()
+    engine.wake_up()
+    return loads
 
 
 def rows(
-    model: Model, seeded: bool, cases: Mapping[str, Case], ceilings: Ceilings, http: bool
-) -> Iterator[dict[str, Any]]:
+    model: Model, seeded: bool, cases: Mapping[str, Case], options: EngineOptions, ceilings: Ceilings, http: bool
+) -> Iterator[Row]:
     """With a mesh, every rank runs each case on prompts of its own, and the figures are those of one rank."""
-    counted, longest = serving.Counted(model), max(case.prompt + case.new_tokens for case in cases.values())
-    llm = LLM(model)
-    engine = llm._engine
+    counted = serving.Counted(model)
+    engine = Engine(model, options, seed=0)
+    longest = max(case.prompt + case.new_tokens for case in cases.values())
     if longest > engine.limits.context:
         raise ValueError(f"a case needs a context of {longest}, and the KV cache allows {engine.limits.context}")
-    engine.warm_up(progress=True, for_any_request="mixed" in cases)
-    llm.generate(
-        [0], SamplingParams(max_tokens=2, temperature=0), use_tqdm=False
-    )  # The first call reads the tokenizer.
+
+    greedy = ANY_WORKLOAD._replace(variants=frozenset([SamplerVariant()]), prompt_logprobs=False)
+    workload = ANY_WORKLOAD if "mixed" in cases else greedy
+    timed = {name: case for name, case in cases.items() if name not in ("mixed", "own-loop")}
+    engine.compile_for(workload, progress=True)
+    loads = _decode_loads(engine, model, options, timed)
+
+    engine.warm_up(progress=True, workload=workload)
+    _seconds(engine, [[0]], _params(2))  # The first call reads the tokenizer.
+    gc.collect()
+    gc.freeze()  # As a server does.
+
     common = {
         "ranks": engine.ranks.size,
         "weights_GB": round(sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(model)) / 1e9, 2),
         "weights": "seeded" if seeded else "trained",
     }
-    for name, case in cases.items():
-        if name == "mixed":
-            yield {"case": name, **serving.stalls(engine, counted, case)}
-        elif name != "own-loop":
-            yield {"case": name, **_measure(llm, model, case, ceilings, name in WHOLE_CALLS), **common}
+    for name, case in timed.items():
+        yield {"case": name, **_measure(engine, model, name, case, loads.get(name), ceilings), **common}
         if http and name in WHOLE_CALLS:
             yield {"case": f"{name}, HTTP", **serving.over_http(engine, case)}
+    if "mixed" in cases:
+        yield {"case": "mixed", **serving.stalls(engine, counted, cases["mixed"])}
     if "own-loop" in cases:
-        llm.sleep()
-        yield {"case": "own-loop", **_own_loop(model, cases["own-loop"])}
+        engine.sleep()
+        yield {"case": "own-loop", **own_loop.row(model, cases["own-loop"])}

@@ -15,21 +15,17 @@ from bridge.tools import marlin
 from jax_moe.config import ModelConfig
 from jax_moe.distributed.ranks import Ranks
 from jax_moe.tools.bench import seeded
+from jax_moe.tools.bench.floor import MXFP4_BYTES, expert_weights
 from jax_moe.tools.bench.hardware import Ceilings, seconds_per_call
 
 logger = logging.getLogger(__name__)
 
 _WEIGHT_SETS = 4  # Together far larger than the L2 cache, even with one token's experts.
 _CALLS = 16  # In one jitted function, so that its launch does not count.
-MXFP4_BYTES = 17 / 32
 # XLA expands `ragged_dot` to a product over all experts. Its own kernels take minutes to tune for that, unlike cuBLAS.
 RAGGED_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 Layer = Callable[[jax.Array, jax.Array, jax.Array, Any], jax.Array]
-
-
-def expert_weights(config: ModelConfig) -> int:
-    return 3 * config.hidden_size * config.intermediate_size
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

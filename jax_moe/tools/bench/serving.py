@@ -67,7 +67,8 @@ def stalls(engine: Engine, counted: Counted, case: Case) -> dict[str, Any]:
                 prompt, SamplingParams(max_tokens=generator.randint(1, case.new_tokens), ignore_eos=True, **settings)
             )
         calls, start = counted.calls, time.perf_counter()
-        if engine.step() is not None:
+        engine.step()
+        if not engine.idle:
             steps.append((time.perf_counter() - start, counted.calls > calls))
         elif not left:
             break

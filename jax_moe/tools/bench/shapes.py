@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+Row = dict[str, Any]  # One line of a benchmark's report.
+
 _20B: dict[str, Any] = {
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",

@@ -1,0 +1,83 @@
+"""What goes into the engine and what comes out. The same records cross from thread to thread, and from rank to rank."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jax_moe.outputs import Logprob
+from jax_moe.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    import numpy as np
+
+Json = dict[str, Any]
+PositionLogprobs = dict[int, Logprob]  # The token that stands at a position, and the likeliest ones.
+
+
+@dataclass(frozen=True)
+class NewRequest:
+    """One completion of one prompt."""
+
+    request_id: int
+    prompt: Sequence[int]
+    params: SamplingParams
+    seed: int
+
+    def to_json(self) -> Json:
+        return vars(self) | {"params": dataclasses.asdict(self.params)}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "NewRequest":
+        return cls(fields["request_id"], fields["prompt"], SamplingParams(**fields["params"]), fields["seed"])
+
+
+@dataclass
+class Update:
+    """What a request has gained: any number of tokens. Its first update also brings what is known of the prompt."""
+
+    request_id: int
+    token_ids: list[int]
+    finish_reason: str | None = None  # "stop" or "length", in its last update.
+    error: str | None = None  # Why it has failed. That ends it too.
+    logprobs: list[PositionLogprobs] = field(default_factory=list)  # One for each token, if it asked for them.
+    prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)  # From the prompt's second token on.
+    cached_tokens: int = 0  # Of the prompt, from the prefix cache.
+    routed_experts: list["np.ndarray"] = field(default_factory=list)  # Runs of positions: [run, layers, top_k].
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def extend(self, later: "Update") -> None:
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.routed_experts += later.routed_experts
+        self.finish_reason = later.finish_reason
+        self.error = later.error
+
+    def to_json(self) -> Json:
+        """Without the routing, which only a rank's own `LLM` returns."""
+        scores = {name: _logprobs_to_json(getattr(self, name)) for name in ("logprobs", "prompt_logprobs")}
+        return vars(self) | scores | {"routed_experts": []}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "Update":
+        scores: Json = {name: _logprobs_from_json(fields[name]) for name in ("logprobs", "prompt_logprobs")}
+        return cls(**fields | scores)
+
+
+class Status(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0  # Not those that only the prefix cache holds.
+    pages: int = 0
+    preemptions: int = 0
+
+
+def _logprobs_to_json(positions: list[PositionLogprobs]) -> list[list[tuple[int, float, int]]]:
+    return [[(token, each.logprob, each.rank) for token, each in position.items()] for position in positions]
+
+
+def _logprobs_from_json(positions: list[list[tuple[int, float, int]]]) -> list[PositionLogprobs]:
+    return [{token: Logprob(logprob, rank) for token, logprob, rank in position} for position in positions]

@@ -1,0 +1,41 @@
+"""The arguments of `LLM`, and the flags of `generate` and `serve`, that shape the engine."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jax_moe.validation import check_integer
+
+
+def _option(default: int | None, meaning: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """Each option that has a help text is also a flag."""
+
+    max_model_len: int | None = _option(None, "most tokens in a request, prompt included; default: what fits")
+    max_num_seqs: int | None = _option(None, "requests that run at once; default: 512 on a GPU, 16 on a CPU")
+    max_num_batched_tokens: int | None = _option(None, "prompt tokens in a step; default: 4096 on a GPU, 512 on a CPU")
+    kv_cache_bytes: int | None = _option(None, "default: what JAX has free on a GPU, up to 1 GiB on a CPU")
+    block_size: int = _option(128, "tokens in a page of the cache; default: 128")
+    enforce_eager: bool = _option(False, "run without CUDA graphs, many times slower")
+    enable_prefix_caching: bool = _option(True, "reuse the cache of a prompt's beginning; default: on")
+    enable_return_routed_experts: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_bytes"):
+            if (value := getattr(self, name)) is not None:
+                check_integer(name, value, 1, 2**62)
+
+        check_integer("block_size", self.block_size, 2)
+        if self.block_size & (self.block_size - 1):
+            raise ValueError(f"block_size must be a power of two, not {self.block_size}")
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "EngineOptions":
+        """From those of a function's or a command's arguments that are engine options."""
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in arguments.items() if name in names})

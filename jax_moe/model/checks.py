@@ -1,0 +1,66 @@
+"""Checks of what users pass to the model. Under `jit` only shapes and dtypes can be checked."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_moe.config import ModelConfig
+
+
+def is_concrete(*arrays: jax.Array) -> bool:
+    return all(not isinstance(array, jax.core.Tracer) and array.is_fully_addressable for array in arrays)
+
+
+def _is_integer(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.integer)
+
+
+def _describe(array: jax.Array) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def checked_tokens(config: ModelConfig, tokens: ArrayLike, lengths: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
+    """`tokens` [batch, time] and `lengths` [batch], both as int32."""
+    tokens = jnp.asarray(tokens)
+    if tokens.ndim != 2 or tokens.size == 0 or not _is_integer(tokens):
+        raise ValueError(f"tokens must be integers [batch, time], not {_describe(tokens)}")
+    batch, time = tokens.shape
+    if time > config.context_length:
+        raise ValueError(f"{time} tokens are more than the context length of {config.context_length}")
+
+    lengths = jnp.full(batch, time) if lengths is None else jnp.asarray(lengths)
+    if lengths.shape != (batch,) or not _is_integer(lengths):
+        raise ValueError(f"lengths must be {batch} integers, not {_describe(lengths)}")
+
+    if is_concrete(tokens, lengths):
+        _check_values(config, np.asarray(tokens), np.asarray(lengths))
+    return tokens.astype(jnp.int32), lengths.astype(jnp.int32)
+
+
+def _check_values(config: ModelConfig, tokens: np.ndarray, lengths: np.ndarray) -> None:
+    time = tokens.shape[1]
+    if lengths.min() < 0 or lengths.max() > time:
+        raise ValueError(f"lengths must be from 0 to {time}, not {lengths.tolist()}")
+
+    used = tokens[np.arange(time) < lengths[:, None]]
+    outside = used[(used < 0) | (used >= config.vocab_size)]
+    if outside.size:
+        raise ValueError(f"token id {outside[0]} is outside the vocabulary of {config.vocab_size}")
+
+
+def checked_routing(config: ModelConfig, expert_ids: ArrayLike, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+    """`expert_ids` as int32 [batch, time - 1, layers, top_k]."""
+    expert_ids = jnp.asarray(expert_ids)
+    batch, time = tokens.shape
+    shape = (batch, time - 1, config.num_layers, config.top_k)
+    if expert_ids.ndim == len(shape) and expert_ids.shape[1] == time:  # The last token's routing scores nothing.
+        expert_ids = expert_ids[:, :-1]
+    if expert_ids.shape != shape or not _is_integer(expert_ids):
+        raise ValueError(f"expert_ids must be integers {list(shape)}, not {_describe(expert_ids)}")
+
+    if is_concrete(expert_ids, lengths):
+        used = np.asarray(expert_ids)[np.arange(1, time) < np.asarray(lengths)[:, None]]
+        if used.size and not 0 <= used.min() <= used.max() < config.num_experts:
+            raise ValueError(f"expert_ids must be from 0 to {config.num_experts - 1}, except in padding")
+    return expert_ids.astype(jnp.int32)

@@ -1,0 +1,60 @@
+"""The layers that hold the dense weights.
+
+Users may wrap a `Linear` in an adapter, such as `nnx.LoRA`. So the model reaches each through the functions below,
+which fuse a plain one with its neighbours and simply call any other.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_moe.ops import dense
+from jax_moe.ops.dense import LinearWeights, NormWeights
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, scale: jax.Array, eps: float) -> None:
+        self.scale = nnx.Param(scale)
+        self.eps = eps
+
+    @property
+    def arrays(self) -> NormWeights:
+        return NormWeights(self.scale[...], self.eps)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return dense.rms_norm(x, self.arrays)
+
+
+class Linear(nnx.Module):
+    """Keeps its weight as checkpoints do, [outputs, inputs], so that loading transposes nothing."""
+
+    def __init__(self, weight: jax.Array, bias: jax.Array | None = None) -> None:
+        self.out_features, self.in_features = weight.shape
+        self.weight = nnx.Param(weight)
+        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
+
+    @property
+    def arrays(self) -> LinearWeights:
+        return LinearWeights(self.weight[...], None if self.bias is None else self.bias[...])
+
+    def __call__(self, x: jax.Array, *, dtype: DTypeLike | None = None) -> jax.Array:
+        return dense.linear(x, self.arrays, dtype)
+
+
+def norm_then_project(x: jax.Array, norm: RMSNorm, layer: Linear) -> jax.Array:
+    if isinstance(layer, Linear):
+        return dense.norm_linear(x, norm.arrays, layer.arrays)
+    return layer(norm(x)).astype(x.dtype)  # The cast undoes a float32 adapter's promotion.
+
+
+def project_and_add(residual: jax.Array, x: jax.Array, layer: Linear) -> jax.Array:
+    if isinstance(layer, Linear):
+        return dense.linear_residual(residual, x, layer.arrays)
+    return residual + layer(x).astype(residual.dtype)
+
+
+def project_to_logits(x: jax.Array, head: Linear) -> jax.Array:
+    if isinstance(head, Linear):
+        return dense.logits(x, head.arrays)
+    return head(x, dtype=jnp.float32)

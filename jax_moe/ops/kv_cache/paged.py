@@ -1,0 +1,42 @@
+"""The cache of a layer with full attention: a pool of pages, of which each sequence owns those in its table."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe.ops import pool
+from jax_moe.ops.attention import kernels_for
+from jax_moe.ops.attention.merge import merge
+from jax_moe.ops.kv_cache.base import GroupInputs, LayerCache, by_group, refuse_gradient
+from jax_moe.ops.pool import KV, Pool
+from jax_moe.ops.step import RowGroup, StepInputs
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedCache(LayerCache):
+    pages: Pool
+
+    def attend(self, q: jax.Array, kv: KV, sinks: jax.Array, step: StepInputs) -> tuple[jax.Array, "PagedCache"]:
+        cache, q, kv, sinks = refuse_gradient((self, q, kv, sinks))
+        cache = cache._write(kv, step)
+        return step.join([cache._attend(group, sinks) for group in by_group(q, kv, step)]), cache
+
+    def commit(self, rows: RowGroup, accepted: jax.Array) -> "PagedCache":
+        return self  # Nothing past a sequence's length is read, and its next tokens overwrite it.
+
+    def _write(self, kv: KV, step: StepInputs) -> "PagedCache":
+        size = pool.page_size(self.pages)
+        tables = [jnp.take_along_axis(rows.pages, rows.positions // size, axis=1, mode="clip") for rows in step.groups]
+        page = jnp.where(step.valid, step.join(tables), len(self.pages))
+        return PagedCache(pool.write(self.pages, page, step.positions % size, kv))
+
+    def _attend(self, group: GroupInputs, sinks: jax.Array) -> jax.Array:
+        rows, q, kv = group
+        kernels = kernels_for(q.dtype)
+        if rows.width == 1:  # Its own key is in the pages already.
+            parts = [kernels.paged(q, self.pages, rows.pages, rows.end)]
+        else:
+            parts = [kernels.causal(q, kv, None), kernels.paged(q, self.pages, rows.pages, rows.start)]
+        return merge(parts, sinks).out.astype(q.dtype)

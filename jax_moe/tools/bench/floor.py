@@ -1,0 +1,55 @@
+"""The least time that the hardware needs for a case: its weights and cache read once, and its FLOPs at peak."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_moe.config import ModelConfig
+from jax_moe.model import Model
+from jax_moe.tools.bench.hardware import Ceilings
+
+MXFP4_BYTES = 17 / 32  # For each weight, with its share of a scale.
+
+
+class DecodeLoad(NamedTuple):
+    """Means over the steps that only decode."""
+
+    requests: float
+    experts_used: float  # The distinct experts that got a token, in one layer.
+
+
+def expert_weights(config: ModelConfig) -> int:
+    return 3 * config.hidden_size * config.intermediate_size
+
+
+def evenly_routed(config: ModelConfig, tokens: float) -> float:
+    """The distinct experts that `tokens` tokens would use, if each chose at random."""
+    return config.num_experts * (1 - (1 - config.top_k / config.num_experts) ** tokens)
+
+
+def pass_seconds(
+    model: Model, ceilings: Ceilings, positions: np.ndarray, requests: float, experts_used: float
+) -> float:
+    """For one pass over `positions` of each request."""
+    config = model.config
+    itemsize = model.dtype.itemsize
+    q_size, kv_size, _ = config.qkv_sizes
+
+    dense = config.num_layers * config.hidden_size * (sum(config.qkv_sizes) + q_size + config.num_experts)
+    head = config.vocab_size * config.hidden_size
+    one_expert = config.num_layers * expert_weights(config)
+    keys_seen = sum(np.minimum(positions + 1, window or config.context_length) for window in config.windows)
+
+    if model.mesh is not None:  # A rank reads only its own experts, whichever rank's tokens chose them.
+        ranks = model.mesh.size
+        experts_used = config.num_experts * (1 - (1 - experts_used / config.num_experts) ** ranks) / ranks
+    is_packed = model.blocks[0].moe.experts.layout != "dense"
+
+    bytes_read: float = itemsize * (dense + head)
+    bytes_read += experts_used * one_expert * (MXFP4_BYTES if is_packed else itemsize)
+    bytes_read += itemsize * requests * int(np.max(keys_seen)) * 2 * kv_size
+
+    flops = 2 * requests * len(positions) * (dense + config.top_k * one_expert)
+    flops += 2 * requests * head
+    flops += 4 * requests * float(np.sum(keys_seen)) * q_size
+    return ceilings.floor(bytes_read, flops)

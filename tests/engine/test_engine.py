@@ -1,0 +1,170 @@
+"""The engine's own interface: requests in, updates out."""
+
+import dataclasses
+import json
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+import pytest
+
+from jax_moe import SamplingParams
+from jax_moe.engine import offline, sizing
+from jax_moe.engine.messages import NewRequest, Update
+from jax_moe.sampling_params import SamplerTier, SamplerVariant
+from jax_moe.text.prompts import Prompt
+from tests.support.checkpoints import SMALL, greedy_of, logits_of, tokens
+from tests.support.engines import GREEDY, PAGE_BYTES, PROMPTS, RING_BYTES, drain, engine_of, like, run
+
+ONE_AT_A_TIME = SMALL | {"max_num_seqs": 2, "max_num_batched_tokens": 8}
+
+
+@pytest.fixture(scope="module")
+def engine(narrow_model):
+    return engine_of(narrow_model, **SMALL)
+
+
+@pytest.fixture(scope="module")
+def multi_step(narrow_model):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sizing.DEFAULTS, "cpu", sizing.DEFAULTS["cpu"]._replace(multi_step=3))
+        return engine_of(narrow_model, **ONE_AT_A_TIME)
+
+
+@contextmanager
+def compilations():
+    seen = []
+
+    def listener(event, *args, **kwargs):
+        if event.endswith("backend_compile_duration"):
+            seen.append(kwargs)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@pytest.mark.parametrize("shared", [7, 8, 11, 16, 21, 40])
+def test_a_prefix_hit_equals_a_cold_run(narrow, engine, shared):
+    """With chunks of 8 and a window of 6, the hits end inside the window of the first new token, and before it."""
+    first = tokens(40, seed=100 + shared).tolist()
+    prompt = first[:shared] + [255 - token for token in first[shared : shared + 3]]
+    run(engine, [first], like(GREEDY, max_tokens=1))
+    (hit,) = run(engine, [prompt], GREEDY)
+    assert hit.cached_tokens == min(shared, 39) // 8 * 8
+    assert hit.token_ids == greedy_of(narrow.oracle, prompt, 20)
+
+
+def test_a_prefix_hit_at_the_published_window(tiny, model):
+    engine = engine_of(model, max_model_len=1024)
+    first = tokens(400).tolist()
+    run(engine, [first], like(GREEDY, max_tokens=1))
+
+    prompts = [[*first[:length], 1, 2] for length in (128, 200, 390)]
+    hits = run(engine, prompts, like(GREEDY, max_tokens=2, logprobs=0))
+    assert [hit.cached_tokens for hit in hits] == [128, 128, 384]
+    for prompt, hit in zip(prompts, hits, strict=True):
+        want = jax.nn.log_softmax(logits_of(tiny.oracle, [prompt + hit.token_ids])[0, -3:-1]).max(axis=1)
+        np.testing.assert_allclose([next(iter(each.values())).logprob for each in hit.logprobs], want, atol=1e-4)
+
+
+def test_after_warming_up_nothing_compiles(narrow_model, want):
+    engine = engine_of(narrow_model, **ONE_AT_A_TIME | {"max_num_seqs": 1})
+    engine.warm_up(progress=False)
+    kinds = [{}, {"logprobs": 1}, {"prompt_logprobs": 1}, {"temperature": 1, "top_k": 1}, {"presence_penalty": 1e-9}]
+
+    with compilations() as seen:
+        for prompt, kind in zip(PROMPTS, kinds, strict=False):
+            engine.add(prompt, like(GREEDY, **kind))
+        results = drain(engine)
+        assert not seen
+        jax.jit(lambda: 1)()
+        assert seen
+    assert [result.token_ids for result in results] == want[:5]
+
+
+def test_a_lone_request_gets_the_same_tokens_several_at_a_time(engine, multi_step):
+    random = like(GREEDY, temperature=1, seed=3)
+    (whole,) = run(engine, PROMPTS[1:2], random)
+    for params in (like(random, stop_token_ids=whole.token_ids[8:9]), random):
+        assert run(multi_step, PROMPTS[1:2], params)[0].token_ids == run(engine, PROMPTS[1:2], params)[0].token_ids
+
+
+def test_a_request_that_arrives_ends_multi_step_decoding(multi_step, want):
+    multi_step.add(PROMPTS[4], like(GREEDY, temperature=1e-4))
+    early = []
+    while len(early) < 2:
+        early += multi_step.step()
+    assert [len(update.token_ids) for update in early] == [1, 3]
+
+    first, second = run(multi_step, PROMPTS[5:6], GREEDY)
+    assert [early[0].token_ids + early[1].token_ids + first.token_ids, second.token_ids] == want[4:6]
+
+
+def test_a_stop_string_cuts_an_update_short(engine, multi_step):
+    def complete(engine, params):
+        ((_, result),) = offline.generate(engine, [offline.Job("", Prompt(None, PROMPTS[1]), params)], progress=False)
+        return result.outputs[0]
+
+    stops = {character for character in complete(engine, GREEDY).text if character.isascii()}
+    lengths = set()
+    for stop in stops:
+        got = complete(multi_step, like(GREEDY, stop=stop))
+        assert got == complete(engine, like(GREEDY, stop=stop))
+        lengths.add(len(got.token_ids) % 3)
+    assert len(lengths) > 1
+
+
+def test_a_dear_sampler_does_not_outlive_its_request(engine, monkeypatch):
+    variants = []
+    sample = engine.runner.sample
+    monkeypatch.setattr(engine.runner, "sample", lambda step: variants.append(step.variant) or sample(step))
+
+    engine.add(PROMPTS[1], like(GREEDY, max_tokens=2, logprobs=1))
+    run(engine, PROMPTS[1:2], like(GREEDY, max_tokens=4))
+    assert variants == [SamplerVariant(logprobs=True)] * 2 + [SamplerVariant()] * 2
+
+
+def test_a_step_is_sampled_only_once_the_host_has_the_tokens_before(engine, monkeypatch):
+    known = []
+    sample = engine.runner.sample
+    monkeypatch.setattr(
+        engine.runner, "sample", lambda step: known.append(len(step.plan.requests[0].tokens)) or sample(step)
+    )
+    run(engine, [[1, 2]], like(GREEDY, max_tokens=4))
+    assert known == [2, 3, 4, 5]
+
+
+def test_windowed_layers_keep_only_their_window(narrow_model):
+    """This is room for four windows, and for one layer's 64 tokens."""
+    budget = RING_BYTES + 8 * PAGE_BYTES
+    assert engine_of(narrow_model, **SMALL, kv_cache_bytes=budget).limits.context == 64
+    with pytest.raises(ValueError, match="holds 56 tokens"):
+        engine_of(narrow_model, **SMALL, kv_cache_bytes=budget - 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "tier"),
+    [
+        ({"temperature": 0, "top_k": 5, "top_p": 0.5}, SamplerTier.GREEDY),
+        ({"top_k": -1}, SamplerTier.PLAIN),
+        ({"top_p": 0.5}, SamplerTier.FILTERED),
+        ({"temperature": 0, "frequency_penalty": 1}, SamplerTier.FULL),
+    ],
+)
+def test_a_request_takes_the_lowest_tier_that_applies_its_options(options, tier):
+    assert SamplerVariant.of(SamplingParams(**options)).tier == tier
+
+
+def test_messages_reach_another_rank_whole(engine):
+    def sent(message):
+        return type(message).from_json(json.loads(json.dumps(message.to_json())))
+
+    params = SamplingParams(top_k=3, top_p=0.9, seed=1, stop=["x"], stop_token_ids=[7], logprobs=2, prompt_logprobs=1)
+    assert sent(NewRequest(1, [2, 3], params, 2**64 - 1)) == NewRequest(1, [2, 3], params, 2**64 - 1)
+
+    (update,) = run(engine, PROMPTS[1:2], dataclasses.replace(params, max_tokens=2))
+    assert isinstance(update, Update) and update.logprobs and update.prompt_logprobs
+    assert sent(update) == update

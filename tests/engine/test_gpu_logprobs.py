@@ -1,0 +1,68 @@
+"""What the engine samples on a GPU, against one pass of the model over the same tokens."""
+
+import numpy as np
+import pytest
+
+import jax_moe
+from jax_moe import LLM, SamplingParams
+from tests.support.checkpoints import tokens
+from tests.support.engines import engine_of, run
+
+pytestmark = pytest.mark.gpu
+MEDIAN_ERROR = 0.05
+LARGEST_ERROR = 0.3
+
+
+@pytest.fixture(scope="module")
+def model(wide):
+    return jax_moe.load(wide)
+
+
+def check_against_one_pass(model, results):
+    """The routing is replayed: with seeded weights, rounding alone sends many tokens to other experts."""
+    length = max(len(result.prompt_token_ids + result.outputs[0].token_ids) for result in results)
+    ids = np.array([np.resize(result.prompt_token_ids + result.outputs[0].token_ids, length) for result in results])
+    routing = np.stack([np.resize(result.outputs[0].routed_experts, (length - 1, 4, 4)) for result in results])
+
+    for result, whole in zip(results, np.asarray(model.logprobs(ids, expert_ids=routing)), strict=True):
+        choice = result.outputs[0]
+        sampled = [each[token].logprob for each, token in zip(choice.logprobs, choice.token_ids, strict=True)]
+        errors = np.abs(whole[len(result.prompt_token_ids) - 1 :][: len(sampled)] - sampled)
+        print("median and largest logprob error", np.median(errors), errors.max())
+        assert np.median(errors) < MEDIAN_ERROR
+        assert errors.max() < LARGEST_ERROR
+
+
+def test_several_requests(model):
+    prompts = [tokens(length, seed=length, vocab=201088).tolist() for length in (3, 250, 700)]
+    params = SamplingParams(max_tokens=40, top_p=0.9, top_k=50, seed=0, logprobs=0, ignore_eos=True)
+    sizes = {"kv_cache_bytes": 1 << 30, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+    results = LLM(model, **sizes, enable_return_routed_experts=True).generate(prompts, params)
+
+    check_against_one_pass(model, results)
+    for choice in (result.outputs[0] for result in results):
+        assert max(each[token].rank for each, token in zip(choice.logprobs, choice.token_ids, strict=True)) <= 50
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_one_request(model, temperature):
+    """It decodes several steps in a launch, in kernels of its own for attention's matrices and for its window."""
+    llm = LLM(model, max_model_len=512, max_num_seqs=2, enable_return_routed_experts=True)
+    params = SamplingParams(max_tokens=150, temperature=temperature, seed=0, logprobs=0, ignore_eos=True)
+    results = llm.generate(tokens(300, vocab=201088).tolist(), params)
+
+    check_against_one_pass(model, results)
+    choice = results[0].outputs[0]
+    ranks = {each[token].rank for each, token in zip(choice.logprobs, choice.token_ids, strict=True)}
+    assert (ranks == {1}) == (temperature == 0)
+
+
+def test_a_prefix_hit_gives_the_logits_of_a_cold_run(model):
+    """With one chunk in a step, both runs compute the last chunk in the same kernels."""
+    engine = engine_of(model, max_model_len=1024, max_num_seqs=1, max_num_batched_tokens=128)
+    prompt, other = tokens(2, 300, vocab=201088).tolist()
+    cold, _, hit = run(engine, [prompt, other, prompt], SamplingParams(max_tokens=1, temperature=0, logprobs=20))
+
+    assert (cold.cached_tokens, hit.cached_tokens) == (0, 256)
+    want = {token: each.logprob for token, each in cold.logprobs[0].items()}
+    assert {token: each.logprob for token, each in hit.logprobs[0].items()} == pytest.approx(want, abs=1e-3)
