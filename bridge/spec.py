@@ -1,15 +1,27 @@
-"""What a kernel is told about one MoE call: its static shapes and options, and its weights."""
+"""What a kernel is told about one MoE call: its static shapes and options, its tokens and its weights.
+
+A *pair* is one token with one of its experts. Pair `token * top_k + k` is that token's k-th choice.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 import torch
 
+MXFP4_GROUP = 32  # Values that share a scale.
+MXFP4_GROUP_BYTES = 16
+NO_EXPERT = -1
+
 # "mxfp4" is the checkpoint's order of bytes; "ogs" is the same values, swizzled for this GPU's `matmul_ogs`.
 Layout = Literal["dense", "mxfp4", "ogs"]
-MXFP4_GROUP = 32  # Values that share a scale.
+
+# A record holds JAX arrays or their shapes outside the custom call, and torch tensors inside it.
+Array = TypeVar("Array")
+
+# A kernel's temporaries: a pytree of its own design, which only it reads.
+Scratch: TypeAlias = Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,42 +34,59 @@ class MoeSpec:
     intermediate: int
     dtype: np.dtype
     layout: Layout
-    alpha: float
-    limit: float | None
+    alpha: float  # SwiGLU's.
+    limit: float | None  # SwiGLU's.
+
+    @property
+    def pairs(self) -> int:
+        return self.tokens * self.top_k
 
 
-class Projection(NamedTuple):
-    """One matrix of every expert. The fields are JAX arrays outside the custom call, and tensors inside it."""
+class Projection(NamedTuple, Generic[Array]):
+    """One matrix of every expert."""
 
-    weight: Any
-    scales: Any  # None for dense weights.
-    bias: Any
+    weight: Array  # Dense: [experts, inputs, outputs]. MXFP4: uint8, in the order of the `Layout`.
+    scales: Array | None  # None for dense weights.
+    bias: Array  # float32 [experts, outputs]
 
 
-class Routed(NamedTuple):
+class Weights(NamedTuple, Generic[Array]):
+    gate_up: Projection[Array]  # From hidden to 2 * intermediate.
+    down: Projection[Array]  # From intermediate to hidden.
+
+
+class Routed(NamedTuple, Generic[Array]):
     """Tokens and where they go."""
 
-    x: torch.Tensor  # [tokens, hidden]
-    ids: torch.Tensor  # int32 [tokens, top_k]; -1 is no expert.
-    gates: torch.Tensor  # float32 [tokens, top_k]
+    x: Array  # [tokens, hidden]
+    ids: Array  # int32 [tokens, top_k]: an expert, or `NO_EXPERT`.
+    gates: Array  # float32 [tokens, top_k]
 
 
 class Kernel(Protocol):
-    """Computes the experts: applies each bias and gate exactly once, and writes every row of `out`."""
+    """Computes the experts of one rank."""
 
-    CAPTURABLE: bool
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can record `run`."""
 
-    def scratch(self, spec: MoeSpec) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """The temporaries that XLA must provide. Raises `ValueError` for a call that the kernel cannot make."""
+    def scratch(self, spec: MoeSpec) -> Scratch:
+        """The shapes of the temporaries that XLA must provide. Raises `ValueError` for a call that cannot be made."""
+
+    def warm_up(self, spec: MoeSpec, weights: Weights[jax.ShapeDtypeStruct]) -> None:
+        """Compile what `run` needs for these shapes."""
 
     def run(
         self,
         spec: MoeSpec,
-        tokens: Routed,
-        weights: tuple[Projection, Projection],
+        tokens: Routed[torch.Tensor],
+        weights: Weights[torch.Tensor],
         out: torch.Tensor,
-        scratch: tuple[torch.Tensor, ...],
-    ) -> None: ...
+        scratch: Scratch,
+    ) -> None:
+        """Write every row of `out` [tokens, hidden], applying each bias and gate exactly once."""
 
-    def matrix(self, projection: Projection, inputs: int, dtype: torch.dtype, expert: int) -> torch.Tensor:
+    def matrix(
+        self, projection: Projection[torch.Tensor], inputs: int, dtype: torch.dtype, expert: int
+    ) -> torch.Tensor:
         """One expert's matrix, unpacked, as [inputs, outputs]."""

@@ -1,7 +1,7 @@
 """How tokens reach the rank that holds their experts, and how the results come back."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -11,9 +11,9 @@ from bridge.spec import Routed
 class Delivery(NamedTuple):
     """What a rank received: always `ranks` times the rows that each sent, so that no count is read on the host."""
 
-    tokens: Routed  # Ids count this rank's experts; they are -1 for other ranks' experts and in unused rows.
-    results: torch.Tensor  # Where the kernel writes one row for each of those tokens.
-    handle: Any  # Whatever `combine` needs.
+    tokens: Routed[torch.Tensor]  # Ids count this rank's experts; they are -1 for other ranks' and in unused rows.
+    results: torch.Tensor  # [rows, hidden]: where the kernel writes its result for each of those tokens.
+    handle: object = None  # What `combine` needs to send them back. Only the exchange that made it reads it.
 
 
 class Exchange(Protocol):
@@ -23,13 +23,22 @@ class Exchange(Protocol):
     def ranks(self) -> int: ...
 
     @property
-    def capturable(self) -> bool: ...
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can record `dispatch` and `combine`."""
 
-    def dispatch(self, tokens: Routed, experts: int, out: torch.Tensor) -> Delivery:
-        """Each rank holds `experts` experts. The same ids always give the same order of rows."""
+    def dispatch(self, tokens: Routed[torch.Tensor], experts: int, out: torch.Tensor) -> Delivery:
+        """Send each token to the ranks that hold its experts. The same ids always give the same order of rows.
 
-    def combine(self, delivery: Delivery, out: torch.Tensor, slots: torch.Tensor | None = None) -> torch.Tensor | None:
-        """Leave in `out` each token's sum over the ranks. Returns the same sum of `slots`, float32 [rows, top_k]."""
+        Each rank holds `experts` experts. `out` is the tensor that `combine` will be given.
+        """
+
+    def combine(
+        self, delivery: Delivery, out: torch.Tensor, per_pair: torch.Tensor | None = None
+    ) -> torch.Tensor | None:
+        """Leave in `out` [tokens, hidden] each token's sum of its results over the ranks.
+
+        Given `per_pair`, float32 [rows, top_k], returns the same sum of that: [tokens, top_k].
+        """
 
 
 @dataclass(frozen=True)
@@ -39,8 +48,10 @@ class Identity:
     ranks: int = 1
     capturable: bool = True
 
-    def dispatch(self, tokens: Routed, experts: int, out: torch.Tensor) -> Delivery:
-        return Delivery(tokens, out, None)
+    def dispatch(self, tokens: Routed[torch.Tensor], experts: int, out: torch.Tensor) -> Delivery:
+        return Delivery(tokens, results=out)
 
-    def combine(self, delivery: Delivery, out: torch.Tensor, slots: torch.Tensor | None = None) -> torch.Tensor | None:
-        return slots
+    def combine(
+        self, delivery: Delivery, out: torch.Tensor, per_pair: torch.Tensor | None = None
+    ) -> torch.Tensor | None:
+        return per_pair

@@ -8,39 +8,47 @@ to a peer that does not expect them. So there the count is read on the host, and
 import ctypes
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.nn.functional import pad
 
 from bridge.exchange.base import Delivery
-from bridge.spec import Routed
+from bridge.spec import NO_EXPERT, Routed
 
-_NODE = 8
+_RANKS_PER_NODE = 8
 _RANK_COUNTS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)  # Those for which DeepEP has a config.
 _MAX_EXPERTS = 128  # For each rank.
 _MAX_EXPERTS_ACROSS_NODES = 64  # One of 512 threads counts each of a node's experts.
 _MAX_TOP_K = 32
 _MAX_TARGET_NODES = 8  # For one token.
 _MAX_HIDDEN = 7936  # A row and its routing must fit 16 KiB of shared memory.
+_HIDDEN_MULTIPLE = 16  # Dispatch moves each half of a row in pieces of 16 bytes.
+_HIDDEN_MULTIPLE_ACROSS_NODES = 256  # Combine moves 32 lanes of 16 bytes at a time.
 
 
 def unsupported_reason(hosts: Sequence[str], experts: int, hidden: int, dtype: str) -> str | None:
     """Why DeepEP cannot serve ranks on these hosts that have `experts` experts each, or None if it can."""
-    nodes = [set(hosts[first : first + _NODE]) for first in range(0, len(hosts), _NODE)]
-    if len(hosts) not in _RANK_COUNTS:
-        return f"DeepEP does not take {len(hosts)} ranks, only {', '.join(map(str, _RANK_COUNTS))}"
-    if any(len(node) > 1 for node in nodes):
-        return f"DeepEP needs one host, or {_NODE} consecutive ranks on each"
+    ranks = len(hosts)
+    if ranks not in _RANK_COUNTS:
+        return f"DeepEP does not take {ranks} ranks, only {', '.join(map(str, _RANK_COUNTS))}"
+
+    nodes = [hosts[first : first + _RANKS_PER_NODE] for first in range(0, ranks, _RANKS_PER_NODE)]
+    if any(len(set(node)) > 1 for node in nodes):
+        return f"DeepEP needs one host, or {_RANKS_PER_NODE} consecutive ranks on each"
+
     if dtype != "bfloat16":
         return f"DeepEP moves bfloat16, not {dtype}"
-    most = _MAX_EXPERTS if len(nodes) == 1 else _MAX_EXPERTS_ACROSS_NODES
-    if experts > most or hidden > _MAX_HIDDEN:
-        return f"DeepEP takes up to {most} experts on a rank and a hidden size of {_MAX_HIDDEN}"
+
+    max_experts = _MAX_EXPERTS if len(nodes) == 1 else _MAX_EXPERTS_ACROSS_NODES
+    if experts > max_experts or hidden > _MAX_HIDDEN:
+        return f"DeepEP takes up to {max_experts} experts on a rank and a hidden size of {_MAX_HIDDEN}"
     return None
 
 
-def library() -> Any:
+def library() -> ModuleType:
     try:
         deep_ep = importlib.import_module("deep_ep")
         if not hasattr(deep_ep, "topk_idx_t"):
@@ -53,57 +61,96 @@ def library() -> Any:
     return deep_ep
 
 
+class _Handle(NamedTuple):
+    routes: tuple[object, ...]  # DeepEP's own record of where each row came from.
+    rows: int  # How many DeepEP returned, before any padding of ours.
+
+
 class DeepEP:
     """DeepEP's own buffers are queues, whose size depends on the hidden size and not on the number of tokens."""
 
-    def __init__(self, group: Any, device: torch.device, hidden: int, across_nodes: bool) -> None:
-        deep_ep, self.ranks = library(), group.size()
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, hidden: int, across_nodes: bool) -> None:
+        deep_ep = library()
+        self.ranks = group.size()
         self.capturable = not across_nodes
         self._id_dtype = deep_ep.topk_idx_t
-        # Across nodes, combine moves 32 lanes of 16 bytes at a time; inside one, dispatch halves a row.
-        self._hidden = hidden + -hidden % (256 if across_nodes else 16)
 
-        configs = deep_ep.Buffer.get_dispatch_config(self.ranks), deep_ep.Buffer.get_combine_config(self.ranks)
-        sizes = 2 * self._hidden, self.ranks
-        nvlink = max(config.get_nvl_buffer_size_hint(*sizes) for config in configs)
-        rdma = max(config.get_rdma_buffer_size_hint(*sizes) for config in configs) if self.ranks > _NODE else 0
+        multiple = _HIDDEN_MULTIPLE_ACROSS_NODES if across_nodes else _HIDDEN_MULTIPLE
+        self._padded_hidden = hidden + -hidden % multiple
+
+        row_bytes = self._padded_hidden * torch.bfloat16.itemsize
+        configs = (deep_ep.Buffer.get_dispatch_config(self.ranks), deep_ep.Buffer.get_combine_config(self.ranks))
+        nvlink_bytes = max(config.get_nvl_buffer_size_hint(row_bytes, self.ranks) for config in configs)
+        rdma_bytes = 0
+        if self.ranks > _RANKS_PER_NODE:
+            rdma_bytes = max(config.get_rdma_buffer_size_hint(row_bytes, self.ranks) for config in configs)
+
         with torch.cuda.device(device):
-            self._buffer = deep_ep.Buffer(group, nvlink, rdma)
+            self._buffer = deep_ep.Buffer(group, nvlink_bytes, rdma_bytes)
             # Never destroyed: its destructor waits for every peer, so a dead one would hang this process's exit.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._buffer))
-            x = torch.zeros((1, hidden), dtype=torch.bfloat16, device=device)
-            nowhere = Routed(x, x.new_full((1, 1), -1, dtype=torch.int32), x.new_zeros((1, 1), dtype=torch.float32))
-            self.combine(self.dispatch(nowhere, 1, x), x)  # Loads the kernels before any capture.
-            torch.cuda.synchronize()
+            self._load_kernels(hidden, device)
 
-    def _widened(self, rows: torch.Tensor) -> torch.Tensor:
-        return pad(rows, (0, self._hidden - rows.shape[1])) if self._hidden > rows.shape[1] else rows
+    def dispatch(self, tokens: Routed[torch.Tensor], experts: int, out: torch.Tensor) -> Delivery:
+        self._check_top_k(tokens.ids.shape[1])
+        count, hidden = out.shape
+        most_rows = self.ranks * count
+        ids = tokens.ids.to(self._id_dtype)
 
-    def dispatch(self, tokens: Routed, experts: int, out: torch.Tensor) -> Delivery:
-        most = _MAX_TOP_K if self.ranks <= _MAX_TARGET_NODES * _NODE else _MAX_TARGET_NODES
-        if tokens.ids.shape[1] > most:  # DeepEP would trap the CUDA context.
-            raise ValueError(f"DeepEP takes a top_k of up to {most} on {self.ranks} ranks, not {tokens.ids.shape[1]}")
-        ids, worst = tokens.ids.to(self._id_dtype), self.ranks * len(tokens.x)
-        per_rank, per_node, per_expert, in_rank, _ = self._buffer.get_dispatch_layout(ids, experts * self.ranks)
-        x, ids, gates, _, handle, _ = self._buffer.dispatch(
-            self._widened(tokens.x),
+        per_rank, per_node, per_expert, is_in_rank, _ = self._buffer.get_dispatch_layout(ids, experts * self.ranks)
+        x, ids, gates, _, routes, _ = self._buffer.dispatch(
+            self._padded(tokens.x),
             num_tokens_per_rank=per_rank,
             num_tokens_per_rdma_rank=per_node,
             num_tokens_per_expert=per_expert,
-            is_token_in_rank=in_rank,
+            is_token_in_rank=is_in_rank,
             topk_idx=ids,
             topk_weights=tokens.gates,
-            num_worst_tokens=worst if self.capturable else 0,
+            num_worst_tokens=most_rows if self.capturable else 0,
         )
-        received, x, ids = len(x), x[:, : out.shape[1]].contiguous(), ids.int()
-        if received < worst:
-            unused = 0, 0, 0, worst - received
-            x, ids, gates = pad(x, unused), pad(ids, unused, value=-1), pad(gates, unused)
-        return Delivery(Routed(x, ids, gates), torch.empty_like(x), (handle, received))
+        handle = _Handle(routes, rows=len(x))
+        x = x[:, :hidden].contiguous()
+        ids = ids.int()
 
-    def combine(self, delivery: Delivery, out: torch.Tensor, slots: torch.Tensor | None = None) -> torch.Tensor | None:
-        handle, received = delivery.handle
-        slots = None if slots is None else slots[:received]
-        total, slots, _ = self._buffer.combine(self._widened(delivery.results[:received]), handle, slots)
+        # Across nodes, DeepEP returns only the rows that were sent.
+        if handle.rows < most_rows:
+            rows_below = (0, 0, 0, most_rows - handle.rows)
+            x = pad(x, rows_below)
+            ids = pad(ids, rows_below, value=NO_EXPERT)
+            gates = pad(gates, rows_below)
+        return Delivery(Routed(x, ids, gates), results=torch.empty_like(x), handle=handle)
+
+    def combine(
+        self, delivery: Delivery, out: torch.Tensor, per_pair: torch.Tensor | None = None
+    ) -> torch.Tensor | None:
+        handle = delivery.handle
+        assert isinstance(handle, _Handle)
+        results = self._padded(delivery.results[: handle.rows])
+        if per_pair is not None:
+            per_pair = per_pair[: handle.rows]
+
+        total, per_pair_total, _ = self._buffer.combine(results, handle.routes, per_pair)
         out.copy_(total[:, : out.shape[1]])
-        return slots
+        return per_pair_total
+
+    def _load_kernels(self, hidden: int, device: torch.device) -> None:
+        """Exchange one token that has no expert, since no kernel can be loaded during a capture."""
+        token = Routed(
+            x=torch.zeros((1, hidden), dtype=torch.bfloat16, device=device),
+            ids=torch.full((1, 1), NO_EXPERT, dtype=torch.int32, device=device),
+            gates=torch.zeros((1, 1), dtype=torch.float32, device=device),
+        )
+        delivery = self.dispatch(token, experts=1, out=token.x)
+        self.combine(delivery, out=token.x)
+        torch.cuda.synchronize()
+
+    def _check_top_k(self, top_k: int) -> None:
+        """DeepEP itself would trap the CUDA context."""
+        has_few_nodes = self.ranks <= _MAX_TARGET_NODES * _RANKS_PER_NODE
+        limit = _MAX_TOP_K if has_few_nodes else _MAX_TARGET_NODES
+        if top_k > limit:
+            raise ValueError(f"DeepEP takes a top_k of up to {limit} on {self.ranks} ranks, not {top_k}")
+
+    def _padded(self, rows: torch.Tensor) -> torch.Tensor:
+        padding = self._padded_hidden - rows.shape[1]
+        return pad(rows, (0, padding)) if padding else rows

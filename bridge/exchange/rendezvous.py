@@ -1,15 +1,17 @@
-"""How the processes of a `jax.distributed` job find each other. The only use of JAX's private coordination client."""
+"""How the processes of a `jax.distributed` job find each other. Only this file uses JAX's private client for that."""
 
 import functools
 import ipaddress
 import json
 import socket
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import psutil
 from jax._src.distributed import global_state
 
 _TIMEOUT_MS = 300_000
+
+Json: TypeAlias = Any
 
 
 def rank() -> int:
@@ -21,11 +23,14 @@ def ranks() -> int:
     return global_state.num_processes
 
 
-def share(key: str, value: Any) -> list[Any]:
+def share(key: str, value: Json) -> list[Json]:
     """Every process's value, through JAX's coordinator. Each key can be used once."""
-    client: Any = global_state.client
+    client = global_state.client
+    assert client is not None
     client.key_value_set(f"jax-moe/{key}/{rank()}", json.dumps(value))
-    return [json.loads(client.blocking_key_value_get(f"jax-moe/{key}/{r}", _TIMEOUT_MS)) for r in range(ranks())]
+
+    texts = [client.blocking_key_value_get(f"jax-moe/{key}/{sender}", _TIMEOUT_MS) for sender in range(ranks())]
+    return [json.loads(text) for text in texts]
 
 
 class Address(NamedTuple):
@@ -34,12 +39,14 @@ class Address(NamedTuple):
 
     @property
     def interface(self) -> str | None:
+        """The name of the network interface that has this address."""
         for name, addresses in psutil.net_if_addrs().items():
             if any(address.address.partition("%")[0] == self.host for address in addresses):
                 return name
         return None
 
     def listen(self) -> socket.socket:
+        """On a free port."""
         return socket.create_server((self.host, 0), family=self.family, backlog=ranks())
 
 
@@ -52,7 +59,8 @@ def is_loopback(host: str) -> bool:
 
 def route_to(host: str) -> tuple[Address, str]:
     """This machine's address on the way to `host`, and `host`'s own."""
-    family, kind, _, _, target = min(socket.getaddrinfo(host.strip("[]"), 1, type=socket.SOCK_DGRAM))
+    candidates = socket.getaddrinfo(host.strip("[]"), port=1, type=socket.SOCK_DGRAM)
+    family, kind, _, _, target = min(candidates)  # IPv4 first, and the same choice on every rank.
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # Sends nothing.
         return Address(family, probe.getsockname()[0]), str(target[0])
@@ -61,7 +69,11 @@ def route_to(host: str) -> tuple[Address, str]:
 @functools.cache
 def own_address() -> Address:
     """Where the other ranks can reach this one: the interface that leads to the coordinator."""
-    address, coordinator = route_to(str(global_state.coordinator_address).rpartition(":")[0])
+    coordinator_host = str(global_state.coordinator_address).rpartition(":")[0]
+    address, coordinator = route_to(coordinator_host)
+
     # Many hosts resolve their own name to loopback, so the coordinator's host asks what the others resolved.
     remote = [each for each in share("coordinator", coordinator) if not is_loopback(each)]
-    return route_to(remote[0])[0] if remote and is_loopback(address.host) else address
+    if remote and is_loopback(address.host):
+        address, _ = route_to(remote[0])
+    return address

@@ -24,19 +24,26 @@ def choose_exchange(name: str, mesh: Mesh | None, experts: int, hidden: int, dty
 
 @functools.cache
 def _exchange(name: str, experts: int, hidden: int, dtype: str) -> Exchange:
-    unsupported_reason = (
-        deepep.unsupported_reason(group.world().hosts, experts, hidden, dtype) if on_gpu() else "DeepEP needs GPUs"
-    )
-    if name == "deepep" and unsupported_reason:
-        raise ValueError(f"{unsupported_reason}: choose the all_to_all exchange")
-    if name == "auto":
-        level = logging.WARNING if unsupported_reason and on_gpu() else logging.INFO
-        logger.log(
-            level,
-            "Ranks exchange tokens through %s",
-            f"all_to_all, since {unsupported_reason}" if unsupported_reason else "DeepEP",
-        )
-    return _all_to_all() if unsupported_reason or name == "all_to_all" else _deepep(hidden)
+    if name == "all_to_all":
+        return _all_to_all()
+
+    reason = _why_not_deepep(experts, hidden, dtype)
+    if reason is None:
+        if name == "auto":
+            logger.info("Ranks exchange tokens through DeepEP")
+        return _deepep(hidden)
+
+    if name == "deepep":
+        raise ValueError(f"{reason}: choose the all_to_all exchange")
+    level = logging.WARNING if on_gpu() else logging.INFO
+    logger.log(level, "Ranks exchange tokens through all_to_all, since %s", reason)
+    return _all_to_all()
+
+
+def _why_not_deepep(experts: int, hidden: int, dtype: str) -> str | None:
+    if not on_gpu():
+        return "DeepEP needs GPUs"
+    return deepep.unsupported_reason(group.world().hosts, experts, hidden, dtype)
 
 
 @functools.cache
@@ -44,12 +51,15 @@ def _all_to_all() -> Exchange:
     world = group.world()
     if world.shares_a_card:
         logger.warning("NCCL refuses ranks that share a GPU, so all_to_all goes through the host, uncaptured")
-    return AllToAll(world.nccl if on_gpu() and not world.shares_a_card else world.gloo, torch_device())
+
+    use_nccl = on_gpu() and not world.shares_a_card
+    return AllToAll(world.nccl if use_nccl else world.gloo, torch_device())
 
 
 @functools.cache
 def _deepep(hidden: int) -> Exchange:
     world = group.world()
-    if across_nodes := len(set(world.hosts)) > 1:
+    across_nodes = len(set(world.hosts)) > 1
+    if across_nodes:
         logger.warning("Across nodes DeepEP cannot be captured: every MoE layer runs Python and waits for the device")
     return deepep.DeepEP(world.gloo, torch_device(), hidden, across_nodes)

@@ -9,25 +9,9 @@ from bridge.exchange import group
 from bridge.exchange.select import choose_exchange
 from bridge.experts.autodiff import on_this_rank
 from bridge.experts.layer import MoeBackend
-from bridge.experts.weights import Experts, sizes
-from bridge.kernels import select as backends
-
-
-def _check(x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> None:
-    _, hidden, _ = sizes(experts)
-    if x.shape[-1:] != (hidden,):
-        raise ValueError(f"x must be [..., {hidden}] for these experts, not {list(x.shape)}")
-    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1] or gates.shape != ids.shape:
-        raise ValueError(
-            f"for x {list(x.shape)}, expert_ids and gates must both be {list(x.shape[:-1])} + [top_k], "
-            f"not {list(ids.shape)} and {list(gates.shape)}"
-        )
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise ValueError(f"expert_ids must be integers, not {ids.dtype}")
-    if x.dtype not in (jnp.bfloat16, jnp.float32):
-        raise ValueError(f"x must be bfloat16 or float32, not {x.dtype}")
-    if experts.layout == "dense" and x.dtype != experts.down.weight.dtype:
-        raise ValueError(f"x is {x.dtype} but the experts are {experts.down.weight.dtype}")
+from bridge.experts.weights import Experts, sizes_of
+from bridge.kernels.select import resolve_backend
+from bridge.spec import NO_EXPERT
 
 
 def moe(
@@ -51,24 +35,63 @@ def moe(
             caller's own `shard_map` over that axis, the arrays are this rank's shards.
         exchange: How tokens move between ranks: "deepep", "all_to_all", or "auto" for DeepEP wherever it applies.
     """
-    x, ids, gates = jnp.asarray(x), jnp.asarray(expert_ids), jnp.asarray(gates, jnp.float32)
+    x = jnp.asarray(x)
+    ids = jnp.asarray(expert_ids)
+    gates = jnp.asarray(gates, jnp.float32)
     _check(x, ids, gates, experts)
-    backend, axis = backends.resolve_backend(backend), None if mesh is None else group.axis_of(mesh)
+
+    kernel = resolve_backend(backend)
+    axis = None if mesh is None else group.axis_of(mesh)
     if ids.size == 0:
         return jnp.zeros_like(x)
 
-    def local(x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> jax.Array:
-        count, hidden, _ = sizes(experts)
-        moe_backend = MoeBackend(backend, choose_exchange(exchange, mesh, count, hidden, x.dtype.name))
-        rows = [array.reshape(-1, array.shape[-1]) for array in (x, ids.astype(jnp.int32), gates)]
-        y = on_this_rank(moe_backend, *rows, experts).reshape(x.shape)
-        if moe_backend.exchange.ranks > 1:  # No rank would claim an id that names no expert.
-            y = jnp.where(((ids < -1) | (ids >= count * moe_backend.exchange.ranks)).any(-1, keepdims=True), jnp.nan, y)
-        return y
+    def on_shards(x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> jax.Array:
+        sizes = sizes_of(experts)
+        chosen_exchange = choose_exchange(exchange, mesh, sizes.experts, sizes.hidden, x.dtype.name)
+        return _with_leading_axes(MoeBackend(kernel, chosen_exchange), x, ids, gates, experts)
 
-    if mesh is None or mesh.size == 1 or axis in jax.sharding.get_abstract_mesh().manual_axes:
-        return local(x, ids, gates, experts)
-    group.check_divides(sizes(experts)[0], "experts", mesh)
+    inside_shard_map = axis in jax.sharding.get_abstract_mesh().manual_axes
+    if mesh is None or mesh.size == 1 or inside_shard_map:
+        return on_shards(x, ids, gates, experts)
+
+    group.check_divides(sizes_of(experts).experts, "experts", mesh)
     group.check_divides(len(x) if x.ndim > 1 else 1, "rows of x", mesh)
     sharded = PartitionSpec(axis)
-    return jax.shard_map(local, mesh=mesh, in_specs=sharded, out_specs=sharded)(x, ids, gates, experts)
+    return jax.shard_map(on_shards, mesh=mesh, in_specs=sharded, out_specs=sharded)(x, ids, gates, experts)
+
+
+def _with_leading_axes(
+    backend: MoeBackend, x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts
+) -> jax.Array:
+    """`on_this_rank` for the caller's own arrays, which may have any leading axes and any ids."""
+    rows = on_this_rank(backend, _as_rows(x), _as_rows(ids.astype(jnp.int32)), _as_rows(gates), experts)
+    y = rows.reshape(x.shape)
+    if backend.exchange.ranks == 1:
+        return y
+
+    # No rank would claim an id that names no expert, so no kernel would see that it is wrong.
+    all_experts = sizes_of(experts).experts * backend.exchange.ranks
+    is_wrong = (ids < NO_EXPERT) | (ids >= all_experts)
+    return jnp.where(is_wrong.any(-1, keepdims=True), jnp.nan, y)
+
+
+def _as_rows(array: jax.Array) -> jax.Array:
+    return array.reshape(-1, array.shape[-1])
+
+
+def _check(x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> None:
+    hidden = sizes_of(experts).hidden
+    if x.shape[-1:] != (hidden,):
+        raise ValueError(f"x must be [..., {hidden}] for these experts, not {list(x.shape)}")
+    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1] or gates.shape != ids.shape:
+        raise ValueError(
+            f"for x {list(x.shape)}, expert_ids and gates must both be {list(x.shape[:-1])} + [top_k], "
+            f"not {list(ids.shape)} and {list(gates.shape)}"
+        )
+
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(f"expert_ids must be integers, not {ids.dtype}")
+    if x.dtype not in (jnp.bfloat16, jnp.float32):
+        raise ValueError(f"x must be bfloat16 or float32, not {x.dtype}")
+    if experts.layout == "dense" and x.dtype != experts.down.weight.dtype:
+        raise ValueError(f"x is {x.dtype} but the experts are {experts.down.weight.dtype}")

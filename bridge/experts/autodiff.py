@@ -1,65 +1,84 @@
-"""How the MoE layer behaves under `vmap` and `grad`."""
+"""The MoE layer as one JAX operation, with its rules for `grad` and `vmap`."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from bridge.experts import layer
-from bridge.experts.layer import MoeBackend
+from bridge.experts.layer import BackwardInputs, MoeBackend
 from bridge.experts.weights import Experts
-from bridge.interop.custom_call import varying_like
+from bridge.interop.trees import PyTree, broadcast_unbatched, varying_like
+from bridge.spec import Routed
+
+LayerCall = Callable[[Experts, PyTree], PyTree]  # Every array of its second argument is [tokens, width].
+Saved = tuple[Experts, Routed[jax.Array]]
 
 
-def _batchable(call: Callable[..., Any], per_token: bool = True) -> Callable[..., Any]:
-    """`call(experts, tokens)` under `vmap`: the examples' tokens make one call, if its results are all per token."""
-    batchable = custom_vmap(call)
+@functools.partial(jax.jit, static_argnums=0)
+def on_this_rank(backend: MoeBackend, x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> jax.Array:
+    """The layer for this rank's own tokens and its own experts.
 
-    @batchable.def_vmap
-    def rule(size: int, batched: Any, experts: Experts, tokens: Any) -> Any:
-        def spread(tree: Any, flags: Any) -> Any:
-            return jax.tree.map(lambda x, has: x if has else jnp.broadcast_to(x, (size, *x.shape)), tree, flags)
-
-        tokens = spread(tokens, batched[1])
-        if any(jax.tree.leaves(batched[0])):
-            results = jax.lax.map(lambda example: batchable(*example), (spread(experts, batched[0]), tokens))
-        elif not per_token:
-            results = jax.lax.map(lambda example: batchable(experts, example), tokens)
-        else:
-            joined = batchable(experts, jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), tokens))
-            results = jax.tree.map(lambda x: x.reshape(size, -1, x.shape[-1]), joined)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return batchable
+    x is [tokens, hidden], like the result. `ids` and `gates` are [tokens, top_k], and ids count all ranks' experts.
+    """
+    operands = (experts, Routed(x, ids, gates))
+    experts, tokens = varying_like(operands, operands)
+    return _differentiable(backend, experts, tokens)
 
 
-def _forward(backend: MoeBackend, experts: Experts, tokens: tuple[jax.Array, ...]) -> jax.Array:
-    return _batchable(functools.partial(layer.forward, backend))(experts, tokens)
+def _forward(backend: MoeBackend, experts: Experts, tokens: Routed[jax.Array]) -> jax.Array:
+    forward = _batchable(functools.partial(layer.forward, backend), joins_examples=True)
+    return forward(experts, tokens)
 
 
-def _fwd(backend: MoeBackend, experts: Experts, tokens: tuple[jax.Array, ...]) -> Any:
+def _fwd(backend: MoeBackend, experts: Experts, tokens: Routed[jax.Array]) -> tuple[jax.Array, Saved]:
     return _forward(backend, experts, tokens), (experts, tokens)
 
 
-def _bwd(backend: MoeBackend, saved: Any, d_out: jax.Array) -> Any:
-    experts, tokens = saved[0], (*saved[1], d_out)
-    alone = backend.exchange.ranks == 1
-    d_x, d_gates, received = _batchable(functools.partial(layer.backward, backend), alone)(experts, tokens)
+def _bwd(backend: MoeBackend, saved: Saved, d_out: jax.Array) -> tuple[Experts, Routed[jax.Array | None]]:
+    experts, tokens = saved
+    inputs = BackwardInputs(tokens, d_out)
+
+    # The rows that a rank receives from others are not in the order of the examples.
+    backward = _batchable(functools.partial(layer.backward, backend), joins_examples=backend.exchange.ranks == 1)
+    d_x, d_gates, received = backward(experts, inputs)
+
     # A call of its own, which XLA drops unless the experts are being trained.
-    gate_up, down = _batchable(functools.partial(layer.weight_gradients, backend), False)(experts, received or tokens)
-    return dataclasses.replace(experts, gate_up=gate_up, down=down), (d_x, None, d_gates)
+    weight_gradients = _batchable(functools.partial(layer.weight_gradients, backend), joins_examples=False)
+    d_weights = weight_gradients(experts, inputs if received is None else received)
+
+    d_experts = dataclasses.replace(experts, gate_up=d_weights.gate_up, down=d_weights.down)
+    return d_experts, Routed(x=d_x, ids=None, gates=d_gates)
 
 
 _differentiable = jax.custom_vjp(_forward, nondiff_argnums=(0,))
 _differentiable.defvjp(_fwd, _bwd)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def on_this_rank(backend: MoeBackend, x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> jax.Array:
-    """The layer for this rank's own tokens [tokens, ...] and its own experts. Ids count all ranks' experts."""
-    operands = experts, (x, ids, gates)
-    return _differentiable(backend, *varying_like(operands, operands))
+def _batchable(call: LayerCall, joins_examples: bool) -> LayerCall:
+    """`call` with a rule for `vmap`.
+
+    With `joins_examples`, its results have a row for each token, so examples that share their experts make one call.
+    """
+    batchable = custom_vmap(call)
+
+    @batchable.def_vmap
+    def rule(size: int, batched: PyTree, experts: Experts, tokens: PyTree) -> tuple[PyTree, PyTree]:
+        batched_experts, batched_tokens = batched
+        tokens = broadcast_unbatched(tokens, batched_tokens, size)
+
+        if any(jax.tree.leaves(batched_experts)):
+            experts = broadcast_unbatched(experts, batched_experts, size)
+            results = jax.lax.map(lambda example: batchable(*example), (experts, tokens))
+        elif joins_examples:
+            all_tokens = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), tokens)
+            all_results = batchable(experts, all_tokens)
+            results = jax.tree.map(lambda array: array.reshape(size, -1, array.shape[-1]), all_results)
+        else:
+            results = jax.lax.map(lambda example: batchable(experts, example), tokens)
+
+        return results, jax.tree.map(lambda _: True, results)
+
+    return batchable

@@ -1,100 +1,136 @@
 """One rank's MoE layer as custom calls: dispatch, experts and combine, forward and backward."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import torch
 
 from bridge.exchange.base import Exchange, Identity
-from bridge.experts.weights import Experts, in_checkpoint_order, sizes
-from bridge.interop.custom_call import custom_call, shapes_of
-from bridge.kernels import select as backends
+from bridge.experts.weights import Experts, in_checkpoint_order, sizes_of
+from bridge.interop.custom_call import custom_call
+from bridge.interop.trees import shapes_of
+from bridge.kernels import select
 from bridge.kernels.backward import Backward
-from bridge.spec import MoeSpec, Projection, Routed
-
-Weights = tuple[Projection, Projection]
+from bridge.spec import Array, Kernel, MoeSpec, Projection, Routed, Scratch, Weights
 
 
 class MoeBackend(NamedTuple):
     """What runs the experts, and how tokens reach them."""
 
-    kernel: str
+    kernel: str  # "ogs" or "torch".
     exchange: Exchange
 
 
+class BackwardInputs(NamedTuple, Generic[Array]):
+    tokens: Routed[Array]
+    d_out: Array  # [tokens, hidden]: the gradient of the layer's result.
+
+
+class TokenGradients(NamedTuple, Generic[Array]):
+    d_x: Array  # [tokens, hidden]
+    d_gates: Array  # [tokens, top_k]
+    # With several ranks, the inputs as this rank received them, so that `weight_gradients` need not communicate.
+    received: BackwardInputs[Array] | None
+
+
+def forward(backend: MoeBackend, experts: Experts, tokens: Routed[jax.Array]) -> jax.Array:
+    """The layer's result [tokens, hidden]."""
+    layer, weights = _prepare(backend, experts, tokens)
+    # Scratch is a result, so that XLA keeps it for as long as a graph can replay into it.
+    results = (shapes_of(tokens.x), layer.kernel.scratch(layer.spec))
+    layer.kernel.warm_up(layer.spec, shapes_of(weights))
+
+    capture = layer.kernel.capturable and layer.exchange.capturable
+    out, _ = custom_call(layer.forward, results, tokens, weights, capture=capture)
+    return out
+
+
+def backward(backend: MoeBackend, experts: Experts, inputs: BackwardInputs[jax.Array]) -> TokenGradients[jax.Array]:
+    layer, weights = _prepare(backend, experts, inputs.tokens)
+
+    def as_received(array: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((layer.spec.tokens, array.shape[1]), array.dtype)
+
+    results = TokenGradients(
+        d_x=shapes_of(inputs.tokens.x),
+        d_gates=shapes_of(inputs.tokens.gates),
+        received=jax.tree.map(as_received, inputs) if layer.spec.ranks > 1 else None,
+    )
+    return custom_call(layer.backward, results, inputs, weights, capture=False)
+
+
+def weight_gradients(backend: MoeBackend, experts: Experts, received: BackwardInputs[jax.Array]) -> Weights[jax.Array]:
+    """From the rows that this rank's experts computed. A packed matrix gets None."""
+    layer, weights = _prepare(MoeBackend(backend.kernel, Identity()), experts, received.tokens)
+
+    def trainable(projection: Projection[jax.Array]) -> Projection[jax.Array | None]:
+        is_dense = projection.scales is None
+        return Projection(weight=projection.weight if is_dense else None, scales=None, bias=projection.bias)
+
+    results = shapes_of(Weights(trainable(weights.gate_up), trainable(weights.down)))
+    return custom_call(layer.weight_gradients, results, received, weights, capture=False)
+
+
 @dataclass(frozen=True)
-class _Layer:
-    """The torch side."""
+class _TorchLayer:
+    """The bodies of those three custom calls. Each writes its first argument."""
 
     spec: MoeSpec
-    backend: MoeBackend
+    kernel: Kernel
+    exchange: Exchange
 
-    def forward(self, results: Any, tokens: tuple[torch.Tensor, ...], weights: Weights) -> None:
-        (out, scratch), (kernel, exchange) = results, self.backend
-        delivery = exchange.dispatch(Routed(*tokens), self.spec.experts, out)
-        backends.kernel(kernel).run(self.spec, delivery.tokens, weights, delivery.results, scratch)
-        exchange.combine(delivery, out)
+    def forward(
+        self, results: tuple[torch.Tensor, Scratch], tokens: Routed[torch.Tensor], weights: Weights[torch.Tensor]
+    ) -> None:
+        out, scratch = results
+        delivery = self.exchange.dispatch(tokens, self.spec.experts, out)
+        self.kernel.run(self.spec, delivery.tokens, weights, delivery.results, scratch)
+        self.exchange.combine(delivery, out)
 
-    def backward(self, results: Any, tokens: tuple[torch.Tensor, ...], weights: Weights) -> None:
-        (d_x, d_gates, received), (x, ids, gates, d_out), exchange = results, tokens, self.backend.exchange
-        delivery = exchange.dispatch(Routed(x, ids, gates), self.spec.experts, d_x)
-        rows = *delivery.tokens, exchange.dispatch(Routed(d_out, ids, gates), self.spec.experts, d_x).tokens.x
-        d_slots = self._recomputed(rows, weights).to_tokens(delivery.results)
-        d_gates.copy_(exchange.combine(delivery, d_x, d_slots))
-        for target, source in zip(received, rows, strict=False):
-            target.copy_(source)
+    def backward(
+        self, out: TokenGradients[torch.Tensor], inputs: BackwardInputs[torch.Tensor], weights: Weights[torch.Tensor]
+    ) -> None:
+        # The result's gradient takes the same way as the tokens, so its rows arrive in the same order.
+        delivery = self.exchange.dispatch(inputs.tokens, self.spec.experts, out.d_x)
+        routed_d_out = inputs.tokens._replace(x=inputs.d_out)
+        d_out = self.exchange.dispatch(routed_d_out, self.spec.experts, out.d_x).tokens.x
 
-    def weight_gradients(self, results: Weights, rows: tuple[torch.Tensor, ...], weights: Weights) -> None:
-        self._recomputed(rows, weights).to_weights(*results)
+        gradients = Backward(self.spec, self.kernel, delivery.tokens, weights, d_out)
+        gradients.to_x(delivery.results)
+        d_gates = self.exchange.combine(delivery, out.d_x, gradients.to_gates())
+        assert d_gates is not None
+        out.d_gates.copy_(d_gates)
 
-    def _recomputed(self, rows: tuple[torch.Tensor, ...], weights: Weights) -> Backward:
-        return Backward(self.spec, backends.kernel(self.backend.kernel), Routed(*rows[:3]), weights, rows[3])
+        if out.received is not None:
+            jax.tree.map(torch.Tensor.copy_, out.received, BackwardInputs(delivery.tokens, d_out))
+
+    def weight_gradients(
+        self, out: Weights[torch.Tensor], received: BackwardInputs[torch.Tensor], weights: Weights[torch.Tensor]
+    ) -> None:
+        gradients = Backward(self.spec, self.kernel, received.tokens, weights, received.d_out)
+        gradients.to_weights(out)
 
 
-def _layer(backend: MoeBackend, x: jax.Array, ids: jax.Array, experts: Experts) -> tuple[_Layer, Weights]:
+def _prepare(
+    backend: MoeBackend, experts: Experts, tokens: Routed[jax.Array]
+) -> tuple[_TorchLayer, Weights[jax.Array]]:
+    """The torch side for these shapes, and the weights in a layout that its kernel reads."""
     if backend.kernel == "torch":
         experts = in_checkpoint_order(experts)
-    count, hidden, intermediate = sizes(experts)
+
+    sizes = sizes_of(experts)
     spec = MoeSpec(
-        tokens=backend.exchange.ranks * len(x),
-        top_k=ids.shape[1],
-        experts=count,
+        tokens=backend.exchange.ranks * len(tokens.x),
+        top_k=tokens.ids.shape[1],
+        experts=sizes.experts,
         ranks=backend.exchange.ranks,
-        hidden=hidden,
-        intermediate=intermediate,
-        dtype=x.dtype,
+        hidden=sizes.hidden,
+        intermediate=sizes.intermediate,
+        dtype=tokens.x.dtype,
         layout=experts.layout,
         alpha=experts.alpha,
         limit=experts.limit,
     )
-    return _Layer(spec, backend), (experts.gate_up, experts.down)
-
-
-def forward(backend: MoeBackend, experts: Experts, tokens: tuple[jax.Array, ...]) -> jax.Array:
-    x, ids, gates = tokens
-    (layer, weights), kernel = _layer(backend, x, ids, experts), backends.kernel(backend.kernel)
-    # Scratch is a result, so that XLA keeps it for as long as a graph can replay into it.
-    results = shapes_of(x), kernel.scratch(layer.spec)
-    if kernel.CAPTURABLE:
-        backends.warm_up(backend.kernel, layer.spec, shapes_of(weights))
-    capture = kernel.CAPTURABLE and backend.exchange.capturable
-    return custom_call(layer.forward, results, (x, ids, gates), weights, capture=capture)[0]
-
-
-def backward(backend: MoeBackend, experts: Experts, tokens: tuple[jax.Array, ...]) -> Any:
-    """From x, ids, gates and the result's gradient: the gradients of x and of the gates.
-
-    With several ranks, also those four as this rank received them, so that `weight_gradients` need not communicate.
-    """
-    x, ids, gates, _ = tokens
-    (layer, weights), ranks = _layer(backend, x, ids, experts), backend.exchange.ranks
-    received = tuple(jax.ShapeDtypeStruct((ranks * len(x), each.shape[1]), each.dtype) for each in tokens if ranks > 1)
-    return custom_call(layer.backward, (*shapes_of((x, gates)), received), tokens, weights, capture=False)
-
-
-def weight_gradients(backend: MoeBackend, experts: Experts, rows: tuple[jax.Array, ...]) -> Weights:
-    """Packed matrices get None."""
-    layer, weights = _layer(backend._replace(exchange=Identity()), rows[0], rows[1], experts)
-    trainable = tuple(each if each.scales is None else Projection(None, None, each.bias) for each in weights)
-    return custom_call(layer.weight_gradients, shapes_of(trainable), rows, weights, capture=False)
+    layer = _TorchLayer(spec, select.kernel(backend.kernel), backend.exchange)
+    return layer, Weights(experts.gate_up, experts.down)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from bridge.interop.custom_call import custom_call
-from bridge.kernels import select as backends
-from bridge.spec import MXFP4_GROUP, Layout, Projection
+from bridge.kernels import select
+from bridge.spec import MXFP4_GROUP, MXFP4_GROUP_BYTES, Layout, Projection
 
 
 @jax.tree_util.register_dataclass
@@ -24,8 +25,8 @@ class Experts:
     expert computes `(g * sigmoid(alpha * g) * (clip(up, -limit, limit) + 1)) @ down + down_bias`.
     """
 
-    gate_up: Projection
-    down: Projection
+    gate_up: Projection[jax.Array]
+    down: Projection[jax.Array]
     layout: Layout = field(metadata={"static": True})
     alpha: float = field(metadata={"static": True})
     limit: float | None = field(metadata={"static": True})
@@ -42,14 +43,20 @@ class Experts:
         limit: float | None = 7.0,
     ) -> Experts:
         """From `gate_up` [experts, hidden, 2 * intermediate] and `down` [experts, intermediate, hidden]."""
-        gate_up, down = jnp.asarray(gate_up), jnp.asarray(down)
+        gate_up = jnp.asarray(gate_up)
+        down = jnp.asarray(down)
         if down.ndim != 3 or not jnp.issubdtype(down.dtype, jnp.floating):
             raise ValueError(f"down must be floats [experts, intermediate, hidden], not {_describe(down)}")
         experts, intermediate, hidden = down.shape
         _expect("gate_up", gate_up, (experts, hidden, 2 * intermediate), down.dtype)
-        first = Projection(gate_up, None, _bias("gate_up_bias", gate_up_bias, experts, 2 * intermediate))
-        second = Projection(down, None, _bias("down_bias", down_bias, experts, hidden))
-        return cls(first, second, "dense", *_activation(alpha, limit))
+
+        return cls(
+            gate_up=Projection(gate_up, None, _bias("gate_up_bias", gate_up_bias, experts, 2 * intermediate)),
+            down=Projection(down, None, _bias("down_bias", down_bias, experts, hidden)),
+            layout="dense",
+            alpha=float(alpha),
+            limit=None if limit is None else float(limit),
+        )
 
     @classmethod
     def mxfp4(
@@ -75,62 +82,88 @@ class Experts:
                 "down_blocks must be [experts, hidden, intermediate / 32, 16], with hidden a multiple of 32, "
                 f"not {_describe(down_blocks)}"
             )
-        experts, hidden, intermediate = *down_blocks.shape[:2], down_blocks.shape[2] * MXFP4_GROUP
-        first = _packed("gate_up", gate_up_blocks, gate_up_scales, gate_up_bias, (experts, 2 * intermediate, hidden))
-        second = _packed("down", down_blocks, down_scales, down_bias, (experts, hidden, intermediate))
-        if backends.resolve_backend(backend) == "ogs":
-            return cls(_swizzled(first), _swizzled(second), "ogs", *_activation(alpha, limit))
-        return cls(first, second, "mxfp4", *_activation(alpha, limit))
+        experts, hidden, groups, _ = down_blocks.shape
+        intermediate = groups * MXFP4_GROUP
+
+        gate_up = _packed("gate_up", gate_up_blocks, gate_up_scales, gate_up_bias, (experts, 2 * intermediate, hidden))
+        down = _packed("down", down_blocks, down_scales, down_bias, (experts, hidden, intermediate))
+        layout: Layout = "mxfp4"
+        if select.resolve_backend(backend) == "ogs":
+            gate_up = _swizzled(gate_up, hidden)
+            down = _swizzled(down, intermediate)
+            layout = "ogs"
+
+        return cls(gate_up, down, layout, alpha=float(alpha), limit=None if limit is None else float(limit))
 
 
-def sizes(experts: Experts) -> tuple[int, int, int]:
-    """The number of experts, the hidden size and the intermediate size."""
-    return *experts.down.bias.shape, experts.gate_up.bias.shape[1] // 2
+class Sizes(NamedTuple):
+    experts: int
+    hidden: int
+    intermediate: int
+
+
+def sizes_of(experts: Experts) -> Sizes:
+    """From the biases, whose shapes are the same in every layout."""
+    count, hidden = experts.down.bias.shape
+    return Sizes(count, hidden, intermediate=experts.gate_up.bias.shape[1] // 2)
 
 
 def in_checkpoint_order(experts: Experts) -> Experts:
     """The same experts without a kernel's swizzle."""
     if experts.layout != "ogs":
         return experts
-    _, hidden, intermediate = sizes(experts)
-    gate_up, down = _unswizzled(experts.gate_up, hidden), _unswizzled(experts.down, intermediate)
+
+    sizes = sizes_of(experts)
+    gate_up = _unswizzled(experts.gate_up, sizes.hidden)
+    down = _unswizzled(experts.down, sizes.intermediate)
     return dataclasses.replace(experts, gate_up=gate_up, down=down, layout="mxfp4")
 
 
-@jax.jit
-def _swizzled(projection: Projection) -> Projection:
-    ogs, (blocks, scales, bias) = backends.ogs(), projection
-    shapes = ogs.swizzled_shapes(*bias.shape, scales.shape[2] * MXFP4_GROUP)
-    values, scales = custom_call(ogs.swizzle, shapes, blocks, scales, capture=False)
-    return Projection(values, scales, bias)
+@functools.partial(jax.jit, static_argnums=1)
+def _swizzled(projection: Projection[jax.Array], inputs: int) -> Projection[jax.Array]:
+    layout = select.ogs().layout
+    experts, outputs = projection.bias.shape
+    shapes = layout.shapes(experts, outputs, inputs)
+
+    values, scales = custom_call(layout.swizzle, shapes, projection.weight, projection.scales, capture=False)
+    return Projection(values, scales, projection.bias)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _unswizzled(projection: Projection, inputs: int) -> Projection:
-    groups = (*projection.bias.shape, inputs // MXFP4_GROUP)
-    shapes = jax.ShapeDtypeStruct((*groups, 16), jnp.uint8), jax.ShapeDtypeStruct(groups, jnp.uint8)
-    blocks, scales = custom_call(backends.ogs().unswizzle, shapes, *projection[:2], capture=False)
+def _unswizzled(projection: Projection[jax.Array], inputs: int) -> Projection[jax.Array]:
+    layout = select.ogs().layout
+    experts, outputs = projection.bias.shape
+    groups = inputs // MXFP4_GROUP
+    shapes = (
+        jax.ShapeDtypeStruct((experts, outputs, groups, MXFP4_GROUP_BYTES), jnp.uint8),
+        jax.ShapeDtypeStruct((experts, outputs, groups), jnp.uint8),
+    )
+
+    blocks, scales = custom_call(layout.unswizzle, shapes, projection.weight, projection.scales, capture=False)
     return Projection(blocks, scales, projection.bias)
 
 
 def _packed(
     name: str, blocks: ArrayLike, scales: ArrayLike, bias: ArrayLike | None, shape: tuple[int, int, int]
-) -> Projection:
+) -> Projection[jax.Array]:
+    """A checked projection in the checkpoint's order. `shape` is its experts, outputs and inputs."""
     experts, outputs, inputs = shape
-    blocks, scales = jnp.asarray(blocks), jnp.asarray(scales)
-    _expect(f"{name}_blocks", blocks, (experts, outputs, inputs // MXFP4_GROUP, 16), jnp.dtype("uint8"))
-    _expect(f"{name}_scales", scales, blocks.shape[:3], jnp.dtype("uint8"))
+    groups = inputs // MXFP4_GROUP
+    blocks = jnp.asarray(blocks)
+    scales = jnp.asarray(scales)
+
+    _expect(f"{name}_blocks", blocks, (experts, outputs, groups, MXFP4_GROUP_BYTES), jnp.dtype("uint8"))
+    _expect(f"{name}_scales", scales, (experts, outputs, groups), jnp.dtype("uint8"))
     return Projection(blocks, scales, _bias(f"{name}_bias", bias, experts, outputs))
 
 
-def _bias(name: str, bias: ArrayLike | None, *shape: int) -> jax.Array:
-    bias = jnp.zeros(shape, jnp.float32) if bias is None else jnp.asarray(bias, jnp.float32)
-    _expect(name, bias, shape, bias.dtype)
+def _bias(name: str, bias: ArrayLike | None, experts: int, outputs: int) -> jax.Array:
+    if bias is None:
+        return jnp.zeros((experts, outputs), jnp.float32)
+
+    bias = jnp.asarray(bias, jnp.float32)
+    _expect(name, bias, (experts, outputs), bias.dtype)
     return bias
-
-
-def _activation(alpha: float, limit: float | None) -> tuple[float, float | None]:
-    return float(alpha), None if limit is None else float(limit)
 
 
 def _expect(name: str, array: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> None:

@@ -37,6 +37,11 @@ def card() -> Card:
     return Card(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
 
 
+def card_uuid() -> str:
+    """What tells that GPU from all others, as `nvidia-smi` writes it."""
+    return f"GPU-{torch.cuda.get_device_properties(torch_device()).uuid}"
+
+
 def gpu_count() -> int:
     """Without starting CUDA or JAX."""
     return torch.cuda.device_count()

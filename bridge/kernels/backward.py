@@ -4,42 +4,75 @@ import functools
 
 import torch
 
-from bridge.kernels.reference import ByExpert, swiglu
-from bridge.spec import Kernel, MoeSpec, Projection, Routed
+from bridge.kernels.by_expert import ByExpert
+from bridge.kernels.reference import swiglu
+from bridge.spec import Kernel, MoeSpec, Projection, Routed, Weights
 
 
 class Backward:
-    """The part that both kinds of gradient share. Rows are slots, sorted by expert."""
+    """Back from `d_out` to the input of SwiGLU: the part that the tokens' and the weights' gradients share.
+
+    Forward, each pair's row is `y = swiglu(x @ gate_up + bias) @ down + bias`, and its token gets `gate * y`.
+    A name that starts with `d_` is the gradient of what follows.
+    """
 
     def __init__(
-        self, spec: MoeSpec, kernel: Kernel, tokens: Routed, weights: tuple[Projection, Projection], d_out: torch.Tensor
+        self,
+        spec: MoeSpec,
+        kernel: Kernel,
+        tokens: Routed[torch.Tensor],
+        weights: Weights[torch.Tensor],
+        d_out: torch.Tensor,
     ) -> None:
-        order, (gate_up, down), dtype = ByExpert.sort(tokens.ids, spec.experts), weights, tokens.x.dtype
-        self._order, self._tokens, self._down_bias = order, tokens, down.bias
-        self._first = functools.partial(kernel.matrix, gate_up, spec.hidden, dtype)
-        second = functools.partial(kernel.matrix, down, spec.intermediate, dtype)
-        self._x, self._d_y = tokens.x[order.tokens], d_out[order.tokens]
-        self._gates = tokens.gates.flatten()[order.slots, None]
+        order = ByExpert(tokens.ids, spec.experts)
+        self._order = order
+        self._tokens = tokens
+        self._down_bias = weights.down.bias
+        self._gate_up_of = functools.partial(kernel.matrix, weights.gate_up, spec.hidden, tokens.x.dtype)
+        down_of = functools.partial(kernel.matrix, weights.down, spec.intermediate, tokens.x.dtype)
 
-        before = order.multiply(self._x, self._first, 2 * spec.intermediate) + gate_up.bias[order.ids]
-        self._d_ungated = order.multiply(self._d_y, lambda expert: second(expert).T, spec.intermediate)
+        self._x = tokens.x[order.tokens]  # [rows, hidden]
+        self._d_out = d_out[order.tokens]  # [rows, hidden]
+        self._gates = tokens.gates.flatten()[order.pairs, None]  # [rows, 1]
+
+        gate_up = order.multiply(self._x, self._gate_up_of, 2 * spec.intermediate) + weights.gate_up.bias[order.ids]
+        # The activations' gradient if every gate were 1. The gates' own gradient needs it in this form.
+        self._d_ungated = order.multiply(self._d_out, lambda expert: down_of(expert).T, spec.intermediate)
+
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            self._hidden = swiglu(before.requires_grad_(), spec.alpha, spec.limit)
-            (self._d_before,) = torch.autograd.grad(self._hidden, before, self._d_ungated * self._gates)
+            self._activations = swiglu(gate_up.requires_grad_(), spec.alpha, spec.limit)
+            (self._d_gate_up,) = torch.autograd.grad(self._activations, gate_up, self._d_ungated * self._gates)
 
-    def to_tokens(self, d_x: torch.Tensor) -> torch.Tensor:
-        """Writes `d_x`, and returns the gates' gradient."""
-        order, d_gates = self._order, torch.zeros_like(self._tokens.gates)
-        order.sum_into(d_x, order.multiply(self._d_before.to(d_x.dtype), lambda e: self._first(e).T, d_x.shape[1]))
-        through_bias = (self._d_y * self._down_bias[order.ids]).sum(1)
-        d_gates.view(-1)[order.slots] = (self._d_ungated * self._hidden).sum(1) + through_bias
+    def to_x(self, d_x: torch.Tensor) -> None:
+        """Write `d_x` [tokens, hidden]."""
+        hidden = d_x.shape[1]
+        d_gate_up = self._d_gate_up.to(d_x.dtype)
+        d_rows = self._order.multiply(d_gate_up, lambda expert: self._gate_up_of(expert).T, hidden)
+        self._order.sum_into(d_x, d_rows)
+
+    def to_gates(self) -> torch.Tensor:
+        """The gates' gradient [tokens, top_k]: each pair's `y . d_out`, without computing `y`."""
+        through_matrix = (self._d_ungated * self._activations).sum(1)
+        through_bias = (self._d_out * self._down_bias[self._order.ids]).sum(1)
+
+        d_gates = torch.zeros_like(self._tokens.gates)
+        d_gates.view(-1)[self._order.pairs] = through_matrix + through_bias
         return d_gates
 
-    def to_weights(self, d_gate_up: Projection, d_down: Projection) -> None:
-        pairs = (d_gate_up, self._x, self._d_before), (d_down, self._hidden, self._d_y * self._gates)
-        for (d_weight, _, d_bias), inputs, d_outputs in pairs:
-            d_bias.zero_().index_add_(0, self._order.ids, d_outputs)
-            if d_weight is not None:
-                d_weight.zero_()
-                for expert, rows, d_rows in self._order.split(inputs.to(d_weight.dtype), d_outputs.to(d_weight.dtype)):
-                    torch.mm(rows.T, d_rows, out=d_weight[expert])
+    def to_weights(self, d_weights: Weights[torch.Tensor]) -> None:
+        """Write `d_weights`. A packed matrix is not trained, and has None there."""
+        self._to_projection(d_weights.gate_up, self._x, self._d_gate_up)
+        self._to_projection(d_weights.down, self._activations, self._d_out * self._gates)
+
+    def _to_projection(
+        self, d_projection: Projection[torch.Tensor], inputs: torch.Tensor, d_outputs: torch.Tensor
+    ) -> None:
+        d_projection.bias.zero_()
+        d_projection.bias.index_add_(0, self._order.ids, d_outputs)
+
+        d_weight = d_projection.weight
+        if d_weight is None:
+            return
+        d_weight.zero_()
+        for expert, rows, d_rows in self._order.split(inputs.to(d_weight.dtype), d_outputs.to(d_weight.dtype)):
+            torch.mm(rows.T, d_rows, out=d_weight[expert])

@@ -1,142 +1,176 @@
-"""Triton kernels on either side of `matmul_ogs`: sort the slots by expert, and sum each token's slots.
+"""Triton kernels that sort the pairs by expert, and divide each expert's rows into tiles for `matmul_ogs`.
 
-A slot is one (token, expert) pair. The library's own routing takes four launches after the ids are packed into
-bits, allocates its results, and miscounts a token that names one expert twice.
+The library's own routing takes four launches after the ids are packed into bits, allocates its results, and miscounts
+a token that names one expert twice.
 """
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
+import jax
+import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
-from bridge.spec import Routed
+from bridge.spec import Array
 
-_SUM_BLOCK = 1024
+_MOST_PAIRS_FOR_SMALL_BLOCKS = 2048
 
 
-class Sorted(NamedTuple):
-    """The routing in the form that `matmul_ogs` reads. A tile is a run of one expert's rows.
+class Sorted(NamedTuple, Generic[Array]):
+    """The routing in the form that `matmul_ogs` reads, all int32. A row is one pair, in the order of the experts.
 
-    What is left of an expert after its full tiles goes into the shortest kind of tile that holds it.
+    An expert's rows fill tall tiles. What is left goes into one tile of the shortest height that holds it.
+    A tile is written as `index << 16 | expert`, where the index counts tiles of its height. An idle tile is -1.
     """
 
-    counts: torch.Tensor  # [experts]
-    first_row: torch.Tensor  # [experts + 1]
-    first_tile: torch.Tensor  # [experts + 1]
-    tiles: torch.Tensor  # The tile's index within its expert << 16 | the expert; -1 for an idle tile.
-    short_tiles: torch.Tensor  # [kinds, experts], likewise: an expert has one at most.
-    slot_of_row: torch.Tensor  # [slots]
-    row_of_slot: torch.Tensor  # [slots]
+    counts: Array  # [experts]: of rows.
+    first_row: Array  # [experts + 1]
+    first_tall_tile: Array  # [experts + 1]
+    tall_tiles: Array  # [as many as any routing can need]
+    short_tiles: Array  # [shorter heights, experts]
+    pair_of_row: Array  # [pairs]
+    row_of_pair: Array  # [pairs]
 
 
-@triton.jit(do_not_specialize=["slots"])
-def _count(ids, counts, slots, BLOCK: tl.constexpr):
-    expert, lanes, found = tl.program_id(0), tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.int32)
-    for first in range(0, slots, BLOCK):
-        found += tl.load(ids + first + lanes, first + lanes < slots, -1) == expert
+def sorted_shapes(pairs: int, experts: int, heights: tuple[int, ...]) -> Sorted[jax.ShapeDtypeStruct]:
+    def integers(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, np.int32)
+
+    # At worst, each expert's last tall tile has just one row more than the next height holds.
+    tallest = heights[0]
+    next_height = heights[1] if len(heights) > 1 else 0
+    empty_rows = min(pairs, experts) * (tallest - 1 - next_height)
+
+    return Sorted(
+        counts=integers(experts),
+        first_row=integers(experts + 1),
+        first_tall_tile=integers(experts + 1),
+        tall_tiles=integers((pairs + empty_rows) // tallest),
+        short_tiles=integers(len(heights) - 1, experts),
+        pair_of_row=integers(pairs),
+        row_of_pair=integers(pairs),
+    )
+
+
+def sort_by_expert(ids: torch.Tensor, heights: tuple[int, ...], out: Sorted[torch.Tensor]) -> None:
+    """`ids` is [tokens, top_k]. `heights` are the rows in each kind of tile: powers of two, the tallest first."""
+    experts = len(out.counts)
+    pairs = ids.numel()
+    if pairs <= _MOST_PAIRS_FOR_SMALL_BLOCKS:
+        block = 1024
+        warps = 4
+    else:
+        block = 8192
+        warps = 16
+
+    _count[(experts,)](ids=ids, counts=out.counts, pair_count=pairs, BLOCK=block, num_warps=warps)
+    _sort[(experts + 1,)](
+        ids=ids,
+        counts=out.counts,
+        first_row=out.first_row,
+        first_tall_tile=out.first_tall_tile,
+        tall_tiles=out.tall_tiles,
+        short_tiles=out.short_tiles,
+        pair_of_row=out.pair_of_row,
+        row_of_pair=out.row_of_pair,
+        pair_count=pairs,
+        most_tall_tiles=len(out.tall_tiles),
+        EXPERTS=experts,
+        # A tile takes the rows that the next height cannot, so the shortest needs a next height too.
+        HEIGHTS=(*heights, 0),
+        BLOCK=block,
+        num_warps=warps,
+    )
+
+
+@triton.jit(do_not_specialize=["pair_count"])
+def _count(ids, counts, pair_count, BLOCK: tl.constexpr):
+    """Each program counts one expert's pairs."""
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
+
+    found = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, pair_count, BLOCK):
+        pair_experts = _load_ids(ids, first, lanes, pair_count)
+        found += pair_experts == expert
     tl.store(counts + expert, tl.sum(found))
 
 
-@triton.jit(do_not_specialize=["slots", "max_tiles"])
+@triton.jit(do_not_specialize=["pair_count", "most_tall_tiles"])
 def _sort(
     ids,
     counts,
     first_row,
-    first_tile,
-    tiles,
+    first_tall_tile,
+    tall_tiles,
     short_tiles,
-    slot_of_row,
-    row_of_slot,
-    slots,
-    max_tiles,
+    pair_of_row,
+    row_of_pair,
+    pair_count,
+    most_tall_tiles,
     EXPERTS: tl.constexpr,
     HEIGHTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    expert, lanes, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(EXPERTS))
-    histogram = tl.load(counts + bins, bins < EXPERTS, 0)
-    count = tl.sum(tl.where(bins == expert, histogram, 0))
-    row = tl.sum(tl.where(bins < expert, histogram, 0))
-    tall_tiles = (histogram + HEIGHTS[0] - 1 - HEIGHTS[1]) // HEIGHTS[0]
-    tile = tl.sum(tl.where(bins < expert, tall_tiles, 0))
+    """Each program writes one expert's part of `Sorted`. One more writes the totals, and marks the idle tiles."""
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+
+    # This expert's rows and tall tiles follow those of the experts before it.
+    count_pointers = counts + experts
+    row_counts = tl.load(count_pointers, mask=experts < EXPERTS, other=0)
+    own_rows = tl.sum(tl.where(experts == expert, row_counts, 0))
+    row = tl.sum(tl.where(experts < expert, row_counts, 0))
+    tile_counts = (row_counts + HEIGHTS[0] - 1 - HEIGHTS[1]) // HEIGHTS[0]
+    tile = tl.sum(tl.where(experts < expert, tile_counts, 0))
     tl.store(first_row + expert, row)
-    tl.store(first_tile + expert, tile)
-    if expert == EXPERTS:  # The extra program marks the idle tiles.
-        for first in range(tile, max_tiles, BLOCK):
-            tl.store(tiles + first + lanes, -1, first + lanes < max_tiles)
+    tl.store(first_tall_tile + expert, tile)
+
+    if expert == EXPERTS:
+        for first in range(tile, most_tall_tiles, BLOCK):
+            pointers = tall_tiles + first + lanes
+            tl.store(pointers, -1, mask=first + lanes < most_tall_tiles)
     else:
-        own_tiles, rest = tl.sum(tl.where(bins == expert, tall_tiles, 0)), count % HEIGHTS[0]
-        for kind in tl.static_range(len(HEIGHTS) - 2):
-            fits = (rest <= HEIGHTS[kind + 1]) & (rest > HEIGHTS[kind + 2])
-            short_tile = ((count - rest) // HEIGHTS[kind + 1] << 16) + expert
-            tl.store(short_tiles + kind * EXPERTS + expert, tl.where(fits, short_tile, -1))
+        own_tiles = tl.sum(tl.where(experts == expert, tile_counts, 0))
+        _write_short_tiles(short_tiles, expert, own_rows, EXPERTS, HEIGHTS)
         for first in range(0, own_tiles, BLOCK):
-            tl.store(tiles + tile + first + lanes, ((first + lanes) << 16) + expert, first + lanes < own_tiles)
-        for first in range(0, slots, BLOCK):
-            mine = tl.load(ids + first + lanes, first + lanes < slots, -1) == expert
-            rows = row + tl.cumsum(mine.to(tl.int32), 0) - 1
-            tl.store(slot_of_row + rows, first + lanes, mine)
-            tl.store(row_of_slot + first + lanes, rows, mine)
-            row += tl.sum(mine.to(tl.int32))
+            pointers = tall_tiles + tile + first + lanes
+            entries = _tile_entry(first + lanes, expert)
+            tl.store(pointers, entries, mask=first + lanes < own_tiles)
+        _write_rows(ids, pair_of_row, row_of_pair, pair_count, expert, row, lanes)
 
 
 @triton.jit
-def _sum(
-    rows,
-    ids,
-    gates,
-    row_of_slot,
-    out,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    PARTS: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
-):
-    if EARLY:
-        gdc_wait()
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
-    for k in tl.static_range(TOP_K):
-        slot = token * TOP_K + k
-        expert = tl.load(ids + slot)
-        used = (expert >= 0) & (expert < EXPERTS)
-        row = slot if row_of_slot is None else tl.load(row_of_slot + slot).to(tl.int64)
-        values = tl.zeros([BLOCK], tl.float32)
-        for part in tl.static_range(PARTS):
-            # With few slots, reading unused rows takes less time than waiting to know which they are.
-            values += tl.load(rows + (row * PARTS + part) * HIDDEN + columns, (used | EARLY) & (columns < HIDDEN), 0.0)
-        # A graph cannot raise, so an id that names no expert poisons its token.
-        total += tl.where(used, tl.load(gates + slot) * values, tl.where(expert == -1, 0.0, float("nan")))
-    tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
+def _load_ids(ids, first, lanes, pair_count):
+    """The experts of one block of pairs, from `first` on. Past the last pair, -1."""
+    pointers = ids + first + lanes
+    return tl.load(pointers, mask=first + lanes < pair_count, other=-1)
 
 
-def sorted_shapes(slots: int, experts: int, heights: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-    """Of `Sorted`'s fields, for any routing."""
-    tallest, next_tallest = (*heights, 0)[:2]
-    tiles = (slots + min(slots, experts) * (tallest - 1 - next_tallest)) // tallest
-    return (experts,), (experts + 1,), (experts + 1,), (tiles,), (len(heights) - 1, experts), (slots,), (slots,)
+@triton.jit
+def _tile_entry(index, expert):
+    return (index << 16) + expert
 
 
-def sort_by_expert(ids: torch.Tensor, heights: tuple[int, ...], out: Sorted) -> None:
-    """`heights` are the rows in each kind of tile: powers of two, the largest first."""
-    experts, slots = len(out.counts), ids.numel()
-    block, warps = (1024, 4) if slots <= 2048 else (8192, 16)
-    _count[(experts,)](ids, out.counts, slots, block, num_warps=warps)
-    # A tile takes the rows that the next height cannot, and a last height of 0 gives the shortest one a next.
-    _sort[(experts + 1,)](ids, *out, slots, len(out.tiles), experts, (*heights, 0), block, num_warps=warps)
+@triton.jit
+def _write_short_tiles(short_tiles, expert, own_rows, EXPERTS: tl.constexpr, HEIGHTS: tl.constexpr):
+    """One expert's tile of each shorter height. All but one at most are idle."""
+    rest = own_rows % HEIGHTS[0]
+    for kind in tl.static_range(len(HEIGHTS) - 2):
+        is_best_fit = (rest <= HEIGHTS[kind + 1]) & (rest > HEIGHTS[kind + 2])
+        entry = _tile_entry((own_rows - rest) // HEIGHTS[kind + 1], expert)
+        tl.store(short_tiles + kind * EXPERTS + expert, tl.where(is_best_fit, entry, -1))
 
 
-def sum_slots(
-    rows: torch.Tensor, row_of_slot: torch.Tensor | None, tokens: Routed, experts: int, out: torch.Tensor, early: bool
-) -> None:
-    """out[token] = the sum of its gates times its `rows` [slots, parts, hidden]; exactly zero if it has no expert."""
-    (count, top_k), (_, parts, hidden) = tokens.ids.shape, rows.shape
-    block = _SUM_BLOCK // 4 if early else _SUM_BLOCK
-    grid = count, triton.cdiv(hidden, block)
-    sizes = experts, top_k, parts, hidden, block
-    _sum[grid](rows, tokens.ids, tokens.gates, row_of_slot, out, *sizes, early, launch_pdl=early)
+@triton.jit
+def _write_rows(ids, pair_of_row, row_of_pair, pair_count, expert, row, lanes):
+    """Give one expert's pairs, in their order, the rows from `row` on."""
+    for first in range(0, pair_count, lanes.shape[0]):
+        pair_experts = _load_ids(ids, first, lanes, pair_count)
+        is_own = pair_experts == expert
+        rows = row + tl.cumsum(is_own.to(tl.int32), 0) - 1
+        tl.store(pair_of_row + rows, first + lanes, mask=is_own)
+        tl.store(row_of_pair + first + lanes, rows, mask=is_own)
+        row += tl.sum(is_own.to(tl.int32))

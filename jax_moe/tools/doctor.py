@@ -47,7 +47,7 @@ def devices() -> str:
     import jax
 
     from bridge.interop import card, device, gpu_count, on_gpu
-    from bridge.kernels import select
+    from bridge.kernels.family import family_of
 
     if not on_gpu():
         hidden = jax.config.values["jax_platforms"] == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -58,7 +58,7 @@ def devices() -> str:
     major = device.cuda_major_version()
     if not _installed(f"jax-cuda{major}-plugin"):
         raise ValueError(f"torch is built for CUDA {major}, and JAX for another: {INSTALL}")
-    select.check_card(name, capability)
+    family_of(card())
     found = f"{jax.local_device_count()} x {name}, CUDA {major}"
     if capability[0] != 9:
         raise Doubt(f"{found}. Only Hopper cards have been tested; the MoE call below checks this one")
@@ -95,7 +95,7 @@ def deepep() -> str:
     if not on_gpu():
         return "not needed on a CPU"
     try:
-        return str(Path(deepep.library().__file__).parent)
+        return str(Path(deepep.library().__file__ or "").parent)
     except ImportError as error:
         if gpu_count() > 1:
             raise Doubt(str(error)) from None

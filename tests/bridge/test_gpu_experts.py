@@ -31,7 +31,7 @@ def test_full_width(experts, counts):
     [
         [0, 1, 32, 33, 64, 65, 127, 128, 129, 160, 161, 192, 193, 256, 257, 400],  # Tiles of 128, 64 and 32 rows.
         [0, 0, 0, 0, 0, 1, 2, 3, 16, 17, 31, 32, 33, 48, 49, 65],  # Of 32 and 16.
-        [65] * 16,  # As many tall tiles as these slots can need.
+        [65] * 16,  # As many tall tiles as these pairs can need.
     ],
 )
 def test_experts_that_end_on_either_side_of_a_tiles_edge(counts):

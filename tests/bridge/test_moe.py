@@ -45,7 +45,7 @@ def test_another_activation_and_top_k():
 
 
 @pytest.mark.parametrize("tokens", [2, 40])
-def test_every_slot_on_two_experts(layer, experts, tokens):
+def test_every_pair_on_two_experts(layer, experts, tokens):
     x, ids, gates = layer.inputs(tokens)
     assert worst_row_error(bridge.moe(x, ids % 2 * 31, gates, experts), layer(x, ids % 2 * 31, gates)) < BFLOAT16_NOISE
 
@@ -63,7 +63,7 @@ def test_a_row_without_experts_is_exactly_zero(layer, experts, count, empty, mon
 
     def poisoned(spec, tokens, weights, out, scratch):
         calls.append(spec)
-        for tensor in (out, *scratch):
+        for tensor in jax.tree.leaves((out, scratch)):
             tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
         run(spec, tokens, weights, out, scratch)
 

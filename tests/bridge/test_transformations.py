@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 import bridge
 import jax_moe
 from bridge.experts import router
+from bridge.kernels import select
 from tests.support.checkpoints import by_name, gradients_of, routing_of, tokens
 from tests.support.reference import Layer, relative_error
 
@@ -108,10 +109,15 @@ def test_moe(layer, name):
 
 
 def test_vmap_over_tokens_is_one_call(layer, monkeypatch):
-    run, sizes = bridge.kernels.reference.run, []
-    monkeypatch.setattr(
-        bridge.kernels.reference, "run", lambda spec, *args: sizes.append(spec.tokens) or run(spec, *args)
-    )
+    kernel = select.reference()
+    run = kernel.run
+    sizes = []
+
+    def counted(spec, *args):
+        sizes.append(spec.tokens)
+        run(spec, *args)
+
+    monkeypatch.setattr(kernel, "run", counted)
     inputs = layer.inputs(7, dtype=np.float32)
     close(jax.vmap(bridge.moe, (0, 0, 0, None))(*inputs, layer.experts()), layer(*inputs))
     assert sizes == [7]
@@ -190,7 +196,11 @@ def test_frozen_experts_cost_no_weight_gradients(layer):
 
 def test_the_fused_router_takes_its_rules_from_the_plain_one(monkeypatch):
     """A stand-in for the kernel, which only a GPU runs, writes zeros: so whatever is not zero came from `plain`."""
-    monkeypatch.setattr(router, "_kernel", lambda *shapes: lambda out, *operands: [each.zero_() for each in out])
+
+    def write_zeros(out, *operands):
+        jax.tree.map(torch.Tensor.zero_, out)
+
+    monkeypatch.setattr(router, "_warm_kernel", lambda *shapes: write_zeros)
 
     def plain(x, valid, scale, weight, bias):
         logits, ids = jax.lax.top_k(x * scale @ weight.T + bias, 2)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jax_moe
-from bridge.kernels import reference
+from bridge.kernels.select import reference
 from jax_moe import LLM
 from tests.support.checkpoints import (
     CALL,
@@ -190,14 +190,14 @@ def test_a_bad_prompt_is_named_and_nothing_runs(llm, prompt, message):
 
 @pytest.mark.parametrize("calls", [0, 9])
 def test_a_failure_in_torch_reaches_the_caller_and_the_engine_recovers(llm, want, monkeypatch, calls):
-    run, countdown = reference.run, iter(range(calls, -1000, -1))
+    run, countdown = reference().run, iter(range(calls, -1000, -1))
 
     def failing(*args):
         if next(countdown) == 0:
             raise MemoryError("torch ran out")
         run(*args)
 
-    monkeypatch.setattr(reference, "run", failing)
+    monkeypatch.setattr(reference(), "run", failing)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="torch ran out"):
         llm.generate(PROMPTS, GREEDY)
     assert ids_of(llm.generate(PROMPTS, GREEDY)) == want

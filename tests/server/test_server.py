@@ -15,7 +15,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bridge.kernels import reference
+from bridge.kernels.select import reference
 from jax_moe import LLM, SamplingParams
 from jax_moe.cli import main
 from tests.support.checkpoints import END, RETURN, SMALL, greedy_of, logits_of, tokens
@@ -309,7 +309,7 @@ def test_a_failing_step_is_told_to_its_requests_and_by_health(server, monkeypatc
         raise MemoryError("torch ran out")
 
     with monkeypatch.context() as patch:
-        patch.setattr(reference, "run", failing)
+        patch.setattr(reference(), "run", failing)
         with pytest.raises(openai.InternalServerError, match="torch ran out"):
             server.client.completions.create(model="m", prompt="a")
         with pytest.raises(openai.APIError, match="torch ran out"):

@@ -3,7 +3,9 @@ import sys
 import jax.numpy as jnp
 import pytest
 
-from bridge.kernels import reference, select
+from bridge.interop.device import Card
+from bridge.kernels import install, reference
+from bridge.kernels.family import family_of
 from jax_moe.checkpoint import loading
 from jax_moe.cli import main
 from jax_moe.tools.bench import seeded
@@ -42,12 +44,12 @@ def test_the_wrong_triton_kernels(tmp_path, monkeypatch, files, message):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "triton_kernels", raising=False)
     with pytest.raises(ImportError, match=f"{message}.*pip install"):
-        select.check_triton_kernels()
+        install.check_triton_kernels()
 
 
 def test_an_unsupported_gpu_is_named():
     with pytest.raises(ValueError, match=r"Tesla T4 \(compute capability 7.5\) is not supported"):
-        select.check_card("Tesla T4", (7, 5))
+        family_of(Card("Tesla T4", (7, 5)))
 
 
 @pytest.mark.parametrize(("shape", "ranks", "gigabytes"), [("20b", 1, 13.8), ("120b", 1, 65.2), ("120b", 2, 34.8)])

@@ -1,0 +1,126 @@
+"""The experts through `matmul_ogs`: sort the pairs by expert, multiply twice, and sum each token's pairs."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Generic, NamedTuple
+
+import jax
+import torch
+from triton_kernels.matmul_ogs import FnSpecs, FusedActivation, PrecisionConfig, matmul_ogs
+from triton_kernels.matmul_ogs_details import opt_flags
+from triton_kernels.routing import ExptData, GatherIndx, RoutingData
+from triton_kernels.swiglu import swiglu_fn
+
+from bridge.interop.streams import forked
+from bridge.kernels import sort, tuning
+from bridge.kernels.family import GpuFamily
+from bridge.kernels.ogs_layout import OgsLayout
+from bridge.kernels.sum_pairs import sum_pairs
+from bridge.spec import Array, MoeSpec, Projection, Routed, Weights
+
+_SWIGLU = FnSpecs("swiglu", swiglu_fn, ("alpha", "limit"))
+_OPTIONS_LOCK = threading.Lock()  # `matmul_ogs` takes its options from a global.
+
+
+class Scratch(NamedTuple, Generic[Array]):
+    """A row is one pair, in the order of the experts."""
+
+    activations: Array  # [rows, intermediate]
+    results: Array  # [rows, hidden]
+    order: sort.Sorted[Array]
+
+
+def scratch(spec: MoeSpec, family: GpuFamily) -> Scratch[jax.ShapeDtypeStruct]:
+    return Scratch(
+        activations=jax.ShapeDtypeStruct((spec.pairs, spec.intermediate), spec.dtype),
+        results=jax.ShapeDtypeStruct((spec.pairs, spec.hidden), spec.dtype),
+        order=sort.sorted_shapes(spec.pairs, spec.experts, tuning.tile_heights(spec, family)),
+    )
+
+
+def run(
+    spec: MoeSpec,
+    layout: OgsLayout,
+    tokens: Routed[torch.Tensor],
+    weights: Weights[torch.Tensor],
+    out: torch.Tensor,
+    scratch: Scratch[torch.Tensor],
+) -> None:
+    activations, results, order = scratch
+    heights = tuning.tile_heights(spec, layout.family)
+    sort.sort_by_expert(tokens.ids, heights, order)
+
+    routing = _routing(spec, heights, order)
+    gather = GatherIndx(src_indx=order.pair_of_row, dst_indx=order.row_of_pair)
+    swiglu = FusedActivation(_SWIGLU, fn_args=(spec.alpha, spec.limit), reduction_n=2)
+
+    # A row has the same tile in both products, so the heights can run side by side. Each fills the others' gaps.
+    with forked(len(heights)) as streams:
+        for height, stream in zip(heights, streams, strict=True):
+            options = tuning.matmul_options(spec, layout.family, height)
+            with torch.cuda.stream(stream), _constrained(options):
+                _matmul(tokens.x, weights.gate_up, layout, routing, activations, gather, swiglu)
+                _matmul(activations, weights.down, layout, routing, results)
+
+    sum_pairs(results[:, None], order.row_of_pair, tokens, spec.experts, out, early=False)
+
+
+def _matmul(
+    x: torch.Tensor,
+    projection: Projection[torch.Tensor],
+    layout: OgsLayout,
+    routing: RoutingData,
+    out: torch.Tensor,
+    gather: GatherIndx | None = None,
+    activation: FusedActivation | None = None,
+) -> None:
+    """`out[row] = activation(x[row] @ matrix + bias)`, with the row's expert. With `gather`, x has a row per token."""
+    weight, scales, bias = projection
+    if scales is not None:
+        weight, scales = layout.wrap(weight, scales, outputs=bias.shape[1], inputs=x.shape[1])
+
+    matmul_ogs(
+        x,
+        weight,
+        bias,
+        routing,
+        gather_indx=gather,
+        precision_config=PrecisionConfig(weight_scale=scales, allow_tf32=False),
+        fused_activation=activation,
+        y=out[None],
+    )
+
+
+class _Routing(RoutingData):
+    """Launches only as many tiles of each height as its table has."""
+
+    def n_blocks(self, n_rows: int, block_m: int) -> int:
+        return len(self.expt_data.block_pid_map[block_m])
+
+
+def _routing(spec: MoeSpec, heights: tuple[int, ...], order: sort.Sorted[torch.Tensor]) -> RoutingData:
+    """`order`, by the names that `matmul_ogs` has for its fields."""
+    tables = (order.tall_tiles, *order.short_tiles)
+    tiles = ExptData(
+        hist=order.counts,
+        token_offs_raw=order.first_row,
+        # Only the persistent kernel reads this, and it runs with a single height.
+        token_offs_pad=dict.fromkeys(heights, order.first_tall_tile),
+        block_pid_map=dict(zip(heights, tables, strict=True)),
+    )
+    return _Routing(
+        gate_scal=None, expt_hist=order.counts, n_expts_tot=spec.experts, n_expts_act=spec.top_k, expt_data=tiles
+    )
+
+
+@contextmanager
+def _constrained(options: dict[str, int | bool]) -> Iterator[None]:
+    """Set the options of `matmul_ogs` for a block. The library has no public way to put the user's own back."""
+    with _OPTIONS_LOCK:
+        previous = opt_flags._opt_flags_constraints
+        opt_flags._opt_flags_constraints = options
+        try:
+            yield
+        finally:
+            opt_flags._opt_flags_constraints = previous

@@ -1,0 +1,85 @@
+"""Which GPU kernels run a call, and with what tiles. The sizes were measured on an H100.
+
+A *tile* is the part of a product that one block of threads computes: some rows of one expert, by some outputs.
+"""
+
+from typing import NamedTuple
+
+import triton
+
+from bridge.kernels.family import GpuFamily
+from bridge.spec import MoeSpec
+
+_MOST_SMALL_BATCH_PAIRS = 256  # Up to here, the kernels of `small_batch` are faster than `matmul_ogs`.
+_SHORTEST_TILE = 16
+_TALLEST_TILE = 128
+_ROOM_ABOVE_MEAN = 1.5
+_MOST_PAIRS_FOR_SHORT_TILES = 2**15 * _SHORTEST_TILE  # A tile's index within its expert has 15 bits.
+
+
+class ProductTuning(NamedTuple):
+    """For one product of a small batch."""
+
+    width: int  # Outputs in a tile: 128, or 64 for the first product of one token.
+    step: int  # Inputs that a tile takes at a time.
+    stages: int  # Steps whose loads are in flight at once.
+    parts: int = 1  # Into which the inputs are split, each for a tile of its own.
+
+
+class SmallBatchTuning(NamedTuple):
+    gate_up: ProductTuning
+    down: ProductTuning
+
+
+def is_small_batch(spec: MoeSpec, family: GpuFamily) -> bool:
+    return _has_hopper_layout(spec, family) and spec.pairs <= _MOST_SMALL_BATCH_PAIRS
+
+
+def for_small_batch(spec: MoeSpec) -> SmallBatchTuning:
+    if spec.tokens == 1:
+        return SmallBatchTuning(
+            gate_up=ProductTuning(width=64, step=256, stages=4),
+            down=ProductTuning(width=128, step=128, stages=3, parts=4),
+        )
+
+    # The fewer experts this rank can expect to run, the more parts it takes to fill the card.
+    busy_experts = min(spec.experts, spec.pairs / spec.ranks)
+    if busy_experts <= 8:
+        stages = 4
+        parts = 4
+    else:
+        stages = 5
+        parts = 2 if busy_experts <= 32 else 1
+    return SmallBatchTuning(
+        gate_up=ProductTuning(width=128, step=128, stages=stages),
+        down=ProductTuning(width=128, step=128, stages=stages, parts=parts),
+    )
+
+
+def tile_heights(spec: MoeSpec, family: GpuFamily) -> tuple[int, ...]:
+    """The rows in each kind of tile for `matmul_ogs`, the tallest first."""
+    # Every tile unpacks its expert again, so one tile should hold all the rows of most experts.
+    rows = int(_ROOM_ABOVE_MEAN * spec.pairs / (spec.experts * spec.ranks))
+    tallest = min(_TALLEST_TILE, max(_SHORTEST_TILE, triton.next_power_of_2(rows)))
+    if not _has_hopper_layout(spec, family) or spec.pairs > _MOST_PAIRS_FOR_SHORT_TILES:
+        return (tallest,)
+
+    # A tile's empty rows cost as much as full ones, so an expert's last rows go into a shorter tile.
+    heights = (tallest, tallest // 2, tallest // 4)
+    return tuple(height for height in heights if height >= _SHORTEST_TILE)
+
+
+def matmul_options(spec: MoeSpec, family: GpuFamily, height: int) -> dict[str, int | bool]:
+    """What `matmul_ogs` may not choose for itself, by the names of its own options."""
+    # Splitting the inputs would allocate. So does the persistent kernel, but Blackwell has no other for MXFP4.
+    is_persistent = spec.layout == "ogs" and family is GpuFamily.BLACKWELL
+    options = {"block_m": height, "split_k": 1, "is_persistent": is_persistent}
+
+    if _has_hopper_layout(spec, family):
+        # Two blocks with tall tiles fit one multiprocessor only with three stages.
+        options["num_stages"] = 3 if height >= 64 else 4
+    return options
+
+
+def _has_hopper_layout(spec: MoeSpec, family: GpuFamily) -> bool:
+    return spec.layout == "ogs" and family is GpuFamily.HOPPER
