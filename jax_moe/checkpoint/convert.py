@@ -35,7 +35,10 @@ def convert(source: str, target: Path, to: Literal["orbax", "safetensors"] | Non
         for name in _COPIED_FILES:
             if (checkpoint.folder / name).is_file():
                 (folder / name).write_bytes((checkpoint.folder / name).read_bytes())
-        writing.finish(folder, layout.config_file.values, checkpoint.tokenizer)
+
+        values = dict(layout.config_file.values)
+        values.pop(shards.WEIGHTS_SETTING, None)  # It names a file of the source.
+        writing.finish(folder, values, checkpoint.tokenizer)
 
 
 def _layout_to_write(checkpoint: Checkpoint, packed: bool) -> Layout:
@@ -54,24 +57,30 @@ def _write_orbax(folder: Path, weights: Weights) -> None:
 
 def _write_safetensors(folder: Path, weights: Weights, layout: Layout) -> None:
     """One shard for each group."""
-    shard_count = len(in_groups(weights.specs))
+    specs = weights.specs
+    if layout.ties_embeddings and _head_is_embedding(weights):
+        specs = [spec for spec in specs if spec.role != "head"]
+
+    shard_count = len(in_groups(specs))
     weight_map: dict[str, str] = {}
     total_bytes = 0
 
-    for number, (_, specs) in enumerate(writing.each_group(weights.specs, show_progress=True), start=1):
+    for number, (_, group) in enumerate(writing.each_group(specs, show_progress=True), start=1):
         shard: dict[str, np.ndarray] = {}
-        for spec in specs:
+        for spec in group:
             shard |= _parts_of(spec, weights, layout)
 
-        # A tied head is its embedding again.
-        shard = {name: array for name, array in shard.items() if name not in weight_map}
-        if shard:
-            file_name = shards.shard_name(number, shard_count)
-            shards.write_shard(folder / file_name, shard)
-            weight_map |= dict.fromkeys(shard, file_name)
-            total_bytes += sum(array.nbytes for array in shard.values())
+        file_name = shards.shard_name(number, shard_count)
+        shards.write_shard(folder / file_name, shard)
+        weight_map |= dict.fromkeys(shard, file_name)
+        total_bytes += sum(array.nbytes for array in shard.values())
 
     (folder / shards.INDEX).write_text(shards.index_text(weight_map, total_bytes))
+
+
+def _head_is_embedding(weights: Weights) -> bool:
+    specs = {spec.name: spec for spec in weights.specs}
+    return np.array_equal(weights.as_stored(specs["head"]), weights.as_stored(specs["embedding"]))
 
 
 def _parts_of(spec: TensorSpec, weights: Weights, layout: Layout) -> dict[str, np.ndarray]:

@@ -1,6 +1,8 @@
 """A checkpoint, in whichever layout and format it is."""
 
+import dataclasses
 import os
+from collections.abc import Collection
 
 from jax_moe.checkpoint import orbax
 from jax_moe.checkpoint.architectures import layout_of
@@ -15,6 +17,7 @@ from jax_moe.text.tokenizer import Tokenizer
 
 GENERATION_CONFIG = "generation_config.json"
 SEEDED_MARK = "jax_moe_seeded"  # In the config of a checkpoint that was made for a benchmark.
+_TIED_TO = {"embedding": "head", "head": "embedding"}
 
 
 class Checkpoint:
@@ -31,28 +34,40 @@ class Checkpoint:
         self.config = self.layout.config
         self.claims_packed = self.layout.claims_packed
         self.seeded = SEEDED_MARK in self.config_file.values
+        if isinstance(self.layout, Architecture) and not self.is_orbax:
+            self.layout.check_settings()
 
-        self.tokenizer = Tokenizer.read(self.folder, self._stop_ids())
+        self.tokenizer = self._read_tokenizer()
 
     @property
     def opens_in_transformers(self) -> bool:
         return isinstance(self.layout, Architecture) and not self.is_orbax
 
-    def _stop_ids(self) -> frozenset[int]:
-        ids = self.layout.stop_ids() | self.config_file.token_ids("eos_token_id")
-        if (self.folder / GENERATION_CONFIG).is_file():
-            ids |= ConfigFile.read(self.folder / GENERATION_CONFIG).token_ids("eos_token_id")
-        return frozenset(ids)
-
     def weights(self) -> Weights:
         self._source.fetch_weights(self.is_orbax)
-        tensors = orbax.OrbaxTensors(self.folder) if self.is_orbax else Safetensors(self.folder)
+        tensors = orbax.OrbaxTensors(self.folder) if self.is_orbax else Safetensors(self.folder, self.config_file)
+
         specs = tensor_specs(self.config, self.layout.is_packed(tensors.stored))
+        return Weights({spec: self._recipe(spec, tensors.stored) for spec in specs}, tensors)
 
-        def recipe_of(spec: TensorSpec) -> Recipe:
-            recipe = self.layout.recipe(spec)
-            if self.is_orbax:  # It stores the canonical tensors, but with no constant folded in.
-                return Recipe({spec.name: spec.shape}, fold=recipe.fold)
-            return recipe
+    def _recipe(self, spec: TensorSpec, stored: Collection[str]) -> Recipe:
+        recipe = self.layout.recipe(spec)
+        if self.is_orbax:  # It stores the canonical tensors, but with no constant folded in.
+            return Recipe({spec.name: spec.shape}, fold=recipe.fold)
 
-        return Weights(specs, recipe_of, tensors)
+        is_stored = all(name in stored for name in recipe.parts)
+        if not is_stored and self.layout.ties_embeddings and spec.role in _TIED_TO:
+            other = self.layout.recipe(dataclasses.replace(spec, role=_TIED_TO[spec.role]))
+            return Recipe(other.parts, fold=recipe.fold)
+        return recipe
+
+    def _read_tokenizer(self) -> Tokenizer:
+        stop_ids = self.config_file.token_ids("eos_token_id")
+        if (self.folder / GENERATION_CONFIG).is_file():
+            stop_ids |= ConfigFile.read(self.folder / GENERATION_CONFIG).token_ids("eos_token_id")
+        tokenizer = Tokenizer.read(self.folder, frozenset(stop_ids))
+
+        left_out = self.layout.stop_ids(tokenizer) - stop_ids
+        if left_out:
+            tokenizer = dataclasses.replace(tokenizer, stop_ids=left_out | stop_ids)
+        return tokenizer

@@ -12,14 +12,18 @@ from jax_moe.checkpoint.tensors import DTYPES, StoredTensor, Tensors
 from jax_moe.textfile import JsonObject, refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
+WEIGHTS_SETTING = "transformers_weights"  # With it, a config names its own file of weights, or its own index.
+
+_SINGLE_FILE = "model.safetensors"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _LENGTH_BYTES = 8  # A file is the length of its header, the header in JSON, and then the tensors' bytes.
 
 
 class Safetensors(Tensors):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config_file: ConfigFile) -> None:
         super().__init__(folder)
         self._offsets: dict[str, int] = {}  # Where each tensor begins in its file.
-        for path in _shards_of(folder):
+        for path in _shards_of(folder, config_file):
             self._add_shard(path)
 
     def _add_shard(self, path: Path) -> None:
@@ -60,28 +64,41 @@ def _read_header(path: Path) -> tuple[JsonObject, int]:
         return json.loads(file.read(length)), _LENGTH_BYTES + length
 
 
-def _shards_of(folder: Path) -> list[Path]:
+def _shards_of(folder: Path, config_file: ConfigFile) -> list[Path]:
+    """In `transformers`' order of preference, since saving over a folder leaves the old files in it."""
+    if config_file.has(WEIGHTS_SETTING):
+        path = _named_file(folder, config_file.get(WEIGHTS_SETTING, kind=str), config_file)
+        return _shards_in_index(folder, path) if path.name.endswith(".index.json") else [path]
+    if (folder / _SINGLE_FILE).is_file():
+        return [folder / _SINGLE_FILE]
     if (folder / INDEX).is_file():
-        return _shards_in_index(folder)
+        return _shards_in_index(folder, folder / INDEX)
+
+    for name in _PICKLES:
+        if (folder / name).is_file():
+            raise ValueError(f"{folder} has its weights in {name}; pickled weights are never read")
 
     # Dot files are the resource forks that macOS leaves in archives.
-    paths = [path for path in folder.glob("*.safetensors") if not path.name.startswith(".")]
+    names = sorted(path.name for path in folder.iterdir())
+    paths = [folder / name for name in names if name.endswith(".safetensors") and not name.startswith(".")]
     if not paths:
         raise FileNotFoundError(f"{folder} has no .safetensors file; pickled weights are never read")
-    return sorted(paths)
+    return paths
 
 
-def _shards_in_index(folder: Path) -> list[Path]:
-    index = ConfigFile.read(folder / INDEX)
+def _shards_in_index(folder: Path, path: Path) -> list[Path]:
+    index = ConfigFile.read(path)
     weight_map = index.get("weight_map", kind=dict)
-
     names = sorted({str(name) for name in weight_map.values()})
-    for name in names:
-        if Path(name).name != name:
-            index.refuse(f"it names {name!r}, which is not a file of its own folder")
-        if not (folder / name).is_file():
-            raise FileNotFoundError(f"{folder / name} is missing; {INDEX} names it")
-    return [folder / name for name in names]
+    return [_named_file(folder, name, index) for name in names]
+
+
+def _named_file(folder: Path, name: str, named_by: ConfigFile) -> Path:
+    if Path(name).name != name:
+        named_by.refuse(f"it names {name!r}, which is not a file of its own folder")
+    if not (folder / name).is_file():
+        raise FileNotFoundError(f"{folder / name} is missing; {named_by.path.name} names it")
+    return folder / name
 
 
 def shard_name(number: int, count: int) -> str:

@@ -10,6 +10,7 @@ from jax_moe.checkpoint.config_file import CONFIG
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SUBFOLDERS = "*/*"  # In a hub repository, they hold the same weights again, in other layouts.
+_ADAPTER_CONFIG = "adapter_config.json"
 _MAX_REASON = 300
 
 
@@ -45,6 +46,12 @@ def locate(source: str | os.PathLike[str]) -> Source:
 
 
 def _folder_with_config(folder: Path) -> Path:
+    if (folder / _ADAPTER_CONFIG).is_file():
+        raise ValueError(
+            f"{folder} holds a PEFT adapter ({_ADAPTER_CONFIG}), which is not supported: "
+            "merge it into its base model, and save that in a new folder"
+        )
+
     for candidate in (folder, folder / "original"):
         if (candidate / CONFIG).is_file():
             return candidate

@@ -1,7 +1,5 @@
 """A checkpoint's weights as the tensors of the canonical table."""
 
-from collections.abc import Callable, Sequence
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,12 +12,10 @@ from jax_moe.checkpoint.tensors import Tensors
 class Weights:
     """Reads one tensor at a time. Every name, shape and dtype is checked before any is read."""
 
-    def __init__(
-        self, specs: Sequence[TensorSpec], recipe_of: Callable[[TensorSpec], Recipe], tensors: Tensors
-    ) -> None:
-        self.specs = specs
-        self.packed = any(spec.packed for spec in specs)
-        self._recipes = {spec: recipe_of(spec) for spec in specs}
+    def __init__(self, recipes: dict[TensorSpec, Recipe], tensors: Tensors) -> None:
+        self.specs = list(recipes)
+        self.packed = any(spec.packed for spec in recipes)
+        self._recipes = recipes
         self._tensors = tensors
 
         for spec, recipe in self._recipes.items():

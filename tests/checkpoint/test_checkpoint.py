@@ -4,6 +4,7 @@ import pickle
 import huggingface_hub
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -123,6 +124,26 @@ def test_harmony_stops_even_with_an_old_generation_config(narrow, tmp_path):
     folder = copy(narrow.dense, tmp_path / "m", vocab_size=201088, eos_token_id=200002)
     edit_json(folder / "generation_config.json", eos_token_id=[200002, 199999])
     assert Checkpoint(folder).tokenizer.stop_ids == {199999, 200002, 200012}
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "stop_ids"),
+    [
+        ({"<|start|>": 200006, "<|message|>": 200008, "<|call|>": 200012}, {199999, 200002, 200012}),
+        (None, {199999, 200002, 200012}),
+        ({"<|start|>": 1, "<|message|>": 2, "word": 200012}, {200002}),
+    ],
+    ids=["harmony", "no tokenizer", "other tokens"],
+)
+def test_harmony_stops_with_a_resized_vocabulary(narrow, tmp_path, vocabulary, stop_ids):
+    folder = copy(narrow.dense, tmp_path / "m", vocab_size=200019, eos_token_id=200002)
+    edit_json(folder / "generation_config.json", eos_token_id=200002)
+    (folder / "tokenizer.json").unlink()
+    if vocabulary:
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+        tokenizer.add_special_tokens(["<|start|>", "<|message|>"])
+        (folder / "tokenizer.json").write_text(tokenizer.to_str())
+    assert Checkpoint(folder).tokenizer.stop_ids == stop_ids
 
 
 def test_a_seeded_checkpoint_is_in_the_published_format_and_says_so(tmp_path, caplog):

@@ -2,11 +2,14 @@
 
 import abc
 from collections.abc import Collection
+from typing import ClassVar
 
+from jax_moe.checkpoint.architectures import common
 from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.checkpoint.recipe import Recipe
 from jax_moe.config import InconsistentConfigError, ModelConfig
+from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.textfile import JsonObject
 
 
@@ -32,17 +35,28 @@ class Layout(abc.ABC):
         """Whether the config announces MXFP4 experts."""
         return bool(self.config_file.section("quantization_config").values)
 
+    @property
+    def ties_embeddings(self) -> bool:
+        """Whether the embedding and the head stand in for each other. Where both are stored, each is itself."""
+        return self.config_file.get("tie_word_embeddings", kind=bool, default=False)
+
     def is_packed(self, stored: Collection[str]) -> bool:
         """The stored tensors decide: unpacked fine-tunes often keep the quantization_config of their base."""
         return any(name.endswith("blocks") for name in stored)
 
-    def stop_ids(self) -> set[int]:
+    def stop_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
         """The tokens that end a reply, even where the checkpoint's settings leave them out."""
-        return set()
+        return frozenset()
 
 
 class Architecture(Layout):
     """A family's layout in `transformers`, which is the one that we also write."""
+
+    defaults: ClassVar[common.Defaults]
+
+    def check_settings(self) -> None:
+        """Refuse a config that means something else to `transformers` than to us."""
+        common.check_settings(self.config_file, self.config, self.defaults)
 
     @staticmethod
     @abc.abstractmethod

@@ -1,6 +1,8 @@
 """What every architecture of `transformers` spells alike: most of the config, and the tensors outside the experts."""
 
 import itertools
+import logging
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 
@@ -10,12 +12,14 @@ from jax_moe.checkpoint.recipe import Recipe
 from jax_moe.config import ModelConfig, Yarn
 from jax_moe.textfile import JsonObject
 
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
+logger = logging.getLogger(__name__)
+
+# `transformers` obeys these settings in any architecture. We take each only with this value, or not at all.
+_FIXED_SETTINGS = {"is_causal": True, "partial_rotary_factor": 1, "per_layer_config": {}, "configuration_files": []}
 _NAMES = {
-    "embedding": _EMBEDDING,
+    "embedding": "model.embed_tokens.weight",
     "norm": "model.norm.weight",
-    "head": _HEAD,
+    "head": "lm_head.weight",
     "attention_norm": "input_layernorm.weight",
     "out": "self_attn.o_proj.weight",
     "out_bias": "self_attn.o_proj.bias",
@@ -23,15 +27,23 @@ _NAMES = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    """What `transformers` assumes for an architecture whose config does not say."""
+
+    top_k: int
+    norm_eps: float
+    rope_theta: float
+    rope: JsonObject
+
+
 def stored_name(spec: TensorSpec, name_in_layer: str) -> str:
     return name_in_layer if spec.layer is None else f"model.layers.{spec.layer}.{name_in_layer}"
 
 
-def recipe(config_file: ConfigFile, config: ModelConfig, spec: TensorSpec) -> Recipe:
+def recipe(config: ModelConfig, spec: TensorSpec) -> Recipe:
     if spec.role in ("qkv", "qkv_bias"):
         return _qkv_recipe(config, spec)
-    if spec.role == "head" and config_file.get("tie_word_embeddings", kind=bool, default=False):
-        return Recipe({_EMBEDDING: spec.shape})
     return Recipe({stored_name(spec, _NAMES[spec.role]): spec.shape})
 
 
@@ -49,18 +61,15 @@ def _qkv_recipe(config: ModelConfig, spec: TensorSpec) -> Recipe:
 
 def read_config(
     config_file: ConfigFile,
+    defaults: Defaults,
     *,
     windows: tuple[int | None, ...],
     swiglu_alpha: float,
     swiglu_limit: float | None,
-    default_norm_eps: float,
 ) -> ModelConfig:
     hidden_size = config_file.count("hidden_size")
     num_heads = config_file.count("num_attention_heads")
-
-    # `transformers` 4 writes rope_theta beside rope_scaling; 5 writes it inside rope_parameters.
-    rope = config_file.section("rope_parameters", "rope_scaling")
-    has_theta = rope if rope.has("rope_theta") else config_file
+    rope = _rope_section(config_file, defaults)
 
     return ModelConfig(
         model_type=config_file.get("model_type", kind=str),
@@ -74,15 +83,41 @@ def read_config(
         top_k=config_file.count("num_experts_per_tok", "experts_per_token"),
         windows=windows,
         context_length=config_file.count("max_position_embeddings"),
-        rope_theta=has_theta.number("rope_theta", above=1),
-        yarn=_read_yarn(rope),
-        norm_eps=config_file.number("rms_norm_eps", default=default_norm_eps),
+        rope_theta=_read_rope_theta(config_file, rope, defaults),
+        yarn=_read_yarn(config_file, rope),
+        norm_eps=config_file.number("rms_norm_eps", default=defaults.norm_eps),
         swiglu_alpha=swiglu_alpha,
         swiglu_limit=swiglu_limit,
     )
 
 
-def _read_yarn(rope: ConfigFile) -> Yarn | None:
+def _rope_section(config_file: ConfigFile, defaults: Defaults) -> ConfigFile:
+    """`transformers` 4 writes rope_scaling, and 5 writes rope_parameters. Given both, it reads only the first."""
+    scaling = config_file.section("rope_scaling")
+    if scaling.values:
+        return scaling
+    if config_file.has("rope_parameters") or "rope_scaling" in config_file.values:
+        return config_file.section("rope_parameters")
+    return ConfigFile(config_file.path, defaults.rope)
+
+
+def _read_rope_theta(config_file: ConfigFile, rope: ConfigFile, defaults: Defaults) -> float:
+    for section in (rope, config_file):
+        if section.has("rope_theta"):
+            return section.number("rope_theta", above=1)
+
+    overridden = config_file.section("rope_parameters").values.get("rope_theta")
+    if overridden not in (None, defaults.rope_theta):
+        logger.warning(
+            "%s: rope_scaling replaces all of rope_parameters, as in transformers, so rope_theta is %g and not %s",
+            config_file.path,
+            defaults.rope_theta,
+            overridden,
+        )
+    return defaults.rope_theta
+
+
+def _read_yarn(config_file: ConfigFile, rope: ConfigFile) -> Yarn | None:
     rope_type = rope.get("rope_type", "type", kind=str, default="default")
     if rope_type not in ("default", "yarn"):
         rope.refuse(f"RoPE type {rope_type!r} is not supported, only default and yarn")
@@ -91,14 +126,39 @@ def _read_yarn(rope: ConfigFile) -> Yarn | None:
     if rope_type == "default":
         return None
 
+    # At the top of the config, it overrides the one among RoPE's settings.
+    original_length = config_file.count("max_position_embeddings")
+    for section in (rope, config_file):
+        original_length = section.count("original_max_position_embeddings", default=original_length)
+
     return Yarn(
         factor=rope.number("factor"),
-        original_length=rope.count("original_max_position_embeddings"),
+        original_length=original_length,
         beta_fast=rope.number("beta_fast", default=32),
         beta_slow=rope.number("beta_slow", default=1),
-        truncate=rope.get("truncate", kind=bool, default=True),
+        truncate=rope.get("truncate", kind=bool, default="truncate" not in rope.values),  # Null is false.
         attention_factor=rope.number("attention_factor") if rope.has("attention_factor") else None,
     )
+
+
+def check_settings(config_file: ConfigFile, config: ModelConfig, defaults: Defaults) -> None:
+    """Refuse a config from which `transformers` would make another model than `config`."""
+    for name, value in _FIXED_SETTINGS.items():
+        if config_file.has(name) and config_file.values[name] != value:
+            config_file.refuse(f"{name} of {config_file.values[name]!r:.80} is not supported")
+
+    if not config_file.has("num_experts_per_tok") and config.top_k != defaults.top_k:
+        config_file.refuse("transformers ignores experts_per_token: give the number as num_experts_per_tok")
+
+    rope = _rope_section(config_file, defaults)
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        config_file.refuse("RoPE settings for each kind of layer are not supported")
+
+    if defaults.rope and not rope.values and not config_file.has("rope_parameters"):
+        config_file.refuse(
+            "an empty rope_scaling means no YaRN to transformers 4, and the default YaRN to 5: "
+            'write out the settings, or {"rope_type": "default"} for none'
+        )
 
 
 def config_values(config: ModelConfig) -> JsonObject:

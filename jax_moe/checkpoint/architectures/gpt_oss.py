@@ -7,11 +7,13 @@ from jax_moe.checkpoint.config_file import MAX_LAYERS
 from jax_moe.checkpoint.recipe import Recipe, constant
 from jax_moe.config import ModelConfig
 from jax_moe.text import harmony
+from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.textfile import JsonObject
 
 MODEL_TYPE = "gpt_oss"
 
-_HARMONY_VOCAB_SIZE = 201088
+_PUBLISHED_VOCAB_SIZE = 201088
+_PUBLISHED_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
 _SLIDING = "sliding_attention"
 _FULL = "full_attention"
 _NAMES = {
@@ -34,19 +36,28 @@ def alternating_layer_types(num_layers: int) -> list[str]:
     return [_SLIDING if layer % 2 == 0 else _FULL for layer in range(num_layers)]
 
 
-def harmony_stop_ids(config: ModelConfig) -> set[int]:
+def harmony_stop_ids(config: ModelConfig, tokenizer: Tokenizer) -> frozenset[int]:
     """Some copies of generation_config.json lack the token that ends a tool call."""
-    return set(harmony.STOP_IDS) if config.vocab_size == _HARMONY_VOCAB_SIZE else set()
+    if config.vocab_size <= max(harmony.STOP_IDS):
+        return frozenset()
+
+    # Fine-tuning tools resize the vocabulary. Only the tokenizer can tell that from a model with other tokens.
+    is_resized = config.vocab_size != _PUBLISHED_VOCAB_SIZE
+    if is_resized and tokenizer.available and not harmony.speaks_harmony(tokenizer):
+        return frozenset()
+    return harmony.STOP_IDS
 
 
 class GptOss(Architecture):
+    defaults = common.Defaults(top_k=4, norm_eps=1e-5, rope_theta=150_000.0, rope=_PUBLISHED_YARN)
+
     def _read_config(self) -> ModelConfig:
         return common.read_config(
             self.config_file,
+            self.defaults,
             windows=self._read_windows(),
             swiglu_alpha=self.config_file.number("swiglu_alpha", default=1.702),
             swiglu_limit=self.config_file.number("swiglu_limit", default=7),
-            default_norm_eps=1e-5,
         )
 
     def _read_windows(self) -> tuple[int | None, ...]:
@@ -67,10 +78,10 @@ class GptOss(Architecture):
         if spec.role in ("qkv_bias", "out_bias") and not attention_has_bias:
             return constant(spec.shape, 0)
 
-        return common.recipe(self.config_file, self.config, spec)
+        return common.recipe(self.config, spec)
 
-    def stop_ids(self) -> set[int]:
-        return harmony_stop_ids(self.config)
+    def stop_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
+        return harmony_stop_ids(self.config, tokenizer)
 
     @staticmethod
     def config_values(config: ModelConfig, packed: bool) -> JsonObject:

@@ -25,6 +25,8 @@ _GATE_AND_UP_BIAS = (0.0, -1.0)  # GPT-OSS adds one to `up`, and this takes it a
 
 
 class Granite(Architecture):
+    defaults = common.Defaults(top_k=2, norm_eps=1e-6, rope_theta=10_000.0, rope={})
+
     def _read_config(self) -> ModelConfig:
         file = self.config_file
         if file.get("hidden_act", kind=str, default="silu") != "silu":
@@ -35,10 +37,10 @@ class Granite(Architecture):
         num_layers = file.count("num_hidden_layers", most=MAX_LAYERS)
         return common.read_config(
             file,
+            self.defaults,
             windows=(None,) * num_layers,
             swiglu_alpha=1.0,
             swiglu_limit=None,
-            default_norm_eps=1e-6,
         )
 
     def is_packed(self, stored: Collection[str]) -> bool:
@@ -74,7 +76,7 @@ class Granite(Architecture):
                 parts = {name: (experts, hidden, intermediate)}
                 return Recipe(parts, join=lambda stored: stored[0].mT, split=lambda down: [down.mT])
             case _:
-                return common.recipe(self.config_file, self.config, spec)
+                return common.recipe(self.config, spec)
 
     def _factor(self, spec: TensorSpec) -> ArrayLike | None:
         file = self.config_file

@@ -8,6 +8,7 @@ from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import MAX_LAYERS, ConfigFile
 from jax_moe.checkpoint.recipe import Recipe
 from jax_moe.config import ModelConfig, Yarn
+from jax_moe.text.tokenizer import Tokenizer
 
 _NAMES = {
     "embedding": "embedding.weight",
@@ -75,5 +76,5 @@ class OriginalGptOss(Layout):
         prefix = "" if spec.layer is None else f"block.{spec.layer}."
         return Recipe({prefix + _NAMES[spec.role]: spec.shape})
 
-    def stop_ids(self) -> set[int]:
-        return gpt_oss.harmony_stop_ids(self.config)
+    def stop_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
+        return gpt_oss.harmony_stop_ids(self.config, tokenizer)
