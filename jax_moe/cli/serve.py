@@ -6,18 +6,20 @@ import logging
 import os
 import signal
 import socket
-from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from jax_moe.cli import flags, launcher, process
 
 if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
     from jax_moe.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 _EXCHANGES = {"deepep_high_throughput": "deepep", "naive": "all_to_all", "allgather_reducescatter": "all_to_all"}
-_SIGNALS = signal.SIGINT, signal.SIGTERM
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_LAST_PORT = 65535
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,26 +47,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name}", action="store_true")
 
 
-def _settle(args: argparse.Namespace) -> None:
-    """Check the flags, and fill in those that the environment or another flag gives."""
+def _check_flags(args: argparse.Namespace) -> None:
     if (args.source is None) == (args.model is None):
         raise ValueError("give the model once, as MODEL or as --model")
-    args.model = args.model or args.source
-    for kind in ("tensor", "pipeline"):
-        if getattr(args, f"{kind}_parallel_size") != 1:
-            raise ValueError(f"--{kind}-parallel-size must be 1: for several GPUs, use --data-parallel-size")
-    if not 0 <= args.port <= 65535 or args.max_queued_requests < 0 or not args.stall_seconds > 0:
-        raise ValueError("--port must be from 0 to 65535, --max-queued-requests 0 or more, and --stall-seconds above 0")
+    if args.tensor_parallel_size != 1:
+        raise ValueError("--tensor-parallel-size must be 1: for several GPUs, use --data-parallel-size")
+    if args.pipeline_parallel_size != 1:
+        raise ValueError("--pipeline-parallel-size must be 1: for several GPUs, use --data-parallel-size")
+    if not 0 <= args.port <= _LAST_PORT:
+        raise ValueError(f"--port must be from 0 to {_LAST_PORT}")
+    if args.max_queued_requests < 0:
+        raise ValueError("--max-queued-requests must be 0 or more")
+    if not args.stall_seconds > 0:
+        raise ValueError("--stall-seconds must be above 0")
     if args.gpu_memory_utilization is not None and not 0 < args.gpu_memory_utilization < 1:
         raise ValueError("--gpu-memory-utilization must be between 0 and 1")
-    if args.exchange == "auto" and (name := args.all2all_backend or os.environ.get("VLLM_ALL2ALL_BACKEND")):
-        if name not in _EXCHANGES:
-            raise ValueError(f"VLLM_ALL2ALL_BACKEND={name} is not supported, only {', '.join(_EXCHANGES)}")
-        args.exchange = _EXCHANGES[name]
-    if args.api_key is None:
-        args.api_key = [key for name in ("JAX_MOE_API_KEY", "VLLM_API_KEY") if (key := os.environ.get(name))][:1]
-    if not all(key.strip() for key in args.api_key):
+
+
+def _exchange(args: argparse.Namespace) -> str:
+    vllm_name = args.all2all_backend or os.environ.get("VLLM_ALL2ALL_BACKEND")
+    if args.exchange != "auto" or not vllm_name:
+        return args.exchange
+    if vllm_name not in _EXCHANGES:
+        raise ValueError(f"VLLM_ALL2ALL_BACKEND={vllm_name} is not supported, only {', '.join(_EXCHANGES)}")
+    return _EXCHANGES[vllm_name]
+
+
+def _api_keys(args: argparse.Namespace) -> list[str]:
+    keys = args.api_key
+    if keys is None:
+        key = os.environ.get("JAX_MOE_API_KEY") or os.environ.get("VLLM_API_KEY")
+        keys = [key] if key else []
+    if not all(key.strip() for key in keys):
         raise ValueError("--api-key is empty")
+    return keys
 
 
 def _bind(args: argparse.Namespace) -> socket.socket:
@@ -76,6 +92,7 @@ def _bind(args: argparse.Namespace) -> socket.socket:
         listener.bind(address)
     except OSError as error:
         raise OSError(f"cannot listen on {args.host}, port {args.port}: {error}") from None
+
     if not args.api_key and not ipaddress.ip_address(address[0]).is_loopback:
         logger.warning("There is no --api-key, so anyone who reaches %s can use the model", args.host)
     return listener
@@ -87,47 +104,77 @@ async def _serve(args: argparse.Namespace, engine: "Engine", listener: socket.so
     from jax_moe.server import app
     from jax_moe.server.service import ServerOptions
 
-    limits = {"max_queued": args.max_queued_requests, "stall_seconds": args.stall_seconds}
-    settings = ServerOptions(names=args.served_model_name or [args.model], api_keys=args.api_key, **limits)
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    async with app.serving(engine, settings, listener):
+    options = ServerOptions(
+        names=args.served_model_name or [args.model],
+        api_keys=args.api_key,
+        max_queued=args.max_queued_requests,
+        stall_seconds=args.stall_seconds,
+    )
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
+
+    async with app.serving(engine, options, listener):
         for number in _SIGNALS:
             loop.add_signal_handler(number, stop.set)
-        logger.info("Serving %s at %s/v1", settings.names[0], app.url_of(listener))
+        logger.info("Serving %s at %s/v1", options.names[0], app.url_of(listener))
         await stop.wait()
+
         logger.info("Letting the running requests finish; Ctrl-C ends them")
         loop.remove_signal_handler(signal.SIGINT)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def run(args: argparse.Namespace) -> None:
-    _settle(args)
-    if (count := launcher.local_ranks(args)) > 1:
-        _bind(args).close()
-        launcher.launch(args.argv, count, passed_on=_SIGNALS)
-        return
-    with ExitStack() as stack:
-        if args.gpu_memory_utilization:
-            os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.gpu_memory_utilization)
-        mesh = stack.enter_context(launcher.joined(args))
-        listener = stack.enter_context(_bind(args)) if launcher.leads(mesh) else None
+def _warm_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
+    from jax_moe.checkpoint import loading
+    from jax_moe.engine import multi_rank
 
+    options = flags.engine_options(args)
+    process.keep_compiled_code()
+    model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange)
+
+    engine = multi_rank.engine_for(model, options, args.seed)
+    engine.warm_up(progress=True)
+    process.freeze_heap()
+    return engine
+
+
+def _lead(args: argparse.Namespace, mesh: "Mesh | None") -> None:
+    with _bind(args) as listener:
         import asyncio
 
-        from jax_moe.checkpoint import loading
         from jax_moe.engine import multi_rank
 
-        options = flags.engine_options(args)
-        process.keep_compiled_code()
-        model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange)
-        engine = multi_rank.engine_for(model, options, args.seed)
-        engine.warm_up(progress=True)
-        process.freeze_heap()
-        if listener is None:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Rank 0 ends the job, once its requests have finished.
-            multi_rank.follow(engine)
-            return
+        engine = _warm_engine(args, mesh)
         process.allow_many_connections()
         asyncio.run(_serve(args, engine, listener))
         if isinstance(engine, multi_rank.Coordinator):
             engine.shutdown()
+
+
+def _follow(args: argparse.Namespace, mesh: "Mesh | None") -> None:
+    from jax_moe.engine import multi_rank
+
+    engine = _warm_engine(args, mesh)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Rank 0 ends the job, once its requests have finished.
+    multi_rank.follow(engine)
+
+
+def run(args: argparse.Namespace) -> None:
+    _check_flags(args)
+    args.model = args.model or args.source
+    args.exchange = _exchange(args)
+    args.api_key = _api_keys(args)
+
+    local_ranks = launcher.local_ranks(args)
+    if local_ranks > 1:
+        _bind(args).close()
+        launcher.launch(args.argv, local_ranks, passed_on=_SIGNALS)
+        return
+
+    if args.gpu_memory_utilization:
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.gpu_memory_utilization)
+    with launcher.joined(args) as mesh:
+        if launcher.leads(mesh):
+            _lead(args, mesh)
+        else:
+            _follow(args, mesh)

@@ -51,15 +51,12 @@ class Engine:
         self._asleep = False
         self.wake_up()
 
-    def check(self, prompt: Sequence[int]) -> None:
+    def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
         if self._asleep:
             raise ValueError("the LLM is asleep: call wake_up() first")
-        context = self.limits.context
-        if context <= len(prompt) < self.config.context_length:
-            raise ValueError(
-                f"the prompt has {len(prompt)} tokens, but max_model_len and the KV cache allow a context of {context}"
-            )
-        check_token_ids(prompt, self.config)
+        check_token_ids(prompt, self.config, self.limits.context)
+        if params.stop and not self.tokenizer.available:
+            raise ValueError("stop strings need a tokenizer, and the checkpoint has none")
 
     def add(self, prompt: Sequence[int], params: SamplingParams, choice: int = 0) -> int:
         """Queue one completion of a prompt that has passed `check`. Returns the id that its updates will have."""

@@ -23,9 +23,7 @@ class Job(NamedTuple):
 
 def check(engine: Engine, job: Job) -> None:
     try:
-        engine.check(job.prompt.token_ids)
-        if job.params.stop and not engine.tokenizer.available:
-            raise ValueError("stop strings need a tokenizer, and the checkpoint has none")
+        engine.check(job.prompt.token_ids, job.params)
     except ValueError as error:
         raise ValueError(f"{job.name}: {error}") from None
 

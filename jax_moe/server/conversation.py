@@ -1,44 +1,53 @@
-"""Messages and tools, as both chat routes take them."""
+"""Messages and tools, as the chat routes take them."""
 
-from typing import Any
-
-from jax_moe.server.fields import REQUIRED, Fields
+from jax_moe.server.fields import Fields
+from jax_moe.text.chat import EFFORTS, ROLES, FunctionCall, Role, Tool, ToolCall, ToolChoice
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
-ROLES = ("user", "assistant", "system", "developer", "tool")
 
 
-def text_of(fields: Fields, name: str) -> str:
+def read_text(fields: Fields, name: str) -> str:
     """A string, or a list of text parts."""
     if fields.is_text(name):
         return fields.take(name, str)
+
     texts = []
     for part in fields.sections(name):
-        part.choose("type", *_TEXT_PARTS)
-        texts.append(part.take("text", str, default=REQUIRED))
+        part.choose("type", _TEXT_PARTS)
+        texts.append(part.require("text", str))
     return "\n".join(texts)
 
 
-def role_of(fields: Fields) -> str:
-    role = fields.take("role", str, default=REQUIRED)
-    return role if role in ROLES else fields.refuse("role", f"must be one of {', '.join(ROLES)}")
+def read_role(message: Fields) -> Role:
+    role = message.require("role", str)
+    if role not in ROLES:
+        message.refuse("role", f"must be one of {', '.join(ROLES)}")
+    return role
 
 
-def call_of(call_id: str, function: Fields) -> dict[str, Any]:
-    name, arguments = (function.take(key, str, default=REQUIRED) for key in ("name", "arguments"))
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def read_call(call_id: str, function: Fields) -> ToolCall:
+    return ToolCall(call_id, FunctionCall(function.require("name", str), function.require("arguments", str)))
 
 
-def tools_of(fields: Fields, nested: bool) -> list[dict[str, Any]]:
-    """The functions that the model may call. Nothing constrains its tokens, so no call can be forced or made strict."""
-    functions = []
+def read_tools(fields: Fields, nested: bool) -> list[Tool]:
+    """`nested` tools have their fields under `function`. Nothing constrains the model's tokens, so none is strict."""
+    tools = []
     for tool in fields.sections("tools"):
-        tool.choose("type", "function")
+        tool.choose("type", ["function"])
         function = tool.section("function") if nested else tool
-        function.choose("strict", False)
-        name, description = function.take("name", str, default=REQUIRED), function.take("description", str)
-        functions.append({"name": name, "description": description, "parameters": function.take("parameters", dict)})
+        function.choose("strict", [False])
+        name = function.require("name", str)
+        tools.append(Tool(name, function.take("description", str), function.take("parameters", dict)))
         function.finish()
         tool.finish()
+
     fields.take("parallel_tool_calls", bool)  # A reply ends at its first call, which suits both values.
-    return functions if fields.choose("tool_choice", "auto", "none") == "auto" else []
+    return tools
+
+
+def read_tool_choice(fields: Fields) -> ToolChoice:
+    return fields.choose("tool_choice", ["auto", "none"])
+
+
+def read_effort(fields: Fields, name: str) -> str | None:
+    return fields.choose(name, [None, *EFFORTS])

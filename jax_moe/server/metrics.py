@@ -1,42 +1,53 @@
 """What `/metrics` reports."""
 
+from collections.abc import Callable, Sequence
+
 import jax
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from jax_moe.server.worker import Worker
 
+_PREFIX = "jax_moe_"
 _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)]
 
 
 class Metrics:
     def __init__(self, worker: Worker) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"jax_moe_{name}", meaning, labels, registry=registry)
+        self.responses = self._counter("http_responses", "Responses to /v1 routes", ["status"])
+        self.completions = self._counter("completions", "Completions that ended", ["finish_reason"])
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached ones included")
+        self.cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache")
+        self.generation_tokens = self._counter("generation_tokens", "New tokens")
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"jax_moe_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+        self.first_token = self._histogram(
+            "time_to_first_token_seconds", "From a request's admission to a completion's first token"
+        )
+        self.latency = self._histogram("completion_seconds", "From a request's admission to a completion's end")
 
-        self.responses = counter("http_responses", "Responses to /v1 routes", "status")
-        self.completions = counter("completions", "Completions that ended", "finish_reason")
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included")
-        self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache")
-        self.generation_tokens = counter("generation_tokens", "New tokens")
-        self.first_token = histogram("time_to_first_token", "From a request's admission to a completion's first token")
-        self.latency = histogram("completion", "From a request's admission to a completion's end")
+        self._gauge("requests_running", "Completions that hold a slot", lambda: worker.status.running)
+        self._gauge("requests_waiting", "Completions that wait for one", lambda: worker.status.waiting)
+        self._gauge("kv_cache_usage", "Share of the pages in use", lambda: _cache_usage(worker))
+        self._gauge("preemptions", "Times that a completion lost its pages", lambda: worker.status.preemptions)
+        self._gauge("device_bytes", "What JAX uses of rank 0's GPU", _device_bytes)
 
-        device = jax.local_devices()[0]
-        for name, meaning, read in (
-            ("requests_running", "Completions that hold a slot", lambda: worker.status.running),
-            ("requests_waiting", "Completions that wait for one", lambda: worker.status.waiting),
-            ("kv_cache_usage", "Share of the pages in use", lambda: worker.status.used_pages / worker.status.pages),
-            ("preemptions", "Times that a completion lost its pages", lambda: worker.status.preemptions),
-            (
-                "device_bytes",
-                "What JAX uses of rank 0's GPU",
-                lambda: (device.memory_stats() or {}).get("bytes_in_use", 0),
-            ),
-        ):
-            Gauge(f"jax_moe_{name}", meaning, registry=registry).set_function(read)
+    def _counter(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Counter:
+        return Counter(_PREFIX + name, meaning, labels, registry=self.registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(_PREFIX + name, meaning, buckets=_SECONDS, registry=self.registry)
+
+    def _gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        Gauge(_PREFIX + name, meaning, registry=self.registry).set_function(read)
+
+
+def _cache_usage(worker: Worker) -> float:
+    status = worker.status
+    return status.used_pages / status.pages
+
+
+def _device_bytes() -> int:
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("bytes_in_use", 0)

@@ -11,6 +11,7 @@ Role = Literal["system", "developer", "user", "assistant", "tool"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
 ToolChoice = Literal["auto", "none"]
+EFFORTS = ("low", "medium", "high")
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # Clients and templates know it by all of these.
 
@@ -61,6 +62,13 @@ class ChatRequest:
     def offered_tools(self) -> Sequence[Tool]:
         """Those that the model is told of."""
         return () if self.tool_choice == "none" else self.tools
+
+    def text(self) -> str:
+        """What any prompt for it will hold, to judge its length by."""
+        texts = [message.content for message in self.messages]
+        texts += [call.function.arguments for message in self.messages for call in message.tool_calls]
+        texts += [f"{tool.description} {tool.parameters}" for tool in self.offered_tools]
+        return "\n".join(texts)
 
 
 def read_messages(messages: object) -> list[Message]:

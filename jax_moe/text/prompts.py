@@ -15,6 +15,12 @@ logger = logging.getLogger(__name__)
 
 FORMS = ("prompt", "prompt_token_ids", "messages")
 MAX_CHARACTERS = 8 << 20  # Several times what the longest context holds; tokenising more would only waste time.
+_COUNTED_AT_ONCE = 1 << 17  # Characters.
+_COUNTING_SLACK = 1.05  # A text in pieces can have a few more tokens than the whole.
+
+
+class PromptTooLongError(ValueError):
+    pass
 
 
 class Prompt(NamedTuple):
@@ -55,16 +61,28 @@ def _check_integers(ids: object) -> None:
         raise ValueError("the prompt is empty")
 
 
-def check_token_ids(ids: Sequence[int], config: ModelConfig) -> None:
+def check_token_ids(ids: Sequence[int], config: ModelConfig, context: int | None = None) -> None:
+    """`context` is an engine's, which can be shorter than the model's."""
     if not ids:
         raise ValueError("the prompt is empty")
-    if len(ids) >= config.context_length:
-        raise ValueError(
-            f"the prompt has {len(ids)} tokens, which leaves no room in the context length of {config.context_length}"
-        )
+
+    context = context or config.context_length
+    if len(ids) >= context:
+        limit = f"{context} that max_model_len and the KV cache allow" if context < config.context_length else context
+        raise PromptTooLongError(f"the prompt has {len(ids)} tokens, which leaves no room in the context of {limit}")
+
     for token in (min(ids), max(ids)):
         if not 0 <= token < config.vocab_size:
             raise ValueError(f"token id {token} is outside the vocabulary of {config.vocab_size}")
+
+
+def refuse_far_too_long(text: str, tokenizer: Tokenizer, context: int) -> None:
+    """Without tokenising all of it. A text that is only a little too long passes, and `check_token_ids` refuses it."""
+    count = 0
+    for start in range(0, len(text) - _COUNTED_AT_ONCE, _COUNTED_AT_ONCE):
+        count += len(tokenizer.encode(text[start : start + _COUNTED_AT_ONCE], whole_prompt=False))
+        if count > _COUNTING_SLACK * context:
+            raise PromptTooLongError(f"the prompt has more than {context} tokens, and so does not fit the context")
 
 
 @functools.lru_cache(maxsize=8)

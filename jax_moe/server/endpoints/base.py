@@ -4,16 +4,15 @@ import abc
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from jax_moe.outputs import Logprob
 from jax_moe.sampling_params import SamplingParams
-from jax_moe.server.fields import ApiError, Fields
-from jax_moe.server.service import Choice, Service, Usage
+from jax_moe.server.choices import Choice, Usage
+from jax_moe.server.errors import ApiError
+from jax_moe.server.fields import Fields
+from jax_moe.server.service import Service
+from jax_moe.server.transfer import Event
 from jax_moe.text.reply import ReplyParser
-from jax_moe.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
+from jax_moe.textfile import JsonObject
 
 # They label, store or schedule a request, and cannot change its answer.
 IGNORED_FIELDS = (
@@ -25,7 +24,6 @@ IGNORED_FIELDS = (
     "prompt_cache_key",
     "prompt_cache_retention",
 )
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 def new_id(prefix: str) -> str:
@@ -39,46 +37,69 @@ class Endpoint(abc.ABC):
     params: SamplingParams
 
     def __init__(self, service: Service, fields: Fields, id_prefix: str) -> None:
-        self.service, self.model, self.id = service, service.model_of(fields), new_id(id_prefix)
+        self.service = service
+        self.model = service.served_name(fields.take("model", str))
+        self.id = new_id(id_prefix)
         self.created = int(time.time())
-        self.streams: bool = fields.take("stream", bool, default=False)
-        options = fields.section("stream_options")
-        self.streams_usage: bool = options.take("include_usage", bool, default=False)
-        options.finish("include_obfuscation", "continuous_usage_stats")
 
-    def reply(self, params: SamplingParams) -> ReplyParser:
-        return self.service.chat_format.parser(params)
+        self.streams: bool = fields.take("stream", bool, default=False)
+        stream_options = fields.section("stream_options")
+        self.streams_usage: bool = stream_options.take("include_usage", bool, default=False)
+        stream_options.finish(ignored=["include_obfuscation", "continuous_usage_stats"])
+
+    def new_parser(self) -> ReplyParser:
+        return self.service.chat_format.parser(self.params)
 
     @abc.abstractmethod
-    def full_response(self, choices: Sequence[Choice]) -> Json: ...
+    def full_response(self, choices: Sequence[Choice]) -> JsonObject:
+        """The answer to a request that does not stream."""
 
-    def opening(self) -> Iterator[Json]:
+    def opening(self) -> Iterator[Event]:
+        """The events that begin a stream."""
         return iter(())
 
     @abc.abstractmethod
-    def events(self, choice: Choice) -> Iterator[Json]:
+    def events(self, choice: Choice) -> Iterator[Event]:
         """For what the choice has gained."""
 
     @abc.abstractmethod
-    def closing(self, choices: Sequence[Choice]) -> Iterator[Json | str]: ...
+    def closing(self, choices: Sequence[Choice]) -> Iterator[Event]:
+        """The events that end a stream."""
 
-    def failure(self, error: ApiError) -> Json:
+    def failure(self, error: ApiError) -> Event:
         return error.body
 
 
 class ChunkedEndpoint(Endpoint):
-    """Completions and chat completions, whose results and chunks have one frame."""
+    """Completions and chat completions, whose full responses and chunks have one frame."""
 
-    whole_object: str
+    full_object: str
     chunk_object: str
 
     @abc.abstractmethod
-    def result(self, choice: Choice) -> Json: ...
+    def result(self, choice: Choice) -> JsonObject:
+        """A finished choice, in a full response."""
 
-    def frame(self, kind: str, choices: list[Json], usage: Usage | None = None) -> Json:
-        frame = {"id": self.id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
-        if usage is None:
-            return frame
+    def usage(self, choices: Sequence[Choice]) -> Usage:
+        return Usage.of(choices)
+
+    def chunk(self, results: list[JsonObject]) -> JsonObject:
+        return self._frame(self.chunk_object, results)
+
+    def full_response(self, choices: Sequence[Choice]) -> JsonObject:
+        results = [self.result(choice) for choice in choices]
+        return self._frame(self.full_object, results) | self._usage_fields(choices)
+
+    def closing(self, choices: Sequence[Choice]) -> Iterator[Event]:
+        if self.streams_usage:
+            yield self.chunk([]) | self._usage_fields(choices)
+        yield "[DONE]"
+
+    def _frame(self, kind: str, results: list[JsonObject]) -> JsonObject:
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model, "choices": results}
+
+    def _usage_fields(self, choices: Sequence[Choice]) -> JsonObject:
+        usage = self.usage(choices)
         counts = {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.completion,
@@ -86,33 +107,4 @@ class ChunkedEndpoint(Endpoint):
             "prompt_tokens_details": {"cached_tokens": usage.cached},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
         }
-        return frame | {"usage": counts}
-
-    def full_response(self, choices: Sequence[Choice]) -> Json:
-        return self.frame(self.whole_object, list(map(self.result, choices)), Usage.of(choices))
-
-    def closing(self, choices: Sequence[Choice]) -> Iterator[Json | str]:
-        if self.streams_usage:
-            yield self.frame(self.chunk_object, [], Usage.of(choices))
-        yield "[DONE]"
-
-
-def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
-    return tokenizer.token_bytes(token) if tokenizer.available else b"token_id:%d" % token
-
-
-def finite(logprob: Logprob) -> float:
-    return max(_LEAST_LOGPROB, logprob.logprob)
-
-
-def token_logprobs(tokenizer: Tokenizer, choice: Choice, positions: Sequence[int]) -> list[Json]:
-    def entry(token: int, logprob: Logprob) -> Json:
-        raw = token_bytes(tokenizer, token)
-        return {"token": raw.decode(errors="replace"), "logprob": finite(logprob), "bytes": list(raw)}
-
-    entries = []
-    for position in positions:
-        token, scores = choice.token_ids[position], choice.logprobs[position]
-        top = sorted(scores.items(), key=lambda each: each[1].rank)[: choice.params.logprobs]
-        entries.append(entry(token, scores[token]) | {"top_logprobs": [entry(*each) for each in top]})
-    return entries
+        return {"usage": counts}

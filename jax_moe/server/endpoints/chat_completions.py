@@ -1,88 +1,140 @@
 """`/v1/chat/completions`"""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from jax_moe.server import conversation
-from jax_moe.server.endpoints.base import IGNORED_FIELDS, ChunkedEndpoint, Json, new_id, token_logprobs
-from jax_moe.server.fields import REQUIRED, Fields, sampling_params
-from jax_moe.server.service import Choice, Service
-from jax_moe.text.harmony import EFFORTS
+from jax_moe.server.choices import Choice
+from jax_moe.server.endpoints import logprobs
+from jax_moe.server.endpoints.base import IGNORED_FIELDS, ChunkedEndpoint, new_id
+from jax_moe.server.fields import Fields
+from jax_moe.server.sampling import read_sampling_params
+from jax_moe.server.service import Service
+from jax_moe.server.transfer import Event
+from jax_moe.text.chat import ChatRequest, Message
+from jax_moe.text.reply import Delta, Part
+from jax_moe.textfile import JsonObject
 
 
-def _message(fields: Fields) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": conversation.role_of(fields)}
-    optional = {
-        "name": fields.take("name", str),
-        "tool_call_id": fields.take("tool_call_id", str),
-        "reasoning": fields.take("reasoning", str, default=fields.take("reasoning_content", str)),
-        "tool_calls": [
-            conversation.call_of(call.take("id", str, default=REQUIRED), call.section("function"))
-            for call in fields.sections("tool_calls")
-        ],
-    }
-    if message["role"] != "assistant" and not fields.has("content"):
+def read_chat_request(fields: Fields) -> ChatRequest:
+    return ChatRequest(
+        effort=conversation.read_effort(fields, "reasoning_effort"),
+        tools=conversation.read_tools(fields, nested=True),
+        tool_choice=conversation.read_tool_choice(fields),
+        messages=[_read_message(message) for message in fields.sections("messages")],
+    )
+
+
+def _read_message(fields: Fields) -> Message:
+    role = conversation.read_role(fields)
+    if role != "assistant" and not fields.has("content"):
         fields.refuse("content", "is missing")
-    message["content"] = conversation.text_of(fields, "content")
-    fields.finish("annotations", "parsed")
-    return message | {name: value for name, value in optional.items() if value}
+
+    calls = []
+    for call in fields.sections("tool_calls"):
+        calls.append(conversation.read_call(call.require("id", str), call.section("function")))
+
+    reasoning_content = fields.take("reasoning_content", str, default="")
+    message = Message(
+        role=role,
+        content=conversation.read_text(fields, "content"),
+        name=fields.take("name", str),
+        reasoning=fields.take("reasoning", str, default=reasoning_content),
+        tool_calls=tuple(calls),
+        tool_call_id=fields.take("tool_call_id", str),
+    )
+    fields.finish(ignored=["annotations", "parsed"])
+    return message
 
 
 class ChatCompletions(ChunkedEndpoint):
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    full_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, fields: Fields) -> None:
         super().__init__(service, fields, "chatcmpl-")
-        scored, top = fields.take("logprobs", bool), fields.take("top_logprobs", int, default=0)
-        if top and not scored:
-            fields.refuse("top_logprobs", "needs logprobs to be true")
-        max_tokens = fields.take("max_completion_tokens", int, default=fields.take("max_tokens", int))
-        n, self._with_ids = fields.take("n", int, default=1), fields.take("return_token_ids", bool)
-        self.params = sampling_params(fields, n=n, max_tokens=max_tokens, logprobs=top if scored else None)
-        for name, neutral in (("response_format", {"type": "text"}), ("modalities", ["text"]), ("verbosity", "medium")):
-            fields.choose(name, neutral)
-        effort, tools = fields.choose("reasoning_effort", None, *EFFORTS), conversation.tools_of(fields, nested=True)
-        messages = list(map(_message, fields.sections("messages")))
-        fields.finish(*IGNORED_FIELDS)
-        self.prompts = [service.chat_prompt(messages, tools, effort)]
-        self._sent: dict[int, int] = {}  # Each choice's tokens.
+        self._returns_token_ids = fields.take("return_token_ids", bool)
+        self._sent_tokens: dict[int, int] = {}  # By choice.
 
-    def _delta(self, choice: Choice) -> tuple[Json, Json]:
-        """The message's fields, and the choice's, for what has not been sent yet."""
-        message: Json = {} if choice.index in self._sent else {"role": "assistant"}
-        positions, parts = [], choice.reply.parts
-        for part, opens, text, new in choice.reply.deltas():
-            earlier = 0
-            if opens or part.kind == "call":
-                earlier = [each is part for each in parts if each.kind == part.kind].index(True)
-            if part.kind == "call" and (opens or text):
-                call: Json = {"id": new_id("call_"), "type": "function"} if opens else {}
-                call["function"] = {"name": part.name, "arguments": text} if opens else {"arguments": text}
-                message.setdefault("tool_calls", []).append(call | {"index": earlier} if self.streams else call)
-            elif part.kind != "call":
-                message[part.kind] = message.get(part.kind, "") + "\n" * (earlier > 0) + text
-                positions += new if part.kind == "content" else []
+        with_logprobs = fields.take("logprobs", bool)
+        top_logprobs = fields.take("top_logprobs", int, default=0)
+        if top_logprobs and not with_logprobs:
+            fields.refuse("top_logprobs", "needs logprobs to be true")
+
+        max_tokens = fields.take("max_tokens", int)
+        self.params = read_sampling_params(
+            fields,
+            n=fields.take("n", int, default=1),
+            max_tokens=fields.take("max_completion_tokens", int, default=max_tokens),
+            logprobs=top_logprobs if with_logprobs else None,
+        )
+
+        fields.choose("response_format", [{"type": "text"}])
+        fields.choose("modalities", [["text"]])
+        fields.choose("verbosity", ["medium"])
+        request = read_chat_request(fields)
+        fields.finish(IGNORED_FIELDS)
+        self.prompts = [service.chat_prompt(request)]
+
+    def result(self, choice: Choice) -> JsonObject:
+        deltas = choice.reply.deltas()
+        message = self._message_fields(choice, deltas)
+        message.setdefault("content", None if "tool_calls" in message else "")
+        message["refusal"] = None
+        return self._choice_fields(choice, deltas) | {"message": message}
+
+    def events(self, choice: Choice) -> Iterator[Event]:
+        deltas = choice.reply.deltas()
+        message = self._message_fields(choice, deltas)
+        result = self._choice_fields(choice, deltas) | {"delta": message}
+
+        self._sent_tokens[choice.index] = len(choice.token_ids)
+        if message or choice.finish_reason or self._returns_token_ids:
+            yield self.chunk([result])
+
+    def _message_fields(self, choice: Choice, deltas: Sequence[Delta]) -> JsonObject:
+        message: JsonObject = {}
+        if choice.index not in self._sent_tokens:
+            message["role"] = "assistant"
+
+        parts = choice.reply.parts
+        for delta in deltas:
+            kind = delta.part.kind
+            if kind != "call":
+                follows_another = delta.opens and _number_in_its_kind(delta.part, parts) > 0
+                separator = "\n" if follows_another else ""
+                message[kind] = message.get(kind, "") + separator + delta.text
+            elif delta.opens or delta.text:
+                message.setdefault("tool_calls", []).append(self._call_fields(delta, parts))
+
         if "reasoning" in message:  # Clients know it by either name.
             message["reasoning_content"] = message["reasoning"]
+        return message
 
-        called = choice.finish_reason == "stop" and any(part.kind == "call" for part in parts)
-        rest: Json = {
-            "index": choice.index,
-            "logprobs": None,
-            "finish_reason": "tool_calls" if called else choice.finish_reason,
-        }
+    def _call_fields(self, delta: Delta, parts: Sequence[Part]) -> JsonObject:
+        call: JsonObject = {"function": {"arguments": delta.text}}
+        if delta.opens:
+            call["id"] = new_id("call_")
+            call["type"] = "function"
+            call["function"]["name"] = delta.part.name
+        if self.streams:
+            call["index"] = _number_in_its_kind(delta.part, parts)
+        return call
+
+    def _choice_fields(self, choice: Choice, deltas: Sequence[Delta]) -> JsonObject:
+        result: JsonObject = {"index": choice.index, "logprobs": None, "finish_reason": choice.finish_reason}
+        if choice.finish_reason == "stop" and any(part.kind == "call" for part in choice.reply.parts):
+            result["finish_reason"] = "tool_calls"
+
         if self.params.logprobs is not None:
-            rest["logprobs"] = {"content": token_logprobs(self.service.tokenizer, choice, positions), "refusal": None}
-        if self._with_ids:
-            rest["token_ids"] = choice.token_ids[self._sent.get(choice.index, 0) :]
-        self._sent[choice.index] = len(choice.token_ids)
-        return message, rest
+            positions = [position for delta in deltas if delta.part.kind == "content" for position in delta.positions]
+            entries = logprobs.token_entries(self.service.tokenizer, choice, positions)
+            result["logprobs"] = {"content": entries, "refusal": None}
 
-    def result(self, choice: Choice) -> Json:
-        message, rest = self._delta(choice)
-        return rest | {"message": {"content": None if "tool_calls" in message else "", "refusal": None} | message}
+        if self._returns_token_ids:
+            result["token_ids"] = choice.token_ids[self._sent_tokens.get(choice.index, 0) :]
+        return result
 
-    def events(self, choice: Choice) -> Iterator[Json]:
-        delta, rest = self._delta(choice)
-        if delta or rest["finish_reason"] or self._with_ids:
-            yield self.frame(self.chunk_object, [rest | {"delta": delta}])
+
+def _number_in_its_kind(part: Part, parts: Sequence[Part]) -> int:
+    same_kind = [other for other in parts if other.kind == part.kind]
+    return next(number for number, other in enumerate(same_kind) if other is part)

@@ -11,8 +11,6 @@ from jax_moe.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from jax_moe.text.harmony.renderer import Renderer
 
-EFFORTS = ("low", "medium", "high")
-
 
 class HarmonyFormat:
     reasons_and_calls_tools = True

@@ -1,0 +1,5 @@
+"""`/v1/responses`: `request` reads what is asked, `items` writes the output, and `endpoint` joins them."""
+
+from jax_moe.server.endpoints.responses.endpoint import Responses
+
+__all__ = ["Responses"]

@@ -1,0 +1,85 @@
+"""The items of a response's output, whole and as the events of a stream. Each is one part of the reply."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jax_moe.server.choices import Choice
+from jax_moe.server.endpoints import logprobs
+from jax_moe.server.endpoints.base import new_id
+from jax_moe.text.reply import Delta, Part
+from jax_moe.text.tokenizer import Tokenizer
+from jax_moe.textfile import JsonObject
+
+_ID_PREFIXES = {"reasoning": "rs_", "content": "msg_", "call": "fc_"}
+_TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
+
+
+class ItemEvent(NamedTuple):
+    kind: str
+    fields: JsonObject
+
+
+class OutputItem:
+    def __init__(self, index: int, part: Part, choice: Choice, tokenizer: Tokenizer) -> None:
+        self._index = index
+        self._part = part
+        self._choice = choice
+        self._tokenizer = tokenizer
+        self._id = new_id(_ID_PREFIXES[part.kind])
+        self._call_id = new_id("call_")
+
+    def finished(self) -> JsonObject:
+        is_cut_off = self._choice.finish_reason == "length" and self._part is self._choice.reply.parts[-1]
+        item = self._empty("incomplete" if is_cut_off else "completed")
+        if self._part.kind == "call":
+            item["arguments"] = self._part.text
+        else:
+            item["content"] = [self._content(self._part.text, self._part.positions)]
+        return item
+
+    def opening_events(self) -> Iterator[ItemEvent]:
+        yield ItemEvent("output_item.added", {"output_index": self._index, "item": self._empty("in_progress")})
+        if self._part.kind != "call":
+            yield self._event("content_part.added", {"part": self._content("", [])})
+
+    def delta_events(self, delta: Delta) -> Iterator[ItemEvent]:
+        fields: JsonObject = {"delta": delta.text}
+        if self._part.kind == "content":
+            fields["logprobs"] = self._logprobs(delta.positions)
+        if delta.text or fields.get("logprobs"):
+            yield self._event(f"{_TEXT_EVENTS[self._part.kind]}.delta", fields)
+
+    def closing_events(self) -> Iterator[ItemEvent]:
+        part = self._part
+        text_done = f"{_TEXT_EVENTS[part.kind]}.done"
+        if part.kind == "call":
+            yield self._event(text_done, {"name": part.name, "arguments": part.text})
+        else:
+            content = self._content(part.text, part.positions)
+            yield self._event(text_done, {name: content[name] for name in ("text", "logprobs") if name in content})
+            yield self._event("content_part.done", {"part": content})
+        yield ItemEvent("output_item.done", {"output_index": self._index, "item": self.finished()})
+
+    def _empty(self, status: str) -> JsonObject:
+        item = {"id": self._id, "status": status}
+        if self._part.kind == "call":
+            return {**item, "type": "function_call", "call_id": self._call_id, "name": self._part.name, "arguments": ""}
+        if self._part.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": []}
+        return {**item, "type": "message", "role": "assistant", "content": []}
+
+    def _content(self, text: str, positions: Sequence[int]) -> JsonObject:
+        if self._part.kind == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs(positions)}
+
+    def _logprobs(self, positions: Sequence[int]) -> list[JsonObject]:
+        if self._choice.params.logprobs is None:
+            return []
+        return logprobs.token_entries(self._tokenizer, self._choice, positions)
+
+    def _event(self, kind: str, fields: JsonObject) -> ItemEvent:
+        place: JsonObject = {"item_id": self._id, "output_index": self._index}
+        if self._part.kind != "call":
+            place["content_index"] = 0
+        return ItemEvent(kind, place | fields)

@@ -1,0 +1,55 @@
+"""What stands before every route: the check of the API key, and the turning of errors into responses."""
+
+import hmac
+import logging
+from collections.abc import Sequence
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from jax_moe.server.errors import ApiError
+from jax_moe.server.service import Service
+
+logger = logging.getLogger(__name__)
+
+_OPEN_PATHS = ("/health", "/metrics")
+
+
+def guard(service: Service) -> Middleware:
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        is_open = request.path in _OPEN_PATHS
+        try:
+            if service.options.api_keys and not is_open:
+                _check_key(request, service.options.api_keys)
+            response = await handler(request)
+        except Exception as error:
+            response = _error_response(_as_api_error(error, request))
+
+        if not is_open:
+            service.metrics.responses.labels(response.status).inc()
+        return response
+
+    return middleware
+
+
+def _check_key(request: web.Request, api_keys: Sequence[str]) -> None:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    given = key.strip().encode(errors="surrogateescape") if scheme.lower() == "bearer" else b""
+    if not any(hmac.compare_digest(given, api_key.encode()) for api_key in api_keys):
+        raise ApiError("the API key is missing or wrong", 401, code="invalid_api_key")
+
+
+def _as_api_error(error: Exception, request: web.Request) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, web.HTTPException):
+        return ApiError(f"{error.reason}: {request.method} {request.path:.200}", error.status)
+
+    logger.error("%s %r failed", request.method, request.path, exc_info=error)
+    return ApiError("the server failed; its log has the cause", 500)
+
+
+def _error_response(error: ApiError) -> web.Response:
+    headers = {"Retry-After": "1"} if error.status == 429 else None
+    return web.json_response(error.body, status=error.status, headers=headers)

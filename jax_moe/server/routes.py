@@ -1,0 +1,114 @@
+"""What answers each path."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Sequence
+from contextlib import aclosing, suppress
+
+import prometheus_client
+from aiohttp import web
+
+from jax_moe.server.choices import Choice
+from jax_moe.server.endpoints.base import Endpoint
+from jax_moe.server.endpoints.chat_completions import ChatCompletions
+from jax_moe.server.endpoints.completions import Completions
+from jax_moe.server.endpoints.responses import Responses
+from jax_moe.server.errors import ApiError
+from jax_moe.server.fields import Fields, parse_body
+from jax_moe.server.service import Service
+from jax_moe.server.transfer import EventStream, read_body
+from jax_moe.text.prompts import PromptTooLongError
+from jax_moe.textfile import JsonObject
+
+NewEndpoint = Callable[[Service, Fields], Endpoint]
+
+
+class Routes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._started = int(time.time())
+
+    def table(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/chat/completions", self._chat_completions),
+            web.post("/v1/completions", self._completions),
+            web.post("/v1/responses", self._responses),
+            web.get("/v1/models", self._models),
+            web.get("/v1/models/{name:.+}", self._model),
+            web.get("/health", self._health),
+            web.get("/metrics", self._metrics),
+        ]
+
+    async def _chat_completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, ChatCompletions)
+
+    async def _completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, Completions)
+
+    async def _responses(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, Responses)
+
+    async def _generate(self, request: web.Request, new_endpoint: NewEndpoint) -> web.StreamResponse:
+        body = await read_body(request)
+        endpoint = await asyncio.to_thread(self._prepare, new_endpoint, body)
+
+        with self._service.admit(endpoint.prompts, endpoint.params, endpoint.new_parser) as choices:
+            if endpoint.streams:
+                return await self._stream(request, endpoint, choices)
+            async for _ in self._service.updates(choices):
+                pass
+
+        # With logprobs it can be large.
+        text = await asyncio.to_thread(lambda: json.dumps(endpoint.full_response(choices)))
+        return web.json_response(text=text)
+
+    def _prepare(self, new_endpoint: NewEndpoint, body: bytes) -> Endpoint:
+        try:
+            endpoint = new_endpoint(self._service, parse_body(body))
+            self._service.check(endpoint.prompts, endpoint.params)
+        except PromptTooLongError as error:
+            raise ApiError(str(error), code="context_length_exceeded") from None
+        except ValueError as error:
+            raise ApiError(str(error)) from None
+        return endpoint
+
+    async def _stream(self, request: web.Request, endpoint: Endpoint, choices: Sequence[Choice]) -> web.StreamResponse:
+        stream = EventStream(request)
+        with suppress(ConnectionError):  # The client has hung up.
+            await stream.open()
+            await stream.send(endpoint.opening())
+            try:
+                async with aclosing(self._service.updates(choices)) as updates:
+                    async for choice in updates:
+                        await stream.send(endpoint.events(choice))
+                await stream.send(endpoint.closing(choices))
+            except ApiError as error:
+                await stream.send([endpoint.failure(error)])
+        return stream.response
+
+    async def _models(self, request: web.Request) -> web.Response:
+        cards = [self._model_card(name) for name in self._service.options.names]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        name = self._service.served_name(request.match_info["name"])
+        return web.json_response(self._model_card(name))
+
+    def _model_card(self, name: str) -> JsonObject:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "jax-moe",
+            "max_model_len": self._service.context,
+        }
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if error := self._service.worker.health_error(self._service.options.stall_seconds):
+            raise ApiError(error, 503)
+        return web.json_response({"status": "ok"})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        body = prometheus_client.generate_latest(self._service.metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST})

@@ -1,0 +1,31 @@
+"""The sampling fields that all generation routes share."""
+
+from jax_moe.sampling_params import COLUMNS, SamplingParams
+from jax_moe.server.fields import Fields
+from jax_moe.textfile import JsonValue
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+_NEUTRAL_VALUES = {"logit_bias": {}, "repetition_penalty": 1, "min_p": 0, "min_tokens": 0}
+
+
+def read_sampling_params(fields: Fields, **settled: JsonValue) -> SamplingParams:
+    """`settled` are those that a route names in its own way."""
+    for name, neutral in _NEUTRAL_VALUES.items():
+        fields.choose(name, [neutral])
+
+    values = {name: fields.take(name, column.kind) for name, column in COLUMNS.items()}
+    values["seed"] = fields.take("seed", int)
+    values["ignore_eos"] = fields.take("ignore_eos", bool)
+    values["stop"] = fields.take("stop", str, list) or None
+    values["stop_token_ids"] = fields.take("stop_token_ids", list)
+    for name in ("stop", "stop_token_ids"):
+        if isinstance(values[name], list) and len(values[name]) > MAX_STOPS:
+            fields.refuse(name, f"can have up to {MAX_STOPS} items")
+
+    given = {name: value for name, value in values.items() if value is not None}
+    params = SamplingParams(**given, **settled)
+    if any(len(stop) > MAX_STOP_LENGTH for stop in params.stop or ()):
+        fields.refuse("stop", f"can have up to {MAX_STOP_LENGTH} characters in a string")
+    return params
