@@ -13,6 +13,7 @@ from bridge.spec import MoeSpec
 _MOST_SMALL_BATCH_PAIRS = 256  # Up to here, the kernels of `small_batch` are faster than `matmul_ogs`.
 _SHORTEST_TILE = 16
 _TALLEST_TILE = 128
+_TALLEST_TRANSPOSED_TILE = 64  # Up to here, Blackwell's kernel multiplies the weights by the rows.
 _ROOM_ABOVE_MEAN = 1.5
 _MOST_PAIRS_FOR_SHORT_TILES = 2**15 * _SHORTEST_TILE  # A tile's index within its expert has 15 bits.
 
@@ -78,6 +79,9 @@ def matmul_options(spec: MoeSpec, family: GpuFamily, height: int) -> dict[str, i
     if _has_hopper_layout(spec, family):
         # Two blocks with tall tiles fit one multiprocessor only with three stages.
         options["num_stages"] = 3 if height >= 64 else 4
+    if is_persistent and height <= _TALLEST_TRANSPOSED_TILE:
+        # The library would write the tile in pieces, to save shared memory, but it cuts a transposed one the wrong way.
+        options["epilogue_subtile"] = 1
     return options
 
 
