@@ -53,9 +53,10 @@ def library() -> ModuleType:
         deep_ep = importlib.import_module("deep_ep")
         if not hasattr(deep_ep, "topk_idx_t"):
             raise ImportError("this one is too old")
-    except ImportError as error:
+    except Exception as error:  # Later commits check NCCL and CUDA as they load, with assertions.
+        cause = " ".join(str(error).split()) or type(error).__name__
         raise ImportError(
-            f"the deepep exchange needs DeepEP ({error}): install commit 567632d of github.com/deepseek-ai/DeepEP, "
+            f"the deepep exchange needs DeepEP ({cause}): install commit 567632d of github.com/deepseek-ai/DeepEP, "
             "or choose the all_to_all exchange"
         ) from error
     return deep_ep

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from bridge.exchange import rendezvous
-from bridge.interop.device import card_uuid, on_gpu
+from bridge.interop import nvml
+from bridge.interop.device import card_uuid, on_gpu, torch_device
 
 _STEP_TIMEOUT = timedelta(minutes=10)
 _IDLE_TIMEOUT = timedelta(days=365)  # A rank may wait any time for work. A dead peer closes its connection.
@@ -87,8 +88,13 @@ class Group:
 
         # Each rank's host, and the UUID of its GPU.
         self.hosts = tuple(rendezvous.share("host-names", socket.gethostname()))
-        self.cards = tuple(rendezvous.share("card-uuids", card_uuid() if on_gpu() else ""))
+        self.cards = tuple(rendezvous.share("card-uuids", card_uuid(torch_device()) if on_gpu() else ""))
         self.shares_a_card = on_gpu() and len(set(self.cards)) < self.size
+
+        # A rank can ask about its own host only, and all must choose the same exchange.
+        own_host = self.hosts[self.rank]
+        neighbours = [card for card, host in zip(self.cards, self.hosts, strict=True) if host == own_host]
+        self.lacks_nvlink = any(rendezvous.share("lacks-nvlink", nvml.lack_nvlink(neighbours)))
 
     @functools.cached_property
     def nccl(self) -> dist.ProcessGroup:

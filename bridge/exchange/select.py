@@ -43,7 +43,11 @@ def _exchange(name: str, experts: int, hidden: int, dtype: str) -> Exchange:
 def _why_not_deepep(experts: int, hidden: int, dtype: str) -> str | None:
     if not on_gpu():
         return "DeepEP needs GPUs"
-    return deepep.unsupported_reason(group.world().hosts, experts, hidden, dtype)
+
+    world = group.world()
+    if world.lacks_nvlink:
+        return "DeepEP needs NVLink between every two GPUs of a host, and these lack it"
+    return deepep.unsupported_reason(world.hosts, experts, hidden, dtype)
 
 
 @functools.cache

@@ -37,9 +37,14 @@ def card() -> Card:
     return Card(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
 
 
-def card_uuid() -> str:
-    """What tells that GPU from all others, as `nvidia-smi` writes it."""
-    return f"GPU-{torch.cuda.get_device_properties(torch_device()).uuid}"
+def card_uuid(device: torch.device | int) -> str:
+    """What tells a GPU from all others, as `nvidia-smi` writes it."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
+def cuda_starts() -> bool:
+    """Whether torch's CUDA runs on this machine's driver."""
+    return torch.cuda.is_available()
 
 
 def gpu_count() -> int:

@@ -1,0 +1,90 @@
+"""Which exchange the ranks get, on machines that the tests describe."""
+
+import itertools
+import logging
+import sys
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from bridge.exchange import choose_exchange, deepep, group, rendezvous, select
+from tests.support.nvidia import fake_nvml
+
+EVERY_LINK = list(itertools.combinations("abcdefgh", 2))
+
+
+@pytest.fixture
+def choose(monkeypatch, caplog):
+    """The name of the exchange that rank 0 gets, given each rank's GPU. There are eight ranks to a host."""
+    monkeypatch.setattr(select, "logger", logging.getLogger(__name__))  # The command line reroutes the real one.
+    monkeypatch.setattr(select, "_exchange", select._exchange.__wrapped__)
+    monkeypatch.setattr(select, "_deepep", lambda hidden: "deepep")
+    monkeypatch.setattr(select, "_all_to_all", lambda: "all_to_all")
+    monkeypatch.setattr(select, "on_gpu", lambda: True)
+    monkeypatch.setattr(group, "_start_torch", lambda: None)
+    monkeypatch.setattr(group, "_new_group", lambda backend, timeout: None)
+    monkeypatch.setattr(group, "world", group.Group)
+
+    def choose(name, cards, others_lack_nvlink=False):
+        hosts = [f"host-{rank // 8}" for rank in range(len(cards))]
+        shared = {"host-names": hosts, "card-uuids": list(cards)}
+        monkeypatch.setattr(rendezvous, "share", lambda key, own: shared.get(key, [own, others_lack_nvlink]))
+        return choose_exchange(name, SimpleNamespace(size=len(cards)), experts=2, hidden=2880, dtype="bfloat16")
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("cards", "links", "exchange"),
+    [
+        ("ab", [], "all_to_all"),
+        ("ab", ["ab"], "deepep"),
+        ("abcd", ["ab", "cd"], "all_to_all"),  # PCIe cards, bridged in pairs.
+        ("aaaa", [], "deepep"),  # Ranks that share a card.
+        ("aabb", ["ab"], "deepep"),
+        ("abcdefghijklmnop", EVERY_LINK, "deepep"),  # No link joins the two hosts.
+    ],
+)
+def test_auto_takes_deepep_only_over_nvlink(choose, monkeypatch, caplog, cards, links, exchange):
+    fake_nvml(monkeypatch, links=links)
+    assert choose("auto", cards) == exchange
+    assert ("through all_to_all, since DeepEP needs NVLink" in caplog.text) == (exchange == "all_to_all")
+
+
+def test_one_host_without_nvlink_decides_for_all(choose, monkeypatch):
+    fake_nvml(monkeypatch, links=EVERY_LINK)
+    assert choose("auto", "abcdefghijklmnop", others_lack_nvlink=True) == "all_to_all"
+
+
+def test_deepep_stays_where_the_driver_does_not_tell(choose, monkeypatch):
+    fake_nvml(monkeypatch, driver=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
+    assert choose("auto", "ab") == "deepep"
+
+
+def test_asking_for_deepep_without_nvlink_is_refused(choose, monkeypatch):
+    fake_nvml(monkeypatch)
+    with pytest.raises(ValueError, match=r"needs NVLink.*choose the all_to_all exchange"):
+        choose("deepep", "ab")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("assert False, 'Invalid NCCL versions:\\n  2.28 v.s. 2.30'", "Invalid NCCL versions: 2.28 v.s. 2.30"),
+        ("assert False", "AssertionError"),
+        ("raise OSError('libnvshmem_host.so.3: no such file')", "libnvshmem_host.so.3: no such file"),
+        ("import deep_ep_cpp_of_another_python", "No module named 'deep_ep_cpp_of_another_python'"),
+        ("", "this one is too old"),
+    ],
+)
+def test_a_deepep_that_does_not_load_gets_one_line_with_the_commit(tmp_path, monkeypatch, source, cause):
+    (tmp_path / "deep_ep.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "deep_ep", None)  # So that the module is forgotten afterwards.
+    del sys.modules["deep_ep"]
+
+    with pytest.raises(ImportError) as caught:
+        deepep.library()
+    assert f"({cause}): install commit 567632d" in str(caught.value)
+    assert "\n" not in str(caught.value)
