@@ -3,18 +3,23 @@
 import os
 import platform
 import re
+import shutil
+import sysconfig
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import numpy as np
 from packaging.requirements import Requirement
 
+# The checks import JAX and torch themselves, so that a broken install of either is a finding too.
+
 INSTALL = 'in the checkout, run: make gpu (or pip install ".[cuda]")'
-_CODES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_OLDEST_DRIVER = 580  # For CUDA 13.
 _WORST_ROW = 0.01
 _MOST_FOR_JAX = 0.95
+_LONGEST_MESSAGE = 600
+_NOT_NEEDED = "not needed on a CPU"
 
 
 class Finding(NamedTuple):
@@ -34,33 +39,62 @@ def _installed(name: str) -> str | None:
         return None
 
 
+def _gpus_are_hidden() -> bool:
+    """Whether the user has asked for the CPU."""
+    import jax
+
+    return jax.config.values["jax_platforms"] == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
 def versions() -> str:
-    needs = map(Requirement, metadata.requires("jax-moe") or ()) if _installed("jax-moe") else ()
-    for need in (each for each in needs if each.marker is None):
-        if (found := _installed(need.name)) is None or not need.specifier.contains(found, prereleases=True):
+    requirements = metadata.requires("jax-moe") if _installed("jax-moe") else None
+    for need in map(Requirement, requirements or ()):
+        if need.marker is not None:  # It belongs to an extra.
+            continue
+        found = _installed(need.name)
+        if found is None or not need.specifier.contains(found, prereleases=True):
             raise ValueError(f'{need.name} is {found or "missing"}: pip install "{need}"')
-    names = ("jax", "flax", "torch", "triton")
-    return ", ".join([f"Python {platform.python_version()}", *(f"{n} {_installed(n)}" for n in names if _installed(n))])
+
+    packages = [f"{name} {_installed(name)}" for name in ("jax", "flax", "torch", "triton") if _installed(name)]
+    return ", ".join([f"Python {platform.python_version()}", *packages])
+
+
+def driver() -> str:
+    from bridge.interop import device, nvml
+
+    if _gpus_are_hidden():
+        return _NOT_NEEDED
+    version = nvml.driver_version()
+    if version is None:
+        return "no NVIDIA driver is loaded"
+
+    # An older driver does run a torch for an older CUDA, or any with NVIDIA's compatibility package.
+    major = int(version.partition(".")[0])
+    if major < _OLDEST_DRIVER and not device.cuda_starts():
+        raise ValueError(f"the NVIDIA driver is {version}, and CUDA 13 needs {_OLDEST_DRIVER} or newer: update it")
+    return version
 
 
 def devices() -> str:
     import jax
 
     from bridge.interop import card, device, gpu_count, on_gpu
-    from bridge.kernels.family import family_of
+    from bridge.kernels.family import GpuFamily, family_of
 
     if not on_gpu():
-        hidden = jax.config.values["jax_platforms"] == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if not hidden and (gpu_count() or Path("/dev/nvidiactl").exists()):
+        has_gpu = gpu_count() > 0 or Path("/dev/nvidiactl").exists()
+        if has_gpu and not _gpus_are_hidden():
+            driver()  # If it is at fault, installing packages will not help.
             raise ValueError(f"this machine has an NVIDIA GPU, and JAX does not use it: {INSTALL}")
         raise Doubt("JAX sees no GPU. Everything runs on the CPU, many times slower")
-    name, capability = card()
+
+    gpu = card()
     major = device.cuda_major_version()
     if not _installed(f"jax-cuda{major}-plugin"):
         raise ValueError(f"torch is built for CUDA {major}, and JAX for another: {INSTALL}")
-    family_of(card())
-    found = f"{jax.local_device_count()} x {name}, CUDA {major}"
-    if capability[0] != 9:
+
+    found = f"{jax.local_device_count()} x {gpu.name}, CUDA {major}"
+    if family_of(gpu) is not GpuFamily.HOPPER:
         raise Doubt(f"{found}. Only Hopper cards have been tested; the MoE call below checks this one")
     return found
 
@@ -71,11 +105,35 @@ def memory_settings() -> str:
     name, share = memory.chosen_share()
     if not re.fullmatch(r"[01]?\.\d+|1\.?", share) or not 0 < float(share) <= _MOST_FOR_JAX:
         raise ValueError(f"{name}={share} leaves torch and CUDA no room: unset it, or keep it up to {_MOST_FOR_JAX}")
-    if (allocator := os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default")) not in ("default", "bfc"):
+
+    allocator = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default")
+    if allocator not in ("default", "bfc"):
         raise Doubt(f"XLA_PYTHON_CLIENT_ALLOCATOR={allocator} moves buffers, so CUDA graphs do not replay: unset it")
     if "xla_gpu_enable_command_buffer" in os.environ.get("XLA_FLAGS", ""):
         raise Doubt("XLA_FLAGS sets xla_gpu_enable_command_buffer, and decode is slow without CUDA graphs: remove it")
     return f"JAX takes {float(share):.0%} of a GPU"
+
+
+def c_compiler() -> str:
+    """Triton builds a Python extension to launch each kernel. This looks where it does."""
+    from bridge.interop import on_gpu
+
+    if not on_gpu():
+        return _NOT_NEEDED
+
+    chosen = os.environ.get("CC")
+    compiler = shutil.which("gcc") or shutil.which("clang")
+    if chosen is not None:
+        compiler = shutil.which(chosen)
+        if compiler is None:
+            raise ValueError(f"Triton needs a C compiler, and CC={chosen} names no program: correct it, or unset it")
+    if compiler is None:
+        raise ValueError("Triton needs a C compiler, and there is none: install gcc or clang, or name one in CC")
+
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    if not header.exists():
+        raise ValueError(f"Triton needs Python's headers, and {header} is missing: install them (python3-dev)")
+    return compiler
 
 
 def kernels() -> str:
@@ -83,9 +141,15 @@ def kernels() -> str:
     from bridge.kernels import select
 
     if not on_gpu():
-        return "not needed on a CPU"
+        return _NOT_NEEDED
     select.resolve_backend("ogs")
     return "release 3.5"
+
+
+def _gpus_lack_nvlink() -> bool:
+    from bridge.interop import device, gpu_count, nvml
+
+    return nvml.lack_nvlink([device.card_uuid(index) for index in range(gpu_count())])
 
 
 def deepep() -> str:
@@ -93,50 +157,36 @@ def deepep() -> str:
     from bridge.interop import gpu_count, on_gpu
 
     if not on_gpu():
-        return "not needed on a CPU"
+        return _NOT_NEEDED
     try:
         return str(Path(deepep.library().__file__ or "").parent)
     except ImportError as error:
-        if gpu_count() > 1:
-            raise Doubt(str(error)) from None
-        return "not installed, and not needed for one GPU"
+        if gpu_count() < 2:
+            return "not needed for one GPU"
+        if _gpus_lack_nvlink():
+            return "not needed without NVLink"
+        raise Doubt(str(error)) from None
 
 
 def peer_access() -> str:
-    from bridge.interop import device, gpu_count
+    from bridge.interop import device, gpu_count, on_gpu
 
-    if gpu_count() < 2:
+    if not on_gpu() or gpu_count() < 2:
         return "not needed without several GPUs"
-    if pairs := device.pairs_without_peer_access():
+    if _gpus_lack_nvlink():
+        raise Doubt("some GPUs have no NVLink between them, which DeepEP needs: ranks on those will use all_to_all")
+
+    pairs = device.pairs_without_peer_access()
+    if pairs:
         raise Doubt(f"GPUs {pairs[0]} cannot reach each other's memory, which DeepEP needs: use --exchange all_to_all")
     return f"between all {gpu_count()} GPUs"
 
 
 def moe_call() -> str:
-    """Both of the GPU's kernels, against the layer written out in NumPy."""
-    import jax.numpy as jnp
-
-    import bridge
     from bridge.kernels import select
+    from jax_moe.tools.moe_check import worst_row_error
 
-    generator, experts, size = np.random.default_rng(0), 4, 256
-    packed, matrices = [], []
-    for outputs in (2 * size, size):
-        blocks = generator.integers(0, 256, (experts, outputs, size // 32, 16), np.uint8)
-        scales = generator.integers(120, 123, blocks.shape[:3], np.uint8)
-        values = _CODES[np.stack([blocks & 15, blocks >> 4], axis=-1)] * 2.0 ** (scales[..., None, None] - 127.0)
-        packed += [blocks, scales]
-        matrices.append(values.reshape(experts, outputs, size))
-    weights, worst = bridge.Experts.mxfp4(*packed), 0.0
-    for tokens in (1, 200):
-        x = generator.standard_normal((tokens, size)).astype(jnp.bfloat16)
-        ids, gates = generator.random((tokens, experts)).argsort()[:, :2], np.tile([0.7, 0.3], (tokens, 1))
-        both = np.einsum("ti,eoi->teo", np.float64(x), matrices[0])
-        gate, up = np.minimum(both[..., ::2], 7), np.clip(both[..., 1::2], -7, 7)
-        rows = np.einsum("tei,eoi->teo", gate / (1 + np.exp(-1.702 * gate)) * (up + 1), matrices[1])
-        want = (np.take_along_axis(rows, ids[..., None], axis=1) * gates[..., None]).sum(1)
-        got = np.asarray(bridge.moe(x, ids, gates, weights), np.float64)
-        worst = np.max([worst, *(np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1))])
+    worst = worst_row_error()
     if not worst < _WORST_ROW:
         raise ValueError(
             f"a row is off by {worst:.3f}, and the limit is {_WORST_ROW}: {INSTALL}, or use --backend torch"
@@ -159,7 +209,9 @@ def examine(source: str | None, dtype: str, ranks: int) -> Iterator[Finding]:
     checks: dict[str, Callable[[], str]] = {
         "versions": versions,
         "memory": memory_settings,
+        "driver": driver,
         "devices": devices,
+        "C compiler": c_compiler,
         "triton_kernels": kernels,
         "DeepEP": deepep,
         "peer access": peer_access,
@@ -167,12 +219,17 @@ def examine(source: str | None, dtype: str, ranks: int) -> Iterator[Finding]:
     }
     if source:
         checks["model"] = lambda: fits(source, dtype, ranks)
+
     for name, check in checks.items():
         try:
             yield Finding(name, "ok", check())
         except Doubt as doubt:
             yield Finding(name, "warning", str(doubt))
         except Exception as error:  # A broken install can raise anything.
-            text = " ".join(str(error).split())[-600:]
-            known = isinstance(error, ValueError | OSError | RuntimeError) or "install" in text
-            yield Finding(name, "FAILED", text if known else f"{type(error).__name__}: {text}; {INSTALL}")
+            yield Finding(name, "FAILED", _with_advice(error))
+
+
+def _with_advice(error: Exception) -> str:
+    text = " ".join(str(error).split())[-_LONGEST_MESSAGE:]
+    has_advice = isinstance(error, ValueError | OSError | RuntimeError) or "install" in text
+    return text if has_advice else f"{type(error).__name__}: {text}; {INSTALL}"

@@ -1,15 +1,21 @@
 import sys
+import sysconfig
 
 import jax.numpy as jnp
+import pynvml
 import pytest
 
+import bridge.interop
+from bridge.interop import device
 from bridge.interop.device import Card
 from bridge.kernels import install, reference
 from bridge.kernels.family import family_of
 from jax_moe.checkpoint import loading
 from jax_moe.cli import main
+from jax_moe.tools import doctor
 from jax_moe.tools.bench import seeded
 from tests.support.checkpoints import copy
+from tests.support.nvidia import fake_nvml
 
 
 @pytest.mark.any_device
@@ -27,6 +33,87 @@ def test_each_failure_has_its_fix(monkeypatch, capsys):
     out, err = capsys.readouterr()
     assert "leaves torch and CUDA no room: unset it" in out and "a row is off by" in out
     assert "these checks failed: memory, MoE call" in err
+
+
+def findings(monkeypatch):
+    """Of every check but the slow one, by name."""
+    monkeypatch.setattr(doctor, "moe_call", lambda: "skipped")
+    return {name: f"{verdict}: {text}" for name, verdict, text in doctor.examine(None, "auto", 1)}
+
+
+OLD_DRIVER = "FAILED: the NVIDIA driver is 575.57.08, and CUDA 13 needs 580 or newer"
+NOT_INSTALLED = "FAILED: this machine has an NVIDIA GPU, and JAX does not use it: in the checkout, run: make gpu"
+MISMATCH = "FAILED: the NVIDIA driver does not answer (RM has detected an NVML/RM version mismatch"
+
+
+@pytest.mark.parametrize(
+    ("version", "cuda_starts", "driver", "devices"),
+    [
+        ("575.57.08", False, OLD_DRIVER, OLD_DRIVER),
+        ("575.57.08", True, "ok: 575.57.08", NOT_INSTALLED),
+        ("580.65.06", False, "ok: 580.65.06", NOT_INSTALLED),
+        (pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH), False, MISMATCH, MISMATCH),
+    ],
+    ids=["old", "old but enough", "new", "updated without a restart"],
+)
+def test_a_gpu_that_jax_does_not_use(monkeypatch, version, cuda_starts, driver, devices):
+    fake_nvml(monkeypatch, driver=version)
+    monkeypatch.setattr(doctor, "_gpus_are_hidden", lambda: False)
+    monkeypatch.setattr(bridge.interop, "gpu_count", lambda: 1)
+    monkeypatch.setattr(device, "cuda_starts", lambda: cuda_starts)
+
+    found = findings(monkeypatch)
+    assert found["driver"].startswith(driver)
+    assert found["devices"].startswith(devices)
+
+
+def test_a_machine_without_a_driver_is_sound(monkeypatch):
+    fake_nvml(monkeypatch, driver=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
+    monkeypatch.setattr(doctor, "_gpus_are_hidden", lambda: False)
+    assert findings(monkeypatch)["driver"] == "ok: no NVIDIA driver is loaded"
+
+
+@pytest.mark.parametrize(
+    ("files", "variable", "finding"),
+    [
+        (["Python.h"], None, "FAILED: Triton needs a C compiler, and there is none: install gcc"),
+        (["Python.h", "gcc"], "gcc-99", "FAILED: Triton needs a C compiler, and CC=gcc-99 names no program"),
+        (["gcc"], None, "FAILED: Triton needs Python's headers"),
+        (["Python.h", "clang"], None, "ok: "),
+        (["Python.h", "gcc-99"], "gcc-99", "ok: "),
+    ],
+)
+def test_what_triton_needs_to_build_its_launchers(monkeypatch, tmp_path, files, variable, finding):
+    for name in files:
+        (tmp_path / name).touch(mode=0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    if variable:
+        monkeypatch.setenv("CC", variable)
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr(bridge.interop, "on_gpu", lambda: True)
+
+    assert findings(monkeypatch)["C compiler"].startswith(finding)
+
+
+@pytest.mark.parametrize(
+    ("links", "deepep", "peers"),
+    [
+        ([], "ok: not needed without NVLink", "warning: some GPUs have no NVLink between them"),
+        (["01"], "warning: the deepep exchange needs DeepEP", "ok: between all 2 GPUs"),
+    ],
+)
+def test_two_gpus_without_deepep(monkeypatch, links, deepep, peers):
+    fake_nvml(monkeypatch, links=links)
+    monkeypatch.setitem(sys.modules, "deep_ep", None)
+    monkeypatch.setattr(bridge.interop, "on_gpu", lambda: True)
+    monkeypatch.setattr(bridge.interop, "gpu_count", lambda: 2)
+    monkeypatch.setattr(device, "card_uuid", str)
+    monkeypatch.setattr(device, "pairs_without_peer_access", list)
+
+    found = findings(monkeypatch)
+    assert found["DeepEP"].startswith(deepep)
+    assert found["peer access"].startswith(peers)
 
 
 @pytest.mark.parametrize(
