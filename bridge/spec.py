@@ -41,6 +41,14 @@ class MoeSpec:
     def pairs(self) -> int:
         return self.tokens * self.top_k
 
+    @property
+    def token_shapes(self) -> "Routed[jax.ShapeDtypeStruct]":
+        return Routed(
+            x=jax.ShapeDtypeStruct((self.tokens, self.hidden), self.dtype),
+            ids=jax.ShapeDtypeStruct((self.tokens, self.top_k), np.int32),
+            gates=jax.ShapeDtypeStruct((self.tokens, self.top_k), np.float32),
+        )
+
 
 class Projection(NamedTuple, Generic[Array]):
     """One matrix of every expert."""

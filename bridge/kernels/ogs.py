@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import numpy as np
 import torch
 
 from bridge.interop.custom_call import run_on_zeros
@@ -59,17 +58,12 @@ class OgsKernel:
         if spec in self._warm:
             return
 
-        tokens = Routed(
-            x=jax.ShapeDtypeStruct((spec.tokens, spec.hidden), spec.dtype),
-            ids=jax.ShapeDtypeStruct((spec.tokens, spec.top_k), np.int32),
-            gates=jax.ShapeDtypeStruct((spec.tokens, spec.top_k), np.float32),
-        )
         # No weight will be read, so one expert's memory can stand for all.
         # But Blackwell's kernel describes the weights to the copy engine, which wants their real strides.
         if self.family is not GpuFamily.BLACKWELL:
             weights = jax.tree.map(lambda array: jax.ShapeDtypeStruct((1, *array.shape[1:]), array.dtype), weights)
 
-        run_on_zeros(functools.partial(self._run_idle, spec), self.scratch(spec), tokens, weights)
+        run_on_zeros(functools.partial(self._run_idle, spec), self.scratch(spec), spec.token_shapes, weights)
         self._warm.add(spec)
 
     def _run_idle(

@@ -1,1 +1,1 @@
-"""The torch side of `jax-moe bench` and `jax-moe parity`."""
+"""The torch side of `jax-moe bench`, `parity` and `doctor`."""

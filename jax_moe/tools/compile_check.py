@@ -1,0 +1,70 @@
+"""`jax-moe doctor --compile`: do a model's GPU kernels compile and fit, on cards that need not be there?"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from bridge.spec import MoeSpec
+from bridge.tools.compile_check import KIB, TARGETS, Target, compile_layer, token_counts
+from jax_moe.checkpoint.reader import Checkpoint
+from jax_moe.config import ModelConfig
+from jax_moe.tools.bench import seeded
+from jax_moe.tools.doctor import Finding
+
+_PUBLISHED_SHAPES = ("20b", "120b")
+
+
+class _Model(NamedTuple):
+    name: str
+    config: ModelConfig
+    packed: bool
+
+
+def examine(capabilities: Sequence[str], source: str | None, dtype: str, ranks: int) -> Iterator[Finding]:
+    """One finding for each card and model. The defaults are every known card, and both published shapes."""
+    for capability in capabilities:
+        if capability not in TARGETS:
+            raise ValueError(f"unknown compute capability {capability!r}: choose among {', '.join(TARGETS)}")
+
+    layers = {model.name: _layer_of(model, dtype, ranks) for model in _models(source)}
+    for capability in capabilities or TARGETS:
+        for name, layer in layers.items():
+            yield _compile(f"{name} on {capability}", TARGETS[capability], layer)
+
+
+def _models(source: str | None) -> list[_Model]:
+    if source is None:
+        return [_Model(shape, seeded.config(shape), packed=True) for shape in _PUBLISHED_SHAPES]
+
+    checkpoint = Checkpoint(source)
+    return [_Model("model", checkpoint.config, checkpoint.claims_packed)]
+
+
+def _layer_of(model: _Model, dtype: str, ranks: int) -> MoeSpec:
+    config = model.config
+    if config.num_experts % ranks:
+        raise ValueError(f"{config.num_experts} experts do not divide among {ranks} ranks")
+
+    return MoeSpec(
+        tokens=0,
+        top_k=config.top_k,
+        experts=config.num_experts // ranks,
+        ranks=ranks,
+        hidden=config.hidden_size,
+        intermediate=config.intermediate_size,
+        dtype=jnp.dtype("bfloat16" if dtype == "auto" else dtype),
+        layout="ogs" if model.packed else "dense",
+        alpha=config.swiglu_alpha,
+        limit=config.swiglu_limit,
+    )
+
+
+def _compile(name: str, target: Target, layer: MoeSpec) -> Finding:
+    try:
+        compiled = compile_layer(target, layer, token_counts(layer.ranks))
+    except ValueError as error:
+        return Finding(name, "FAILED", str(error))
+
+    shared = f"{compiled.most_shared_bytes / KIB:.0f} of the {target.card.name}'s {target.shared_bytes // KIB} KiB"
+    return Finding(name, "ok", f"{compiled.kernels} kernels, which take up to {shared} of shared memory")

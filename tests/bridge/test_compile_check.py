@@ -1,0 +1,80 @@
+"""Compiling for cards that are not there. That takes Triton and `triton_kernels`, as `make gpu` installs them."""
+
+import dataclasses
+import importlib.util
+
+import jax.numpy as jnp
+import pytest
+
+from bridge.spec import MoeSpec
+from bridge.tools.compile_check import KIB, TARGETS, compile_layer, token_counts
+from jax_moe.cli import main
+from jax_moe.tools import compile_check
+
+LAYER = MoeSpec(
+    tokens=0,
+    top_k=4,
+    experts=32,
+    ranks=1,
+    hidden=2880,
+    intermediate=2880,
+    dtype=jnp.dtype("bfloat16"),
+    layout="ogs",
+    alpha=1.702,
+    limit=7.0,
+)
+
+
+def with_triton(test):
+    missing = importlib.util.find_spec("triton_kernels") is None
+    return pytest.mark.any_device(pytest.mark.skipif(missing, reason="needs triton_kernels")(test))
+
+
+@with_triton
+@pytest.mark.parametrize(("capability", "tokens"), [("10.0", 256), ("12.0", 128)])
+def test_blackwells_short_tiles_compile(capability, tokens):
+    compiled = compile_layer(TARGETS[capability], LAYER, [tokens])
+    assert compiled.kernels == 5  # Two to sort, two products, and the sum.
+    assert 48 * KIB < compiled.most_shared_bytes <= TARGETS[capability].shared_bytes
+
+
+@with_triton
+def test_a_kernel_that_does_not_fit_is_reported(monkeypatch, capsys):
+    from bridge.kernels import tuning
+
+    options = tuning.matmul_options
+    monkeypatch.setattr(tuning, "matmul_options", lambda *args: options(*args) | {"num_stages": 9})
+    monkeypatch.setattr(compile_check, "token_counts", lambda ranks: [1])
+
+    assert main(["doctor", "--compile", "8.9"]) == 1
+    out, err = capsys.readouterr()
+    assert "FAILED  20b on 8.9      at 1 tokens, OutOfResources" in out
+    assert "these checks failed: 20b on 8.9, 120b on 8.9" in err
+
+
+@with_triton
+@pytest.mark.parametrize(("experts", "ranks"), [(32, 1), (128, 1), (4, 8), (16, 8), (2, 64)])
+def test_the_token_counts_reach_every_choice_of_tiles(experts, ranks):
+    from bridge.kernels import tuning
+    from bridge.kernels.family import GpuFamily
+
+    def choices(counts):
+        for count in counts:
+            spec = dataclasses.replace(LAYER, tokens=count * ranks, experts=experts, ranks=ranks)
+            is_small = tuning.is_small_batch(spec, GpuFamily.HOPPER)
+            yield tuning.for_small_batch(spec) if is_small else tuning.tile_heights(spec, GpuFamily.HOPPER)
+
+    every_count = [*range(1, 4096), *range(4096, 2**21, 4096)]
+    assert set(choices(token_counts(ranks))) == set(choices(every_count))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--compile", "7.5"], "unknown compute capability '7.5': choose among 8.0, 8.9, 9.0, 10.0, 12.0"),
+        (["--compile", "--data-parallel-size", "3"], "32 experts do not divide among 3 ranks"),
+    ],
+)
+def test_what_cannot_be_compiled_is_refused(capsys, flags, message):
+    assert main(["doctor", *flags]) == 1
+    assert message in capsys.readouterr().err
