@@ -8,10 +8,16 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint gpu
 
-# The pin is the torch that the CPU tests are run with.
-$(VENV)/installed: pyproject.toml
+# An environment that has JAX for CUDA keeps the GPU's torch. Any other gets the torch that the CPU tests are run with.
+HAS_CUDA = $(shell ls -d $(VENV)/lib/*/site-packages/jax_cuda*_plugin 2>/dev/null)
+GPU_PACKAGES := --editable ".[cuda,dev]"
+CPU_PACKAGES := torch==2.13.0 --editable ".[dev]"
+
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".[dev]"
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile $(if $(HAS_CUDA),$(GPU_PACKAGES),$(CPU_PACKAGES))
 	touch $@
 
 # The tests take GPT-OSS's vocabulary from a file in this wheel. None of its code runs.
@@ -30,6 +36,5 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-gpu:
-	$(PYTHON) -m venv $(VENV)
+gpu: | $(BIN)/pip
 	$(BIN)/pip install --editable ".[cuda]" "git+https://github.com/triton-lang/triton@v3.5.1#subdirectory=python/triton_kernels"

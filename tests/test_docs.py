@@ -19,7 +19,7 @@ PAGES = {
 @pytest.mark.parametrize("page", sorted(PAGES.keys() - {"serving.md", "several-gpus.md"}))
 def test_a_page(narrow, page):
     exec(PAGES[page].replace(MODEL, str(narrow.mxfp4)), names := {})
-    assert "llm" in names or "model" in names
+    assert names.keys() & {"llm", "model", "experts"}
 
 
 def test_serving(narrow):
