@@ -2,9 +2,8 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from typing import Any
 
 import tokenizers
 from jax.sharding import Mesh
@@ -19,10 +18,12 @@ from jax_moe.model import Model
 from jax_moe.outputs import RequestOutput
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text import prompts as prompt_forms
+from jax_moe.text.prompts import Prompt
+from jax_moe.textfile import JsonValue
 from jax_moe.validation import is_integer
 
-PromptLike = str | Mapping[str, Any] | Sequence[int]
-Messages = Sequence[Mapping[str, Any]]
+PromptLike = str | Mapping[str, JsonValue] | Sequence[int]
+Messages = Sequence[Mapping[str, JsonValue]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -72,6 +73,7 @@ class LLM:
             raise ValueError(
                 "a loaded model has its dtype, backend, mesh and exchange already: pass them to jax_moe.load"
             )
+
         self._engine = Engine(model, options, seed)
         self._lock = threading.Lock()
 
@@ -82,10 +84,11 @@ class LLM:
 
         A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
         """
-        given: Any = _plain(prompts)
-        if isinstance(given, str | Mapping) or (given and is_integer(given[0])):
-            given = [given]
-        return self._run([_fields(prompt) for prompt in given], sampling_params, use_tqdm)
+
+        def encode(prompt: PromptLike) -> Prompt:
+            return prompt_forms.encode(_fields_of(prompt), self._engine.tokenizer)
+
+        return self._run(_list_of_prompts(prompts), encode, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -93,14 +96,16 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, JsonValue]] | None = None,
+        chat_template_kwargs: Mapping[str, JsonValue] | None = None,
     ) -> list[RequestOutput]:
         """Reply to one conversation or a list of them, through the checkpoint's chat template."""
-        several = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
-        conversations = [{"messages": each} for each in (messages if several else [messages])]
         variables = {"tools": tools, **(chat_template_kwargs or {})}
-        return self._run(conversations, sampling_params, use_tqdm, **variables)
+
+        def encode(conversation: Messages) -> Prompt:
+            return prompt_forms.encode({"messages": conversation}, self._engine.tokenizer, **variables)
+
+        return self._run(_list_of_conversations(messages), encode, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> tokenizers.Tokenizer:
         """The checkpoint's tokenizer. Like `generate`, it encodes the spelling of a control token as plain text."""
@@ -122,42 +127,61 @@ class LLM:
             self._engine.wake_up()
 
     def _run(
-        self, prompts: Sequence[Mapping[str, Any]], params: Params, progress: bool, /, **variables: Any
+        self, inputs: Sequence[JsonValue], encode: Callable[[JsonValue], Prompt], params: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
         with self._lock:
-            with self._engine.ranks.synchronized():
-                jobs = self._jobs(prompts, params, variables)
-            with closing(offline.generate(self._engine, jobs, progress=progress)) as finished:
-                bar = tqdm(finished, "Generating", len(jobs), unit="prompt", disable=None if progress else True)
+            with self._engine.ranks.synchronized():  # Bad input on one rank is an error on all.
+                jobs = self._checked_jobs(inputs, encode, params)
+
+            with closing(offline.generate(self._engine, jobs, progress=use_tqdm)) as finished:
+                bar = tqdm(finished, "Generating", len(jobs), unit="prompt", disable=None if use_tqdm else True)
                 results = dict(iter(bar))
         return [results[index] for index in range(len(jobs))]
 
-    def _jobs(
-        self, prompts: Sequence[Mapping[str, Any]], params: Params, variables: dict[str, Any]
+    def _checked_jobs(
+        self, inputs: Sequence[JsonValue], encode: Callable[[JsonValue], Prompt], params: Params
     ) -> list[offline.Job]:
         if params is None or isinstance(params, SamplingParams):
-            params = [params or SamplingParams()] * len(prompts)
-        if len(params) != len(prompts):
-            raise ValueError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
+            params = [params or SamplingParams()] * len(inputs)
+        if len(params) != len(inputs):
+            raise ValueError(f"there are {len(inputs)} prompts but {len(params)} sampling_params")
+
         jobs = []
-        for index, (fields, settings) in enumerate(zip(prompts, params, strict=True)):
+        for index, given in enumerate(inputs):
+            name = f"prompt {index}"
             try:
-                if unknown := set(fields) - set(prompt_forms.FORMS):
-                    raise ValueError(f"unknown field {unknown.pop()!r}")
-                prompt = prompt_forms.encode(fields, self._engine.tokenizer, **variables)
+                prompt = encode(given)
             except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}") from None
-            jobs.append(offline.Job(f"prompt {index}", prompt, settings))
-            offline.check(self._engine, jobs[-1])
+                raise ValueError(f"{name}: {error}") from None
+
+            job = offline.Job(name, prompt, params[index])
+            offline.check(self._engine, job)
+            jobs.append(job)
         return jobs
 
 
-def _plain(value: Any) -> Any:
-    """Arrays of token ids as lists."""
+def _list_of_prompts(prompts: PromptLike | Sequence[PromptLike]) -> Sequence[PromptLike]:
+    given = _without_arrays(prompts)
+    is_one_prompt = isinstance(given, str | Mapping) or (given and is_integer(given[0]))
+    return [given] if is_one_prompt else given
+
+
+def _list_of_conversations(messages: JsonValue) -> Sequence[Messages]:
+    are_several = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
+    return messages if are_several else [messages]
+
+
+def _fields_of(prompt: PromptLike) -> Mapping[str, JsonValue]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if not isinstance(prompt, Mapping):
+        return {"prompt_token_ids": _without_arrays(prompt)}
+
+    for name in prompt:
+        if name not in prompt_forms.FORMS:
+            raise ValueError(f"unknown field {name!r}")
+    return {name: _without_arrays(value) for name, value in prompt.items()}
+
+
+def _without_arrays(value: object) -> JsonValue:
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _fields(prompt: Any) -> Mapping[str, Any]:
-    if isinstance(prompt, Mapping):
-        return {name: _plain(value) for name, value in prompt.items()}
-    return {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": _plain(prompt)}

@@ -31,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--served-model-name", nargs="+", metavar="NAME", help="default: MODEL")
     parser.add_argument("--max-queued-requests", type=int, default=4096, metavar="N", help="then 429; default: 4096")
     parser.add_argument("--stall-seconds", type=float, default=60, metavar="S", help="a longer step fails /health")
+    parser.add_argument(
+        "--client-timeout-seconds", type=float, default=60, metavar="S", help="drop a client that stalls; default: 60"
+    )
     parser.add_argument("--seed", type=int, help="for requests that have none")
     parser.add_argument("--gpu-memory-utilization", type=float, metavar="F", help="JAX's share; default: 0.9")
     flags.add_model_flags(parser)
@@ -60,6 +63,8 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise ValueError("--max-queued-requests must be 0 or more")
     if not args.stall_seconds > 0:
         raise ValueError("--stall-seconds must be above 0")
+    if not args.client_timeout_seconds > 0:
+        raise ValueError("--client-timeout-seconds must be above 0")
     if args.gpu_memory_utilization is not None and not 0 < args.gpu_memory_utilization < 1:
         raise ValueError("--gpu-memory-utilization must be between 0 and 1")
 
@@ -109,6 +114,7 @@ async def _serve(args: argparse.Namespace, engine: "Engine", listener: socket.so
         api_keys=args.api_key,
         max_queued=args.max_queued_requests,
         stall_seconds=args.stall_seconds,
+        client_timeout_seconds=args.client_timeout_seconds,
     )
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()

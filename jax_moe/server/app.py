@@ -11,7 +11,6 @@ from jax_moe.engine.engine import Engine
 from jax_moe.server.guard import guard
 from jax_moe.server.routes import Routes
 from jax_moe.server.service import ServerOptions, Service
-from jax_moe.server.transfer import MAX_BODY
 
 _BACKLOG = 4096
 _DRAIN_SECONDS = 3600
@@ -21,7 +20,7 @@ _DRAIN_SECONDS = 3600
 async def serving(engine: Engine, options: ServerOptions, listener: socket.socket) -> AsyncIterator[Service]:
     """Serve while the block runs. At its end no request is taken, and those that are running finish."""
     service = Service(engine, options)
-    app = web.Application(middlewares=[guard(service)], client_max_size=MAX_BODY)
+    app = web.Application(middlewares=[guard(service)])
     app.add_routes(Routes(service).table())
 
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_DRAIN_SECONDS)
@@ -30,6 +29,7 @@ async def serving(engine: Engine, options: ServerOptions, listener: socket.socke
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         yield service
     finally:
+        service.body_reader.close()
         await runner.cleanup()
         await asyncio.to_thread(service.worker.stop)
 

@@ -1,14 +1,16 @@
-"""What stands before every route: the check of the API key, and the turning of errors into responses."""
+"""What stands around every route: the check of the API key, errors as responses, and the sending of a response."""
 
 import hmac
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from jax_moe.server.errors import ApiError
 from jax_moe.server.service import Service
+from jax_moe.server.transfer import ResponseWriter
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +26,30 @@ def guard(service: Service) -> Middleware:
                 _check_key(request, service.options.api_keys)
             response = await handler(request)
         except Exception as error:
-            response = _error_response(_as_api_error(error, request))
+            response = _error_response(as_api_error(error, request))
 
         if not is_open:
             service.metrics.responses.labels(response.status).inc()
+        if isinstance(response, web.Response):  # A stream has been sent already.
+            return await _send(request, response, service.options.client_timeout_seconds)
         return response
 
     return middleware
+
+
+async def _send(request: web.Request, whole: web.Response, timeout_seconds: float) -> web.StreamResponse:
+    """aiohttp would wait for ever for a client that does not read."""
+    assert isinstance(whole.body, bytes)
+    response = web.StreamResponse(status=whole.status, headers=whole.headers)
+    response.content_length = len(whole.body)
+
+    writer = ResponseWriter(request, response, timeout_seconds)
+    with suppress(ConnectionError):
+        await writer.open()
+        if request.method != "HEAD":
+            await writer.write(whole.body)
+        await writer.close()
+    return response
 
 
 def _check_key(request: web.Request, api_keys: Sequence[str]) -> None:
@@ -40,7 +59,7 @@ def _check_key(request: web.Request, api_keys: Sequence[str]) -> None:
         raise ApiError("the API key is missing or wrong", 401, code="invalid_api_key")
 
 
-def _as_api_error(error: Exception, request: web.Request) -> ApiError:
+def as_api_error(error: Exception, request: web.Request) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, web.HTTPException):

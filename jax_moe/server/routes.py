@@ -16,8 +16,9 @@ from jax_moe.server.endpoints.completions import Completions
 from jax_moe.server.endpoints.responses import Responses
 from jax_moe.server.errors import ApiError
 from jax_moe.server.fields import Fields, parse_body
+from jax_moe.server.guard import as_api_error
 from jax_moe.server.service import Service
-from jax_moe.server.transfer import EventStream, read_body
+from jax_moe.server.transfer import ResponseWriter
 from jax_moe.text.prompts import PromptTooLongError
 from jax_moe.textfile import JsonObject
 
@@ -50,7 +51,7 @@ class Routes:
         return await self._generate(request, Responses)
 
     async def _generate(self, request: web.Request, new_endpoint: NewEndpoint) -> web.StreamResponse:
-        body = await read_body(request)
+        body = await self._service.body_reader.read(request)
         endpoint = await asyncio.to_thread(self._prepare, new_endpoint, body)
 
         with self._service.admit(endpoint.prompts, endpoint.params, endpoint.new_parser) as choices:
@@ -74,18 +75,26 @@ class Routes:
         return endpoint
 
     async def _stream(self, request: web.Request, endpoint: Endpoint, choices: Sequence[Choice]) -> web.StreamResponse:
-        stream = EventStream(request)
-        with suppress(ConnectionError):  # The client has hung up.
-            await stream.open()
-            await stream.send(endpoint.opening())
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+        writer = ResponseWriter(request, response, self._service.options.client_timeout_seconds)
+
+        with suppress(ConnectionError):
+            await writer.open()
             try:
-                async with aclosing(self._service.updates(choices)) as updates:
-                    async for choice in updates:
-                        await stream.send(endpoint.events(choice))
-                await stream.send(endpoint.closing(choices))
-            except ApiError as error:
-                await stream.send([endpoint.failure(error)])
-        return stream.response
+                await self._write_events(writer, endpoint, choices)
+            except ConnectionError:
+                raise
+            except Exception as error:  # The status has been sent, so the error must be an event.
+                await writer.write_events([endpoint.failure(as_api_error(error, request))])
+            await writer.close()
+        return response
+
+    async def _write_events(self, writer: ResponseWriter, endpoint: Endpoint, choices: Sequence[Choice]) -> None:
+        await writer.write_events(endpoint.opening())
+        async with aclosing(self._service.updates(choices)) as updates:
+            async for choice in updates:
+                await writer.write_events(endpoint.events(choice))
+        await writer.write_events(endpoint.closing(choices))
 
     async def _models(self, request: web.Request) -> web.Response:
         cards = [self._model_card(name) for name in self._service.options.names]

@@ -12,6 +12,7 @@ from jax_moe.sampling_params import MAX_CHOICES, SamplingParams
 from jax_moe.server.choices import Choice
 from jax_moe.server.errors import ApiError
 from jax_moe.server.metrics import Metrics
+from jax_moe.server.transfer import BodyReader
 from jax_moe.server.worker import Submission, Worker
 from jax_moe.text import prompts
 from jax_moe.text.chat import ChatRequest
@@ -24,7 +25,8 @@ class ServerOptions:
     names: Sequence[str]  # Under which the model is served.
     api_keys: Sequence[str] = ()
     max_queued: int = 4096
-    stall_seconds: float = 60
+    stall_seconds: float = 60  # Of one step of the engine.
+    client_timeout_seconds: float = 60  # Of a pause in sending a body, or in reading a response.
 
 
 class Service:
@@ -37,11 +39,11 @@ class Service:
         self.chat_format = chat_format(self.tokenizer)
         self.chat_format.load()
 
+        self.body_reader = BodyReader(options.client_timeout_seconds)
         self.worker = Worker(engine)
         self.metrics = Metrics(self.worker)
         self._check_prompt = engine.check
         self._capacity = engine.limits.slots * engine.ranks.size + options.max_queued
-        self._admitted = 0
 
     def served_name(self, name: str | None) -> str:
         if not name:
@@ -80,7 +82,7 @@ class Service:
         self, all_prompts: Sequence[Sequence[int]], params: SamplingParams, new_parser: Callable[[], ReplyParser]
     ) -> Iterator[list[Choice]]:
         """Whatever has not finished when the block ends is aborted."""
-        if self._admitted + len(all_prompts) * params.n > self._capacity:
+        if self.worker.load + len(all_prompts) * params.n > self._capacity:
             raise ApiError("the queue is full: try again shortly", 429, code="queue_full")
 
         updates: asyncio.Queue[tuple[Submission, Update]] = asyncio.Queue()
@@ -89,12 +91,10 @@ class Service:
             for number in range(params.n):
                 choices.append(Choice(len(choices), Submission(prompt, params, number, updates), new_parser()))
 
-        self._admitted += len(choices)
         self.worker.submit([choice.submission for choice in choices])
         try:
             yield choices
         finally:
-            self._admitted -= len(choices)
             unfinished = [choice.submission for choice in choices if not choice.finish_reason]
             if unfinished:
                 self.worker.abort(unfinished)

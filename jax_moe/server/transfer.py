@@ -1,7 +1,8 @@
-"""Bytes from a client, and to it."""
+"""Bytes from a client, and to it. No client is waited for without end."""
 
+import asyncio
 import json
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 
 from aiohttp import web
 
@@ -9,40 +10,86 @@ from jax_moe.server.errors import ApiError
 from jax_moe.textfile import JsonObject
 
 MAX_BODY = 8 << 20
+_BYTES_AT_ONCE = 64 << 10
 
 Event = JsonObject | str
 
 
-async def read_body(request: web.Request) -> bytes:
-    too_large = ApiError(f"the body is larger than the limit of {MAX_BODY >> 20} MiB", 413)
-    if (request.content_length or 0) > MAX_BODY:
-        raise too_large
+class BodyReader:
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
+        self._closed = False
+        self._waits: set[asyncio.Timeout] = set()
 
-    try:
-        return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
-    except web.RequestPayloadError as error:
-        raise ApiError(f"the body cannot be read: {error}") from None
+    async def read(self, request: web.Request) -> bytes:
+        too_large = ApiError(f"the body is larger than the limit of {MAX_BODY >> 20} MiB", 413)
+        if (request.content_length or 0) > MAX_BODY:
+            raise too_large
+
+        body = bytearray()
+        while piece := await self._next_piece(request):
+            body += piece
+            if len(body) > MAX_BODY:
+                raise too_large
+        return bytes(body)
+
+    def close(self) -> None:
+        """Refuse the bodies that are still arriving: a server that shuts down reads no more from its sockets."""
+        self._closed = True
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(asyncio.get_running_loop().time())
+
+    async def _next_piece(self, request: web.Request) -> bytes:
+        wait = asyncio.timeout(0 if self._closed else self._timeout_seconds)
+        self._waits.add(wait)
+        try:
+            async with wait:
+                return await request.content.readany()
+        except TimeoutError:
+            if self._closed:
+                raise ApiError("the server is shutting down", 503) from None
+            raise ApiError(f"no more of the body has come for {self._timeout_seconds:g} s", 408) from None
+        except web.RequestPayloadError as error:
+            raise ApiError(f"the body cannot be read: {error}") from None
+        finally:
+            self._waits.remove(wait)
 
 
-class EventStream:
-    """Server-sent events."""
+class ResponseWriter:
+    """Its methods raise `ConnectionError` once the client has hung up, or has been dropped for not reading."""
 
-    def __init__(self, request: web.Request) -> None:
-        self.response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    def __init__(self, request: web.Request, response: web.StreamResponse, timeout_seconds: float) -> None:
         self._request = request
+        self._response = response
+        self._timeout_seconds = timeout_seconds
 
     async def open(self) -> None:
-        await self.response.prepare(self._request)
+        await self._in_time(self._response.prepare(self._request))
 
-    async def send(self, events: Iterable[Event]) -> None:
-        text = "".join(map(_event_lines, events))
-        if text:
-            await self.response.write(text.encode())
+    async def write(self, data: bytes) -> None:
+        """In pieces, so that a slow client is not taken for one that has stopped."""
+        for start in range(0, len(data), _BYTES_AT_ONCE):
+            await self._in_time(self._response.write(data[start : start + _BYTES_AT_ONCE]))
+
+    async def write_events(self, events: Iterable[Event]) -> None:
+        await self.write("".join(map(_event_lines, events)).encode())
+
+    async def close(self) -> None:
+        await self._in_time(self._response.write_eof())
+
+    async def _in_time(self, sending: Awaitable[object]) -> None:
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                await sending
+        except TimeoutError:
+            if self._request.transport:
+                self._request.transport.abort()
+            raise ConnectionAbortedError("the client has stopped reading") from None
 
 
 def _event_lines(event: Event) -> str:
+    """As a server-sent event."""
     if isinstance(event, str):
         return f"data: {event}\n\n"
     name_line = f"event: {event['type']}\n" if "type" in event else ""

@@ -43,6 +43,7 @@ class Worker:
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._stepping_since: float | None = None
         self._failure: str | None = None
+        self._unfinished: set[Submission] = set()  # Only the event loop touches this.
 
         # Only the engine's thread touches these.
         self._submissions: dict[int, Submission] = {}
@@ -54,11 +55,18 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
+    @property
+    def load(self) -> int:
+        """Completions that run or wait. One that has finished does not count, whether or not its client has read it."""
+        return len(self._unfinished)
+
     def submit(self, submissions: Sequence[Submission]) -> None:
+        self._unfinished.update(submissions)
         self._commands.put(_Command("add", submissions))
 
     def abort(self, submissions: Sequence[Submission]) -> None:
         """Harmless for those that have finished."""
+        self._unfinished.difference_update(submissions)
         self._commands.put(_Command("abort", submissions))
 
     def stop(self) -> None:
@@ -144,12 +152,15 @@ class Worker:
             if update.is_last:
                 self._forget(update.request_id)
 
-        def deliver() -> None:
-            for submission, update in deliveries:
-                submission.updates.put_nowait((submission, update))
-
         if deliveries:
-            self._loop.call_soon_threadsafe(deliver)
+            self._loop.call_soon_threadsafe(self._deliver, deliveries)
+
+    def _deliver(self, deliveries: Sequence[tuple[Submission, Update]]) -> None:
+        """On the event loop."""
+        for submission, update in deliveries:
+            submission.updates.put_nowait((submission, update))
+            if update.is_last:
+                self._unfinished.discard(submission)
 
     def _forget(self, request_id: int) -> None:
         del self._request_ids[self._submissions.pop(request_id)]

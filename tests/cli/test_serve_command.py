@@ -15,7 +15,7 @@ import pytest
 
 import jax_moe
 from jax_moe.cli import main
-from tests.support.checkpoints import greedy_of, logits_of, tokens
+from tests.support.checkpoints import greedy_of, ids_of, logits_of, tokens
 from tests.support.processes import environment
 from tests.support.servers import Remote, eventually
 
@@ -42,7 +42,11 @@ def serving(folder, log):
 def test_vllms_command_on_two_ranks_and_then_sigterm(narrow, narrow_model, tmp_path):
     prompts = [tokens(length, seed=length).tolist() for length in (3, 20, 11, 9)]
     seeded = {"seed": 5, "max_tokens": 9, "ignore_eos": True, "frequency_penalty": -1}
-    alone = jax_moe.LLM(narrow_model, **SIZES).generate(prompts, jax_moe.SamplingParams(**seeded))
+    cases = [seeded, seeded | {"top_k": 3}, seeded | {"top_p": 0.2}]
+    llm = jax_moe.LLM(narrow_model, **SIZES)
+    alone = [ids_of(llm.generate(prompts, jax_moe.SamplingParams(**case))) for case in cases]
+    assert all(plain not in filtered for plain, *filtered in zip(*alone, strict=True))  # No rank can ignore a filter.
+
     with serving(narrow.mxfp4, tmp_path / "log") as (process, server), ThreadPoolExecutor() as pool:
 
         def complete(**body):
@@ -50,7 +54,7 @@ def test_vllms_command_on_two_ranks_and_then_sigterm(narrow, narrow_model, tmp_p
                 "/v1/completions", {"prompt": prompts, "ignore_eos": True, "return_token_ids": True} | body
             )[1]["choices"]
 
-        assert [each["token_ids"] for each in complete(**seeded)] == [each.outputs[0].token_ids for each in alone]
+        assert [[each["token_ids"] for each in complete(**case)] for case in cases] == alone
         for prompt, choice in zip(prompts, complete(temperature=0, max_tokens=5, echo=True, logprobs=2), strict=True):
             ids = prompt + greedy_of(narrow.oracle, prompt, 5)
             want = jax.nn.log_softmax(logits_of(narrow.oracle, [ids])[0, :-1])[
@@ -61,7 +65,9 @@ def test_vllms_command_on_two_ranks_and_then_sigterm(narrow, narrow_model, tmp_p
 
         ranks, long = psutil.Process(process.pid).children(), pool.submit(complete, prompt=prompts[:2], max_tokens=300)
         eventually(lambda: server.metrics()["requests_running"] == 2)
-        process.send_signal(signal.SIGTERM)
+        with server.half_sent("/v1/completions") as upload:
+            process.send_signal(signal.SIGTERM)
+            assert upload.readline().split()[1] == b"503"
         assert [len(each["token_ids"]) for each in long.result()] == [300, 300]
         assert process.wait(60) == 0, (tmp_path / "log").read_text()
         assert not any(rank.is_running() for rank in ranks)

@@ -3,8 +3,10 @@
 import asyncio
 import gzip
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import aiohttp
 import jax
@@ -302,6 +304,56 @@ def test_a_full_queue_and_a_stuck_engine(llm, monkeypatch):
             go.set()
         assert held.result()[0] == server.send(TEXT, GOOD[TEXT])[0] == 200
         eventually(lambda: server.send("/health")[0] == 200)
+
+
+WORDY = {"prompt": "Hi", "n": 16, "max_tokens": 60, "logprobs": 20, "ignore_eos": True}
+
+
+def test_finished_completions_free_their_places_though_nobody_reads_them(llm):
+    with running(llm._engine, max_queued=12) as server, server.unread(TEXT, WORDY | {"stream": True}) as stalled:
+        assert b"200" in stalled.readline()
+        eventually(lambda: server.send(TEXT, GOOD[TEXT] | {"n": 16})[0] == 200)
+        assert server.metrics()["generation_tokens_total"] < 16 * 60  # It is stalled still.
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_is_dropped_and_holds_up_no_shutdown(llm, stream):
+    with ExitStack() as connections:
+        with running(llm._engine, client_timeout_seconds=0.2) as server:
+            stalled = connections.enter_context(server.unread(TEXT, WORDY | {"stream": stream}))
+            assert b"200" in stalled.readline()
+
+        with suppress(ConnectionResetError):
+            assert not re.search(rb"\[DONE]|total_tokens", stalled.read())
+
+
+def test_a_body_that_stops_arriving_is_refused(llm):
+    with running(llm._engine, client_timeout_seconds=0.2) as server, server.half_sent(TEXT) as upload:
+        assert b"408" in upload.readline()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_error_in_one_request_fails_no_other(server, llm, narrow, monkeypatch, stream):
+    step = llm._engine.step
+
+    def failing_one():
+        updates = step()
+        for update in updates:
+            request = llm._engine._requests.get(update.request_id)
+            if request and request.tokens[:2] == [7, 7] and len(request.tokens) > 4:
+                llm._engine.abort(update.request_id)
+                update.error = "the logits are not finite"
+        return updates
+
+    monkeypatch.setattr(llm._engine, "step", failing_one)
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(server.send, TEXT, {"prompt": PROMPT, "temperature": 0, "max_tokens": 20} | IDS)
+        status, body = server.send(TEXT, {"prompt": [[7, 7], [8]], "max_tokens": 30, "stream": stream} | IDS)
+
+    assert status == (200 if stream else 500)
+    assert "the logits are not finite" in str(body)
+    assert other.result()[1]["choices"][0]["token_ids"] == greedy_of(narrow.oracle, PROMPT, 20)
+    assert server.send("/health")[0] == 200
 
 
 def test_a_failing_step_is_told_to_its_requests_and_by_health(server, monkeypatch):

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 import zipfile
 from contextlib import contextmanager
@@ -82,6 +83,32 @@ class Remote(NamedTuple):
             text = response.read().decode()
             return response.status, json.loads(text) if "json" in response.headers["Content-Type"] else text
 
+    @contextmanager
+    def connected(self):
+        """A socket whose buffer is small, so that the server soon notices a client that does not read."""
+        with socket.socket() as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            connection.settimeout(60)
+            connection.connect(("127.0.0.1", urllib.parse.urlsplit(self.url).port))
+            with connection.makefile("rwb", buffering=0) as file:
+                yield file
+
+    @contextmanager
+    def unread(self, path, body):
+        data = json.dumps(body)
+        with self.connected() as file:
+            file.write(f"POST {path} HTTP/1.1\r\nHost: m\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode())
+            yield file
+
+    @contextmanager
+    def half_sent(self, path):
+        """A request whose body the server is waiting for."""
+        with self.connected() as file:
+            head = f"POST {path} HTTP/1.1\r\nHost: m\r\nContent-Length: 99\r\nExpect: 100-continue\r\n\r\n"
+            file.write(head.encode() + b'{"prompt": ')
+            assert b"100 Continue" in file.readline() + file.readline()
+            yield file
+
     def metrics(self):
         families = text_string_to_metric_families(self.send("/metrics")[1])
         return {
@@ -94,6 +121,7 @@ class Remote(NamedTuple):
 @contextmanager
 def running(engine, **settings):
     listener, started = socket.create_server(("127.0.0.1", 0)), queue.Queue()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)  # Else it can hold megabytes that nobody reads.
 
     async def serve():
         stop = asyncio.Event()
@@ -109,6 +137,7 @@ def running(engine, **settings):
     finally:
         loop.call_soon_threadsafe(stop.set)
         thread.join(60)
+        assert not thread.is_alive()
 
 
 def eventually(condition, seconds=60):

@@ -12,6 +12,7 @@ from jax_moe.cli import main
 from jax_moe.engine.completion import Completion
 from jax_moe.engine.messages import Update
 from jax_moe.text import prompts
+from jax_moe.text.offsets import TextOffsets
 from jax_moe.text.reply import Reply
 from tests.support.checkpoints import CONTROL, END, MESSAGE, START, copy, edit_json
 
@@ -194,3 +195,12 @@ def test_a_calls_arguments_are_escaped_once(narrow, tmp_path):
     tokenizer = with_template(narrow, tmp_path, "{{ messages[0].tool_calls[0].function.arguments | tojson }}")
     call = {"function": {"name": "f", "arguments": '{"a": "b"}'}}
     assert tokenizer.decode(render(tokenizer, [{"role": "assistant", "tool_calls": [call]}]), False) == '{"a": "b"}'
+
+
+@given(st.lists(st.integers(0, 260), max_size=12), st.booleans())
+def test_a_tokens_offset_is_that_of_the_character_that_it_begins_in(tokenizer, ids, skip):
+    offsets = TextOffsets(tokenizer, skip)
+    for count, token in enumerate(ids):
+        before = tokenizer.decode(ids[:count], skip)
+        with_it = tokenizer.decode(ids[: count + 1], skip)
+        assert offsets.add(token) == (len(before) if token >= START else len(with_it) - 1)

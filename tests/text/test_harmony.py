@@ -192,6 +192,21 @@ def test_a_reply_cut_off_anywhere_is_the_text_so_far(server, script, library):
     assert message["content"] == "Clear ☀️ skies. Done."
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_text_offsets_count_the_characters_of_the_text(server, script, stream):
+    script("<|start|> 🦩 dann<|return|>")
+    options = {"model": "m", "prompt": "Ein 🦩 fliegt 龘 heute", "echo": True, "logprobs": 0, "stream": stream}
+    result = server.client.completions.create(**options)
+    choices = [chunk.choices[0] for chunk in result] if stream else result.choices
+
+    text = "".join(choice.text for choice in choices)
+    offsets = {}
+    for choice in choices:
+        offsets.update(zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True))
+    assert text == "Ein 🦩 fliegt 龘 heute 🦩 dann"
+    assert [offsets[token] for token in (" heute", "<|start|>", " dann", "<|return|>")] == [14, 20, 22, len(text)]
+
+
 def test_on_a_terminal_the_reasoning_is_apart_from_the_answer(engine, script, monkeypatch, capsys):
     script(ANSWER)
     monkeypatch.setattr(multi_rank, "engine_for", lambda *args, **options: engine)

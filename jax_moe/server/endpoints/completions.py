@@ -1,8 +1,6 @@
 """`/v1/completions`"""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from jax_moe.engine.messages import PositionLogprobs
 from jax_moe.sampling_params import MAX_CHOICES
@@ -14,18 +12,11 @@ from jax_moe.server.sampling import read_sampling_params
 from jax_moe.server.service import Service
 from jax_moe.server.transfer import Event
 from jax_moe.text import prompts
+from jax_moe.text.offsets import TextOffsets
 from jax_moe.text.reply import Reply
 from jax_moe.textfile import JsonObject, JsonValue
 
 _DEFAULT_MAX_TOKENS = 16
-
-
-@dataclass
-class _Sent:
-    """How much of a choice the client has."""
-
-    tokens: int = 0
-    characters: int = 0
 
 
 class Completions(ChunkedEndpoint):
@@ -36,7 +27,8 @@ class Completions(ChunkedEndpoint):
         super().__init__(service, fields, "cmpl-")
         self._echoes = fields.take("echo", bool, default=False)
         self._returns_token_ids = fields.take("return_token_ids", bool)
-        self._sent: defaultdict[int, _Sent] = defaultdict(_Sent)  # By choice.
+        self._sent_tokens: dict[int, int] = {}  # By choice.
+        self._offsets: dict[int, TextOffsets] = {}  # By choice, for its new tokens.
 
         n = fields.take("n", int, default=1)
         top_logprobs = fields.take("logprobs", int)
@@ -74,42 +66,44 @@ class Completions(ChunkedEndpoint):
 
     def result(self, choice: Choice) -> JsonObject:
         """What has not been sent yet."""
-        tokenizer = self.service.tokenizer
-        sent = self._sent[choice.index]
-        echoed = choice.prompt if self._echoes and not sent.tokens else []
-        new_tokens = [] if self._only_echoes else choice.token_ids[sent.tokens :]
+        sent_tokens = self._sent_tokens.get(choice.index, 0)
+        self._sent_tokens[choice.index] = len(choice.token_ids)
+        echoed = choice.prompt if self._echoes and not sent_tokens else []
+        new_tokens = [] if self._only_echoes else choice.token_ids[sent_tokens:]
 
-        text = ""
-        if echoed and tokenizer.available:
-            text += tokenizer.decode(echoed, skip_special_tokens=False)
+        text = self._decode(echoed)
         if not self._only_echoes:
             text += "".join(delta.text for delta in choice.reply.deltas())
 
-        result = {
+        result: JsonObject = {
             "index": choice.index,
             "text": text,
-            "logprobs": None if self.params.logprobs is None else self._logprobs(choice, echoed, new_tokens),
+            "logprobs": None,
             "finish_reason": "length" if self._only_echoes else choice.finish_reason,
         }
+        if self.params.logprobs is not None:
+            scores: list[PositionLogprobs | None] = [None, *choice.prompt_logprobs] if echoed else []
+            scores += choice.logprobs[sent_tokens : sent_tokens + len(new_tokens)]
+            offsets = self._text_offsets(choice, echoed, new_tokens)
+            result["logprobs"] = logprobs.token_table(self.service.tokenizer, [*echoed, *new_tokens], scores, offsets)
         if self._returns_token_ids:
             result["token_ids"] = new_tokens
-
-        sent.tokens = len(choice.token_ids)
         return result
 
-    def _logprobs(self, choice: Choice, echoed: Sequence[int], new_tokens: Sequence[int]) -> JsonObject:
+    def _decode(self, prompt: Sequence[int]) -> str:
         tokenizer = self.service.tokenizer
-        sent = self._sent[choice.index]
-        tokens = [*echoed, *new_tokens]
+        return tokenizer.decode(prompt, skip_special_tokens=False) if prompt and tokenizer.available else ""
 
-        scores: list[PositionLogprobs | None] = [None, *choice.prompt_logprobs] if echoed else []
-        scores += choice.logprobs[sent.tokens : sent.tokens + len(new_tokens)]
+    def _text_offsets(self, choice: Choice, echoed: Sequence[int], new_tokens: Sequence[int]) -> list[int]:
+        """The tokens of a stop string stand where they did before it was cut from the text."""
+        tokenizer = self.service.tokenizer
+        if choice.index not in self._offsets:
+            start = len(self._decode(echoed))
+            self._offsets[choice.index] = TextOffsets(tokenizer, self.params.skip_special_tokens, start)
 
-        offsets = []
-        for token in tokens:
-            offsets.append(sent.characters)
-            sent.characters += len(logprobs.spelling(tokenizer, token))
-        return logprobs.token_table(tokenizer, tokens, scores, offsets)
+        in_prompt = TextOffsets(tokenizer, skip_special_tokens=False)
+        in_completion = self._offsets[choice.index]
+        return [*map(in_prompt.add, echoed), *map(in_completion.add, new_tokens)]
 
 
 def _read_prompts(fields: Fields) -> list[JsonValue]:

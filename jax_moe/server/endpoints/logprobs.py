@@ -36,14 +36,14 @@ def token_table(
         top_logprobs.append(_by_spelling(tokenizer, position) if position else None)
 
     return {
-        "tokens": [spelling(tokenizer, token) for token in tokens],
+        "tokens": [_spelling(tokenizer, token) for token in tokens],
         "token_logprobs": own_logprobs,
         "top_logprobs": top_logprobs,
         "text_offset": offsets,
     }
 
 
-def spelling(tokenizer: Tokenizer, token: int) -> str:
+def _spelling(tokenizer: Tokenizer, token: int) -> str:
     return _token_bytes(tokenizer, token).decode(errors="replace")
 
 
@@ -59,7 +59,7 @@ def _entry(tokenizer: Tokenizer, token: int, logprob: Logprob) -> JsonObject:
 def _by_spelling(tokenizer: Tokenizer, scores: PositionLogprobs) -> dict[str, float]:
     logprobs: dict[str, float] = {}
     for token in _by_rank(scores):
-        logprobs.setdefault(spelling(tokenizer, token), _finite(scores[token]))  # Parts of characters look alike.
+        logprobs.setdefault(_spelling(tokenizer, token), _finite(scores[token]))  # Parts of characters look alike.
     return logprobs
 
 
