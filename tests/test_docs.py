@@ -1,40 +1,220 @@
-"""Each page's Python, block after block, with a small model in place of the published one."""
+"""The manual against the code: its examples run, its links resolve, and what it names exists."""
 
+import argparse
+import ast
+import dataclasses
+import functools
+import inspect
 import re
+import shlex
 
+import jax
+import numpy as np
 import pytest
 
-from jax_moe import LLM
+import bridge
+import jax_moe
+from jax_moe import cli, outputs
+from tests.support.checkpoints import logits_of
 from tests.support.processes import ROOT, free_port, job, slurm
 from tests.support.servers import running
 
 MODEL = "openai/gpt-oss-20b"
-PAGES = {
-    page.name: "\n".join(blocks)
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
-    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
+ABOUT_OTHER_PROGRAMS = {"vllm.md"}  # It names flags and arguments in order to say that we lack them.
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
+FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
+
+
+def blocks(page, language):
+    return [code for kind, code in FENCED.findall(PAGES[page].read_text()) if kind == language]
+
+
+def prose(path):
+    return FENCED.sub("", path.read_text())
+
+
+def spans(page):
+    return [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", prose(PAGES[page]))]
+
+
+def links(page):
+    """The text, the file and the anchor of each link within the repository."""
+    for text, target in re.findall(r"\[([^][]*)\]\((?!https?:)([^)]+)\)", prose(PAGES[page])):
+        file, _, anchor = target.partition("#")
+        yield text, (PAGES[page].parent / (file or page)).resolve(), anchor
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", prose(path), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def definitions(node, prefix=""):
+    for child in node.body:
+        if isinstance(child, ast.ClassDef):
+            yield from definitions(child, f"{child.name}.")
+        if isinstance(child, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            yield prefix + child.name
+        elif isinstance(child, ast.AnnAssign):
+            yield prefix + ast.unparse(child.target)
+        elif isinstance(child, ast.Assign):
+            yield prefix + ast.unparse(child.targets[0])
+
+
+@functools.cache
+def options():
+    """Each subcommand's options, as the set of the spellings of each."""
+    (commands,) = (each for each in cli.build_parser()._actions if isinstance(each, argparse._SubParsersAction))
+    return {
+        command: [set(action.option_strings) for action in parser._actions if action.option_strings]
+        for command, parser in commands.choices.items()
+    }
+
+
+def flags_of(*commands):
+    return {flag for command in commands for spellings in options()[command] for flag in spellings}
+
+
+def flags_in(text):
+    return {flag.replace("_", "-") for flag in FLAG.findall(text)}
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(PAGES.values()) - {file for _, file, _ in links("README.md")} == {PAGES["README.md"]}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links_resolve(page):
+    for text, file, anchor in links(page):
+        assert file.exists()
+        if anchor:
+            assert anchor in anchors(file)
+        if file.suffix == ".py" and re.fullmatch(r"`[\w.]+`", text) and not text.endswith(".py`"):
+            assert text.strip("`") in set(definitions(ast.parse(file.read_text()))), file
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_paths_exist(page):
+    words = " ".join(spans(page) + blocks(page, "sh")).split()
+    paths = [word for word in words if re.match(r"(jax_moe|bridge|tests|examples|docs|\.ci)/", word)]
+    assert not [path for path in paths if not (ROOT / path).exists()]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_commands_and_flags_exist(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    for text in spans(page) + lines:
+        for command, rest in re.findall(r"(?<![\w-])jax-moe (\w+)([^#|&]*)", text):
+            assert command in options()
+            assert not flags_in(" ".join(word for word in shlex.split(rest) if " " not in word)) - flags_of(command)
+
+        if text.startswith("--") and page not in ABOUT_OTHER_PROGRAMS:
+            assert not flags_in(text) - flags_of(*options())
+        if target := re.match(r"make (\w+)", text):
+            assert f"\n{target[1]}:" in (ROOT / "Makefile").read_text()
+
+
+@pytest.fixture(scope="module")
+def words_of_the_source():
+    files = [path for package in ("jax_moe", "bridge") for path in (ROOT / package).rglob("*.py")]
+    return {word for path in files for word in re.findall(r"\w+", path.read_text())}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - ABOUT_OTHER_PROGRAMS))
+def test_names_exist(page, narrow_model, words_of_the_source):
+    owners = {
+        "jax_moe": jax_moe,
+        "bridge": bridge,
+        "Experts": bridge.Experts,
+        "LLM": jax_moe.LLM,
+        "llm": jax_moe.LLM,
+        "model": narrow_model,
+        "block": narrow_model.blocks[0],
+    }
+    for span in spans(page):
+        name = re.match(r"[\w.]*", span)[0]
+        owner, *attributes = name.split(".")
+        is_file = name.endswith((".json", ".safetensors"))
+        if owner in owners and not is_file:
+            functools.reduce(getattr, attributes, owners[owner])
+        elif re.fullmatch(r"[a-z]+(_[a-z]+)+|([A-Z][a-z]+){2,}", span) and page != "serving.md":
+            assert span in words_of_the_source
+
+
+def test_every_option_and_result_field_of_generation_is_documented():
+    records = (jax_moe.SamplingParams, outputs.RequestOutput, outputs.CompletionOutput, outputs.Logprob)
+    names = {field.name for record in records for field in dataclasses.fields(record)}
+    names |= inspect.signature(jax_moe.LLM).parameters.keys() - {"model"}
+    assert not names - set(spans("generating.md"))
+
+    documented = flags_in(" ".join(spans("generating.md") + spans("several-gpus.md"))) | {"--help"}
+    assert not [spellings for spellings in options()["generate"] if not spellings & documented]
+
+
+def code_of(page, model):
+    return "\n".join(blocks(page, "python")).replace(MODEL, str(model))
+
+
+def check_readme(oracle, result, **_):
+    assert "Why is the sky blue?" in result[0].prompt
+    assert result[0].outputs[0].token_ids
+
+
+def check_model(oracle, logits, next_logits, **_):
+    np.testing.assert_allclose(logits[0], logits_of(oracle, [[11, 22, 33]])[0], atol=1e-4)
+    np.testing.assert_allclose(next_logits[1, 0], logits_of(oracle, [[44, 55, 77]])[0, -1], atol=1e-4)
+
+
+def logprobs_of(oracle, ids):
+    return jax.nn.log_softmax(logits_of(oracle, [ids])[0])[np.arange(len(ids) - 1), np.array(ids[1:])]
+
+
+def check_generating(oracle, results, **_):
+    choice = results[1].outputs[0]
+    want = logprobs_of(oracle, [39, 72, *choice.token_ids])[1:].sum()
+    assert choice.cumulative_logprob == pytest.approx(float(want), abs=1e-2)
+
+
+def check_training(oracle, scores, prompt_ids, choice, **_):
+    """New adapters change nothing."""
+    np.testing.assert_allclose(scores[0], logprobs_of(oracle, prompt_ids + choice.token_ids), atol=1e-4)
+
+
+def check_bridge(oracle, y, lgamma, x, **_):
+    assert y.shape == x.shape and not y.any()
+    np.testing.assert_allclose(lgamma(4 * x), np.log(6), rtol=1e-6)
+
+
+CHECKS = {
+    "README.md": check_readme,
+    "model.md": check_model,
+    "generating.md": check_generating,
+    "training.md": check_training,
+    "bridge.md": check_bridge,
 }
+WITH_PYTHON = {page for page in PAGES if blocks(page, "python")}
 
 
-@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"serving.md", "several-gpus.md"}))
-def test_a_page(narrow, page):
-    exec(PAGES[page].replace(MODEL, str(narrow.mxfp4)), names := {})
-    assert names.keys() & {"llm", "model", "experts"}
+@pytest.mark.parametrize("page", sorted((WITH_PYTHON | CHECKS.keys()) - {"serving.md", "several-gpus.md"}))
+def test_a_pages_python_runs(narrow, page, tmp_path, monkeypatch):
+    """Block after block, with a small model in place of the published one."""
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(code_of(page, narrow.mxfp4), names)
+    if page in CHECKS:
+        CHECKS[page](narrow.oracle, **names)
 
 
 def test_serving(narrow):
-    with running(LLM(narrow.mxfp4)._engine) as server:
-        exec(PAGES["serving.md"].replace(MODEL, "m").replace("http://127.0.0.1:8000", server.url), names := {})
+    names = {}
+    with running(jax_moe.LLM(narrow.mxfp4)._engine) as server:
+        exec(code_of("serving.md", "m").replace("http://127.0.0.1:8000", server.url), names)
     assert names["reply"].output_text
 
 
 def test_several_gpus(narrow):
-    code, port = PAGES["several-gpus.md"].replace(MODEL, str(narrow.mxfp4)), free_port()
+    code = code_of("several-gpus.md", narrow.mxfp4)
+    port = free_port()
     codes, logs = job(2, lambda rank: ["-c", code], lambda rank: slurm(port, rank))
     assert codes == [0, 0], logs
-
-
-def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
