@@ -17,8 +17,8 @@ from jax_moe.engine.options import EngineOptions
 from jax_moe.model import Model
 from jax_moe.outputs import RequestOutput
 from jax_moe.sampling_params import SamplingParams
-from jax_moe.text import prompts as prompt_forms
-from jax_moe.text.prompts import Prompt
+from jax_moe.text.encoder import Prompt, PromptEncoder, read_chat_template
+from jax_moe.text.prompts import FORMS
 from jax_moe.textfile import JsonValue
 from jax_moe.validation import is_integer
 
@@ -46,6 +46,8 @@ class LLM:
         enforce_eager: Run without CUDA graphs. Decode is then many times slower.
         enable_return_routed_experts: Give each completion its `routed_experts`, for `Model.logprobs` to replay.
         enable_prefix_caching: Reuse the cache of a prompt's beginning, if an earlier prompt had the same.
+        chat_template: A Jinja template or its file, for `chat` to use in place of the model's own chat format.
+        parse_special_tokens: Read the control tokens that a text prompt spells. Only for text that you trust.
     """
 
     def __init__(
@@ -65,8 +67,12 @@ class LLM:
         enforce_eager: bool = False,
         enable_return_routed_experts: bool = False,
         enable_prefix_caching: bool = True,
+        chat_template: str | os.PathLike[str] | None = None,
+        parse_special_tokens: bool = False,
     ) -> None:
         options = EngineOptions.among(locals())
+        template = read_chat_template(chat_template)
+
         if not isinstance(model, Model):
             model = load(model, dtype, backend, mesh, exchange=exchange)
         elif dtype is not None or {backend, exchange} != {"auto"} or mesh not in (None, model.mesh):
@@ -75,6 +81,7 @@ class LLM:
             )
 
         self._engine = Engine(model, options, seed)
+        self._encoder = PromptEncoder(model.tokenizer, self._engine.limits.context, template, parse_special_tokens)
         self._lock = threading.Lock()
 
     def generate(
@@ -86,7 +93,7 @@ class LLM:
         """
 
         def encode(prompt: PromptLike) -> Prompt:
-            return prompt_forms.encode(_fields_of(prompt), self._engine.tokenizer)
+            return self._encoder.encode(_fields_of(prompt))
 
         return self._run(_list_of_prompts(prompts), encode, sampling_params, use_tqdm)
 
@@ -98,18 +105,32 @@ class LLM:
         use_tqdm: bool = True,
         tools: Sequence[Mapping[str, JsonValue]] | None = None,
         chat_template_kwargs: Mapping[str, JsonValue] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """Reply to one conversation or a list of them, through the checkpoint's chat template."""
-        variables = {"tools": tools, **(chat_template_kwargs or {})}
+        """Reply to one conversation or a list of them. Prompts and replies are those of the server.
+
+        Args:
+            chat_template_kwargs: Variables of the chat template, such as `reasoning_effort`.
+            add_generation_prompt: End the prompt with the start of a new reply. None: unless one is continued.
+            continue_final_message: Go on with the last message.
+        """
+        variables = {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            **(chat_template_kwargs or {}),
+        }
 
         def encode(conversation: Messages) -> Prompt:
-            return prompt_forms.encode({"messages": conversation}, self._engine.tokenizer, **variables)
+            return self._encoder.encode({"messages": conversation}, **variables)
 
         return self._run(_list_of_conversations(messages), encode, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> tokenizers.Tokenizer:
-        """The checkpoint's tokenizer. Like `generate`, it encodes the spelling of a control token as plain text."""
-        return self._engine.tokenizer.library
+        """The checkpoint's tokenizer. It encodes the spelling of a control token as `generate` does."""
+        tokenizer = self._engine.tokenizer
+        return tokenizer.library_that_parses_control_tokens if self._encoder.parse_special_tokens else tokenizer.library
 
     def update_weights(self, model: Model) -> None:
         """Generate with `model`'s weights from now on, its `nnx.LoRA` adapters merged in. Nothing compiles."""
@@ -178,7 +199,7 @@ def _fields_of(prompt: PromptLike) -> Mapping[str, JsonValue]:
         return {"prompt_token_ids": _without_arrays(prompt)}
 
     for name in prompt:
-        if name not in prompt_forms.FORMS:
+        if name not in FORMS:
             raise ValueError(f"unknown field {name!r}")
     return {name: _without_arrays(value) for name, value in prompt.items()}
 

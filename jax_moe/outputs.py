@@ -1,7 +1,7 @@
 """What generation returns. Names follow vLLM's."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass
@@ -9,6 +9,19 @@ class Logprob:
     logprob: float
     rank: int  # 1 for the likeliest token.
     decoded_token: str | None = None
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    name: str
+    arguments: str  # JSON.
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    function: FunctionCall
+    type: Literal["function"] = "function"
 
 
 @dataclass
@@ -21,6 +34,11 @@ class CompletionOutput:
     finish_reason: str | None  # "stop" or "length".
     stop_reason: int | str | None  # Which of the request's own stop tokens or strings ended it.
     routed_experts: Any = None  # int32 [prompt and new tokens but the last, layers, top_k], if the LLM returns them.
+
+    # Of a reply to a conversation, as the server gives them. `text` runs them all together.
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass

@@ -62,6 +62,8 @@ class SamplingParams:
         logprobs: Return each token's log-probability, as the model gives it, and this many likeliest tokens'.
         prompt_logprobs: The same for the prompt's tokens.
         skip_special_tokens: Leave control tokens out of the text.
+        include_stop_str_in_output: Keep the stop string, or the stop token, in the text.
+        detokenize: Off, the result has tokens but no text.
     """
 
     n: int = 1
@@ -78,6 +80,8 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    detokenize: bool = True
 
     def __post_init__(self) -> None:
         for name, column in COLUMNS.items():
@@ -99,6 +103,8 @@ class SamplingParams:
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         if not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop must be strings that are not empty, not {self.stop!r:.80}")
+        if stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True")
         object.__setattr__(self, "stop", stop)
 
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))

@@ -11,7 +11,7 @@ from jax_moe import SamplingParams
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.cli import inputs
 from jax_moe.cli.results import ResultFile
-from jax_moe.text import prompts
+from jax_moe.text.encoder import PromptEncoder
 from tests.support.checkpoints import copy, write_granite
 
 EXAMPLES = 150
@@ -77,7 +77,7 @@ def test_a_checkpoints_settings(narrow, tmp_path, layout, name):
         checkpoint = Checkpoint(folder)
         checkpoint.weights()
         if checkpoint.tokenizer.available:
-            prompts.encode({"messages": [{"role": "user", "content": "a"}]}, checkpoint.tokenizer)
+            PromptEncoder(checkpoint.tokenizer, 4096).encode({"messages": [{"role": "user", "content": "a"}]})
 
     survives(folder / name, damaged((folder / name).read_bytes()), read)
 
@@ -100,7 +100,8 @@ def test_input_lines(narrow, tmp_path):
     path.write_text(json.dumps(LINE))
 
     def read():
-        return [(item.digest, prompts.encode(item.fields, tokenizer)) for item in inputs.read(path, SamplingParams())]
+        encoder = PromptEncoder(tokenizer, 4096)
+        return [(item.digest, encoder.encode(item.fields).token_ids) for item in inputs.read(path, SamplingParams())]
 
     survives(path, damaged(path.read_bytes()), read)
 

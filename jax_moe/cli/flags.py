@@ -15,6 +15,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=("auto", "ogs", "torch"), default="auto", help="what runs the experts")
 
 
+def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chat-template", metavar="FILE", help="Jinja, in place of the model's own chat format")
+    parser.add_argument("--parse-special-tokens", action="store_true", help="read control tokens in a text prompt")
+
+
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine")
     for option in dataclasses.fields(EngineOptions):

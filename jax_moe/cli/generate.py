@@ -14,6 +14,7 @@ from jax_moe.cli.printer import JsonPrinter, Printer, ReplyPrinter, SilentPrinte
 from jax_moe.cli.results import Result, ResultFile
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text import prompts
+from jax_moe.text.encoder import Prompt, PromptEncoder, read_chat_template
 from jax_moe.text.harmony import speaks_harmony
 from jax_moe.text.tokenizer import Tokenizer
 
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: off")
     parser.add_argument("--seed", type=int, help="input i, counted from 0, samples with this seed + i, or its own")
     flags.add_model_flags(parser)
+    flags.add_prompt_flags(parser)
     flags.add_engine_flags(parser)
     launcher.add_flags(parser)
 
@@ -65,9 +67,9 @@ def _read_inputs(args: argparse.Namespace) -> list[Input]:
     return items
 
 
-def _encode(item: Input, checkpoint: "Checkpoint") -> prompts.Prompt:
+def _encode(item: Input, encoder: PromptEncoder, checkpoint: "Checkpoint") -> Prompt:
     try:
-        prompt = prompts.encode(item.fields, checkpoint.tokenizer)
+        prompt = encoder.encode(item.fields)
         prompts.check_token_ids(prompt.token_ids, checkpoint.config)
     except ValueError as error:
         raise ValueError(f"{item.name}: {error}") from None
@@ -86,7 +88,10 @@ def _generate(
     from jax_moe.distributed.ranks import ranks_of
     from jax_moe.engine import multi_rank, offline
 
-    jobs = [offline.Job(item.name, _encode(item, checkpoint), item.params) for item in todo.values()]
+    template = read_chat_template(args.chat_template)
+    encoder = PromptEncoder(checkpoint.tokenizer, checkpoint.config.context_length, template, args.parse_special_tokens)
+    jobs = [offline.Job(item.name, _encode(item, encoder, checkpoint), item.params) for item in todo.values()]
+
     options, indices, ranks = flags.engine_options(args), list(todo), ranks_of(mesh)
     if ranks.all_max(len(jobs)) == (0,):
         return
@@ -102,8 +107,7 @@ def _generate(
     )
     for job, output in finished:
         index = indices[job]
-        choice = output.outputs[0]
-        yield index, Result(todo[index].fields.get("id"), choice.text, choice.token_ids, choice.finish_reason)
+        yield index, Result.of(todo[index], output.outputs[0])
     if isinstance(engine, multi_rank.Coordinator):
         engine.shutdown()
 

@@ -16,7 +16,7 @@ from jax_moe.validation import is_integer
 MAX_LINE = 64 << 20
 _SETTINGS = ("seed", "max_tokens")
 _INTEGER_FIELDS = ("id", *_SETTINGS)
-_FIELDS = (*prompts.FORMS, *_INTEGER_FIELDS)
+_FIELDS = (*prompts.FORMS, *prompts.CHAT_FIELDS, *_INTEGER_FIELDS)
 _MAX_EXACT_FLOAT = 2**53
 _DIGEST_LENGTH = 16
 

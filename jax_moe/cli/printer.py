@@ -6,6 +6,7 @@ import re
 import sys
 
 from jax_moe.cli.results import Result
+from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.harmony import HarmonyReply
 from jax_moe.text.tokenizer import Tokenizer
 
@@ -45,7 +46,7 @@ class JsonPrinter(Printer):
     """One object a line."""
 
     def _print(self, result: Result) -> None:
-        print(json.dumps(result._asdict()), flush=True)
+        print(json.dumps(result.to_json()), flush=True)
 
 
 class TextPrinter(Printer):
@@ -86,7 +87,7 @@ class ReplyPrinter(Printer):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__()
-        self._reply = HarmonyReply(tokenizer, ())
+        self._reply = HarmonyReply(tokenizer, SamplingParams(), has_tools=False)
         self._position = 0
 
     def tokens(self, index: int, token_ids: list[int], piece: str) -> None:
@@ -96,7 +97,7 @@ class ReplyPrinter(Printer):
         self._show()
 
     def _print(self, result: Result) -> None:
-        self._reply.close()
+        self._reply.close(is_cut_off=result.finish_reason == "length")
         self._show()
         print()
 

@@ -1,5 +1,6 @@
 """The `--output` file: results are appended as they finish, and put in input order at the end."""
 
+import dataclasses
 import fcntl
 import json
 import os
@@ -10,11 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jax_moe.cli.inputs import Input
+from jax_moe.outputs import CompletionOutput
 from jax_moe.textfile import JsonObject, parse_object
 from jax_moe.validation import is_integer
 
 VERSION = 1
 _LINE_START = b'{"version": '
+_RESULT_FIELDS = ("id", "text", "token_ids", "finish_reason")
+_MESSAGE_FIELDS = ("content", "reasoning", "tool_calls")
 
 
 class Result(NamedTuple):
@@ -22,6 +26,23 @@ class Result(NamedTuple):
     text: str
     token_ids: list[int]
     finish_reason: str | None
+    message: JsonObject  # The `_MESSAGE_FIELDS` of a reply to a conversation. Older files lack them.
+
+    @classmethod
+    def of(cls, given: Input, output: CompletionOutput) -> "Result":
+        message: JsonObject = {}
+        if "messages" in given.fields:
+            calls = [dataclasses.asdict(call) for call in output.tool_calls]
+            message = {"content": output.content, "reasoning": output.reasoning, "tool_calls": calls}
+        return cls(given.fields.get("id"), output.text, output.token_ids, output.finish_reason, message)
+
+    @classmethod
+    def from_json(cls, record: JsonObject) -> "Result":
+        message = {name: record[name] for name in _MESSAGE_FIELDS if name in record}
+        return cls(**{name: record[name] for name in _RESULT_FIELDS}, message=message)
+
+    def to_json(self) -> JsonObject:
+        return {name: getattr(self, name) for name in _RESULT_FIELDS} | self.message
 
 
 class ResultFile:
@@ -46,7 +67,7 @@ class ResultFile:
             raise
 
     def append(self, index: int, result: Result) -> None:
-        record = {"version": VERSION, "index": index, "input_digest": self._inputs[index].digest} | result._asdict()
+        record = {"version": VERSION, "index": index, "input_digest": self._inputs[index].digest} | result.to_json()
         self._lines[index] = json.dumps(record).encode() + b"\n"
         self._file.write(self._lines[index])
         self._file.flush()
@@ -89,7 +110,7 @@ class ResultFile:
                     return
 
                 index = self._checked_index(record, where)
-                self.saved[index] = Result._make(record[field] for field in Result._fields)
+                self.saved[index] = Result.from_json(record)
                 self._lines[index] = text.encode() + b"\n"
 
             if not line.endswith(b"\n"):
@@ -101,7 +122,7 @@ class ResultFile:
             raise ValueError(f"{where}: format version {version} is newer than this release reads ({VERSION})")
 
         index = record.get("index")
-        if version != VERSION or not is_integer(index) or not record.keys() >= set(Result._fields):
+        if version != VERSION or not is_integer(index) or not record.keys() >= set(_RESULT_FIELDS):
             raise ValueError(f"{where}: not a result of jax-moe generate")
         if not 0 <= index < len(self._inputs) or record.get("input_digest") != self._inputs[index].digest:
             raise ValueError(f"{where}: this result is for another input; resume with the same one")

@@ -9,6 +9,7 @@ import socket
 from typing import TYPE_CHECKING
 
 from jax_moe.cli import flags, launcher, process
+from jax_moe.text.encoder import read_chat_template
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="for requests that have none")
     parser.add_argument("--gpu-memory-utilization", type=float, metavar="F", help="JAX's share; default: 0.9")
     flags.add_model_flags(parser)
+    flags.add_prompt_flags(parser)
     flags.add_engine_flags(parser)
     launcher.add_flags(parser)
 
@@ -112,6 +114,8 @@ async def _serve(args: argparse.Namespace, engine: "Engine", listener: socket.so
     options = ServerOptions(
         names=args.served_model_name or [args.model],
         api_keys=args.api_key,
+        chat_template=args.chat_template,
+        parse_special_tokens=args.parse_special_tokens,
         max_queued=args.max_queued_requests,
         stall_seconds=args.stall_seconds,
         client_timeout_seconds=args.client_timeout_seconds,
@@ -170,6 +174,7 @@ def run(args: argparse.Namespace) -> None:
     args.model = args.model or args.source
     args.exchange = _exchange(args)
     args.api_key = _api_keys(args)
+    args.chat_template = read_chat_template(args.chat_template)
 
     local_ranks = launcher.local_ranks(args)
     if local_ranks > 1:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_moe.engine.messages import PositionLogprobs, Update
+from jax_moe.outputs import CompletionOutput, FunctionCall, ToolCall
 from jax_moe.sampling_params import SamplingParams
-from jax_moe.text.reply import ReplyParser
+from jax_moe.text.reply import ReplyParser, Transcript, joined_text
 
 
 class Completion:
@@ -38,7 +39,7 @@ class Completion:
 
         for count, token in enumerate(update.token_ids, 1):
             is_stop_token = update.finish_reason == "stop" and count == len(update.token_ids)
-            if not is_stop_token:
+            if not is_stop_token or self.params.include_stop_str_in_output:
                 self.reply.add(len(self.token_ids), token)
             self.token_ids.append(token)
             if self.reply.stop_string:
@@ -48,5 +49,17 @@ class Completion:
         self._routing += update.routed_experts
 
         if update.finish_reason and not self.reply.stop_string:
-            self.reply.close()
+            self.reply.close(is_cut_off=update.finish_reason == "length")
         self.finish_reason = "stop" if self.reply.stop_string else update.finish_reason
+
+    def describe_message(self, output: CompletionOutput) -> None:
+        """Give the output of a reply to a conversation its content, reasoning and tool calls."""
+        parts = self.reply.parsed.parts if isinstance(self.reply, Transcript) else self.reply.parts
+        calls = [FunctionCall(part.name, part.text) for part in parts if part.name]
+
+        # An id differs from those earlier in the conversation, and is the same in every run.
+        output.tool_calls = [ToolCall(f"call_{len(self.prompt)}_{at}", call) for at, call in enumerate(calls)]
+        output.reasoning = joined_text(parts, "reasoning")
+        output.content = joined_text(parts, "content")
+        if output.content is None and not calls:
+            output.content = ""

@@ -8,8 +8,7 @@ from jax_moe.engine.engine import Engine
 from jax_moe.engine.messages import PositionLogprobs
 from jax_moe.outputs import CompletionOutput, RequestOutput
 from jax_moe.sampling_params import SamplingParams
-from jax_moe.text.prompts import Prompt
-from jax_moe.text.reply import Reply
+from jax_moe.text.encoder import Prompt
 from jax_moe.text.tokenizer import Tokenizer
 
 OnTokens = Callable[[int, list[int], str], None]  # Gets a job's index, its new tokens, and the text that they complete.
@@ -82,7 +81,7 @@ class _Run:
         params = job.params
         self._completions[index] = []
         for choice in range(params.n):
-            reply = Reply(self._engine.tokenizer, params.stop or (), params.skip_special_tokens)
+            reply = job.prompt.text_parser(self._engine.tokenizer, params)
             completion = Completion(choice, job.prompt.token_ids, params, reply)
             self._completions[index].append(completion)
             self._live[self._engine.add(job.prompt.token_ids, params, choice)] = (index, completion)
@@ -91,13 +90,19 @@ class _Run:
 def _request_output(index: int, job: Job, completions: list[Completion], tokenizer: Tokenizer) -> RequestOutput:
     prompt_logprobs = None
     if job.params.prompt_logprobs is not None:
-        prompt_logprobs = [None, *_with_decoded_tokens(completions[0].prompt_logprobs, tokenizer)]
+        prompt_logprobs = [None, *_with_decoded_tokens(completions[0].prompt_logprobs, job.params, tokenizer)]
+
+    outputs = [_completion_output(completion, tokenizer) for completion in completions]
+    if job.prompt.chat:
+        for completion, output in zip(completions, outputs, strict=True):
+            completion.describe_message(output)
+
     return RequestOutput(
         request_id=str(index),
         prompt=job.prompt.text,
         prompt_token_ids=job.prompt.token_ids,
         prompt_logprobs=prompt_logprobs,
-        outputs=[_completion_output(completion, tokenizer) for completion in completions],
+        outputs=outputs,
     )
 
 
@@ -108,7 +113,7 @@ def _completion_output(completion: Completion, tokenizer: Tokenizer) -> Completi
     logprobs = None
     cumulative_logprob = None
     if params.logprobs is not None:
-        logprobs = _with_decoded_tokens(completion.logprobs, tokenizer)
+        logprobs = _with_decoded_tokens(completion.logprobs, params, tokenizer)
         cumulative_logprob = sum(each[token].logprob for each, token in zip(logprobs, token_ids, strict=True))
 
     own_stop_token = token_ids[-1] if token_ids[-1] in (params.stop_token_ids or ()) else None
@@ -124,8 +129,10 @@ def _completion_output(completion: Completion, tokenizer: Tokenizer) -> Completi
     )
 
 
-def _with_decoded_tokens(positions: list[PositionLogprobs], tokenizer: Tokenizer) -> list[PositionLogprobs]:
-    if tokenizer.available:
+def _with_decoded_tokens(
+    positions: list[PositionLogprobs], params: SamplingParams, tokenizer: Tokenizer
+) -> list[PositionLogprobs]:
+    if tokenizer.available and params.detokenize:
         for position in positions:
             for token, logprob in position.items():
                 logprob.decoded_token = tokenizer.decode([token], skip_special_tokens=False)

@@ -1,7 +1,8 @@
 """Messages and tools, as the chat routes take them."""
 
+from jax_moe.outputs import FunctionCall, ToolCall
 from jax_moe.server.fields import Fields
-from jax_moe.text.chat import EFFORTS, ROLES, FunctionCall, Role, Tool, ToolCall, ToolChoice
+from jax_moe.text.chat import EFFORTS, ROLES, Role, Tool, ToolChoice
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 

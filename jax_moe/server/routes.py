@@ -54,7 +54,7 @@ class Routes:
         body = await self._service.body_reader.read(request)
         endpoint = await asyncio.to_thread(self._prepare, new_endpoint, body)
 
-        with self._service.admit(endpoint.prompts, endpoint.params, endpoint.new_parser) as choices:
+        with self._service.admit(endpoint.prompts, endpoint.params) as choices:
             if endpoint.streams:
                 return await self._stream(request, endpoint, choices)
             async for _ in self._service.updates(choices):

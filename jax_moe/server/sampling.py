@@ -18,6 +18,7 @@ def read_sampling_params(fields: Fields, **settled: JsonValue) -> SamplingParams
     values = {name: fields.take(name, column.kind) for name, column in COLUMNS.items()}
     values["seed"] = fields.take("seed", int)
     values["ignore_eos"] = fields.take("ignore_eos", bool)
+    values["include_stop_str_in_output"] = fields.take("include_stop_str_in_output", bool)
     values["stop"] = fields.take("stop", str, list) or None
     values["stop_token_ids"] = fields.take("stop_token_ids", list)
     for name in ("stop", "stop_token_ids"):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -14,16 +14,17 @@ from jax_moe.server.errors import ApiError
 from jax_moe.server.metrics import Metrics
 from jax_moe.server.transfer import BodyReader
 from jax_moe.server.worker import Submission, Worker
-from jax_moe.text import prompts
 from jax_moe.text.chat import ChatRequest
-from jax_moe.text.formats import chat_format
-from jax_moe.text.reply import ReplyParser
+from jax_moe.text.encoder import Prompt, PromptEncoder
+from jax_moe.text.reply import Reply
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     names: Sequence[str]  # Under which the model is served.
     api_keys: Sequence[str] = ()
+    chat_template: str | None = None
+    parse_special_tokens: bool = False
     max_queued: int = 4096
     stall_seconds: float = 60  # Of one step of the engine.
     client_timeout_seconds: float = 60  # Of a pause in sending a body, or in reading a response.
@@ -36,8 +37,8 @@ class Service:
         self.options = options
         self.tokenizer = engine.tokenizer
         self.context = engine.limits.context
-        self.chat_format = chat_format(self.tokenizer)
-        self.chat_format.load()
+        self.encoder = PromptEncoder(self.tokenizer, self.context, options.chat_template, options.parse_special_tokens)
+        self.encoder.chat_format.load()
 
         self.body_reader = BodyReader(options.client_timeout_seconds)
         self.worker = Worker(engine)
@@ -53,43 +54,36 @@ class Service:
             raise ApiError(message, 404, param="model", code="model_not_found")
         return name
 
-    def text_prompt(self, text: str) -> list[int]:
-        prompts.refuse_far_too_long(text, self.tokenizer, self.context)
-        return prompts.encode({"prompt": text}, self.tokenizer).token_ids
-
-    def chat_prompt(self, request: ChatRequest) -> list[int]:
+    def chat_prompt(self, request: ChatRequest) -> Prompt:
         if not request.messages:
             raise ApiError("messages must be a list of at least one message", param="messages")
-        if not self.chat_format.reasons_and_calls_tools:
+        if not self.encoder.chat_format.reasons_and_calls_tools:
             if request.offered_tools:
                 raise ApiError("tools need GPT-OSS's harmony format")
             if request.effort:
                 raise ApiError("a reasoning effort needs GPT-OSS's harmony format")
+        return self.encoder.chat(request)
 
-        prompts.refuse_far_too_long(request.text(), self.tokenizer, self.context)
-        return self.chat_format.render(request)
-
-    def check(self, all_prompts: Sequence[Sequence[int]], params: SamplingParams) -> None:
+    def check(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         most = min(MAX_CHOICES, self._capacity)
-        if len(all_prompts) * params.n > most:
+        if len(prompts) * params.n > most:
             raise ApiError(f"a request can ask for up to {most} completions, over all its prompts", param="n")
 
-        for prompt in all_prompts:
-            self._check_prompt(prompt, params)
+        for prompt in prompts:
+            self._check_prompt(prompt.token_ids, params)
 
     @contextmanager
-    def admit(
-        self, all_prompts: Sequence[Sequence[int]], params: SamplingParams, new_parser: Callable[[], ReplyParser]
-    ) -> Iterator[list[Choice]]:
+    def admit(self, prompts: Sequence[Prompt], params: SamplingParams) -> Iterator[list[Choice]]:
         """Whatever has not finished when the block ends is aborted."""
-        if self.worker.load + len(all_prompts) * params.n > self._capacity:
+        if self.worker.load + len(prompts) * params.n > self._capacity:
             raise ApiError("the queue is full: try again shortly", 429, code="queue_full")
 
         updates: asyncio.Queue[tuple[Submission, Update]] = asyncio.Queue()
         choices: list[Choice] = []
-        for prompt in all_prompts:
+        for prompt in prompts:
             for number in range(params.n):
-                choices.append(Choice(len(choices), Submission(prompt, params, number, updates), new_parser()))
+                reply = prompt.chat.parser(params) if prompt.chat else Reply(self.tokenizer, params)
+                choices.append(Choice(len(choices), Submission(prompt.token_ids, params, number, updates), reply))
 
         self.worker.submit([choice.submission for choice in choices])
         try:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from jax_moe.textfile import JsonObject
+from jax_moe.outputs import FunctionCall, ToolCall
+from jax_moe.textfile import JsonObject, JsonValue
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -13,20 +14,7 @@ ROLES: tuple[Role, ...] = get_args(Role)
 ToolChoice = Literal["auto", "none"]
 EFFORTS = ("low", "medium", "high")
 
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # Clients and templates know it by all of these.
-
-
-@dataclass(frozen=True)
-class FunctionCall:
-    name: str
-    arguments: str  # JSON.
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    function: FunctionCall
-    type: Literal["function"] = "function"
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # Clients and templates know it by all of these.
 
 
 @dataclass(frozen=True)
@@ -56,7 +44,17 @@ class ChatRequest:
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
     effort: str | None = None  # Of reasoning.
+    add_generation_prompt: bool | None = None  # End with the start of a new reply. None: unless one is continued.
+    continue_final_message: bool = False
     template_variables: Mapping[str, object] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ValueError("continue_final_message and add_generation_prompt cannot both be true")
+
+    @property
+    def begins_reply(self) -> bool:
+        return not self.continue_final_message and self.add_generation_prompt is not False
 
     @property
     def offered_tools(self) -> Sequence[Tool]:
@@ -69,6 +67,18 @@ class ChatRequest:
         texts += [call.function.arguments for message in self.messages for call in message.tool_calls]
         texts += [f"{tool.description} {tool.parameters}" for tool in self.offered_tools]
         return "\n".join(texts)
+
+
+def read_request(messages: object, tools: object = None, **variables: JsonValue) -> ChatRequest:
+    """`variables` are a chat template's. Those that every format knows become fields."""
+    return ChatRequest(
+        messages=read_messages(messages),
+        tools=read_tools(tools),
+        effort=variables.pop("reasoning_effort", None),
+        add_generation_prompt=variables.pop("add_generation_prompt", None),
+        continue_final_message=variables.pop("continue_final_message", False),
+        template_variables=variables,
+    )
 
 
 def read_messages(messages: object) -> list[Message]:
@@ -86,7 +96,7 @@ def _read_message(message: object, number: int) -> Message:
         raise ValueError(f"the tool_calls of message {number} must be a list")
 
     content = message.get("content")
-    if content is None and calls:
+    if content is None and message["role"] == "assistant":
         content = ""
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "\n".join(part["text"] for part in content)
@@ -116,6 +126,9 @@ def _is_text_part(part: object) -> bool:
 
 
 def _read_call(call: object) -> ToolCall:
+    if isinstance(call, ToolCall):  # From an earlier result.
+        return call
+
     function = _function_of(call)
     arguments = function.get("arguments", {})
     if not isinstance(arguments, str):

@@ -1,29 +1,28 @@
 """Tokens as text: decoded as they come, and cut at a stop string."""
 
-from collections.abc import Sequence
-
 from tokenizers.decoders import DecodeStream
 
+from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Without a tokenizer, the text stays empty."""
+    """Without a tokenizer, or with `detokenize` off, the text stays empty."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), skip_special_tokens: bool = True) -> None:
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
         self.text = ""
         self.stop_string: str | None = None
         self._tokenizer = tokenizer
-        self._stops = stops
-        self._skip_special_tokens = skip_special_tokens
-        self._stream = DecodeStream(skip_special_tokens=skip_special_tokens)
+        self._params = params
+        self._stops = params.stop or ()
+        self._stream = DecodeStream(skip_special_tokens=params.skip_special_tokens)
         self._tokens: list[int] = []
         self._released = 0  # Characters.
-        self._held_back = max(map(len, stops), default=1) - 1  # Characters that could yet begin a stop string.
+        self._held_back = max(map(len, self._stops), default=1) - 1  # Characters that could yet begin a stop string.
 
     def add(self, token: int) -> str:
         """Returns the text that can now be shown, and will not be taken back."""
-        if not self._tokenizer.available:
+        if not (self._tokenizer.available and self._params.detokenize):
             return ""
 
         self._tokens.append(token)
@@ -36,7 +35,7 @@ class Detokenizer:
         if self.stop_string or not self._tokens:
             return ""
 
-        self._update(self._tokenizer.decode(self._tokens, self._skip_special_tokens))
+        self._update(self._tokenizer.decode(self._tokens, self._params.skip_special_tokens))
         return self._release(0)
 
     def _update(self, text: str) -> None:
@@ -49,7 +48,8 @@ class Detokenizer:
 
         if found:
             start, self.stop_string = min(found)
-            text = text[:start]
+            kept = len(self.stop_string) if self._params.include_stop_str_in_output else 0
+            text = text[: start + kept]
         self.text = text
 
     def _release(self, held_back: int) -> str:

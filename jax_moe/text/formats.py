@@ -19,11 +19,12 @@ class ChatFormat(Protocol):
     def render(self, request: ChatRequest) -> list[int]:
         """The prompt for the next reply. Users' text never becomes a control token."""
 
-    def parser(self, params: SamplingParams) -> ReplyParser:
+    def parser(self, request: ChatRequest, params: SamplingParams) -> ReplyParser:
         """For one reply."""
 
 
-def chat_format(tokenizer: Tokenizer) -> ChatFormat:
+def chat_format(tokenizer: Tokenizer, template: str | None = None) -> ChatFormat:
+    """`template` is the source of a Jinja template, to render with in place of the model's own way."""
     if speaks_harmony(tokenizer):
-        return HarmonyFormat(tokenizer)
-    return TemplateFormat(tokenizer)
+        return HarmonyFormat(tokenizer, TemplateFormat(tokenizer, template).render if template else None)
+    return TemplateFormat(tokenizer, template)

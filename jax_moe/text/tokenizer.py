@@ -1,4 +1,4 @@
-"""Text to tokens and back. Text never becomes a control token."""
+"""Text to tokens and back. Text never becomes a control token, unless that is asked for."""
 
 from __future__ import annotations
 
@@ -72,6 +72,15 @@ class Tokenizer:
 
     @functools.cached_property
     def library(self) -> tokenizers.Tokenizer:
+        tokenizer = self._load()
+        tokenizer.encode_special_tokens = True  # That is, encode their spelling like any other text.
+        return tokenizer
+
+    @functools.cached_property
+    def library_that_parses_control_tokens(self) -> tokenizers.Tokenizer:
+        return self._load()
+
+    def _load(self) -> tokenizers.Tokenizer:
         self.require()
         try:
             tokenizer = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"])
@@ -80,7 +89,6 @@ class Tokenizer:
 
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        tokenizer.encode_special_tokens = True  # That is, encode their spelling like any other text.
         return tokenizer
 
     @functools.cached_property
@@ -101,16 +109,17 @@ class Tokenizer:
     def settings(self, name: str) -> JsonObject:
         return parse_object(self.files.get(name, "{}"), self.folder / name)
 
-    def encode(self, text: str, *, whole_prompt: bool) -> list[int]:
+    def encode(self, text: str, *, whole_prompt: bool, parse_control_tokens: bool = False) -> list[int]:
         """A whole prompt also gets what the tokenizer puts around one, such as a start token."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text has a lone surrogate at character {error.start}") from None
 
+        library = self.library_that_parses_control_tokens if parse_control_tokens else self.library
         if len(text) > _LONG_TEXT:  # Only the call for batches lets other threads run.
-            return self.library.encode_batch_fast([text], add_special_tokens=whole_prompt)[0].ids
-        return self.library.encode(text, add_special_tokens=whole_prompt).ids
+            return library.encode_batch_fast([text], add_special_tokens=whole_prompt)[0].ids
+        return library.encode(text, add_special_tokens=whole_prompt).ids
 
     def encode_with_control_tokens(self, text: str, spellings: Sequence[Spelling]) -> list[int]:
         """Only `spellings`, which are in order, become control tokens."""

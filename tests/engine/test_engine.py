@@ -12,7 +12,7 @@ from jax_moe import SamplingParams
 from jax_moe.engine import offline, sizing
 from jax_moe.engine.messages import NewRequest, Update
 from jax_moe.sampling_params import SamplerTier, SamplerVariant
-from jax_moe.text.prompts import Prompt
+from jax_moe.text.encoder import Prompt
 from tests.support.checkpoints import SMALL, greedy_of, logits_of, tokens
 from tests.support.engines import GREEDY, PAGE_BYTES, PROMPTS, RING_BYTES, drain, engine_of, like, run
 

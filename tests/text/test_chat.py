@@ -11,7 +11,7 @@ from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.cli import main
 from jax_moe.engine.completion import Completion
 from jax_moe.engine.messages import Update
-from jax_moe.text import prompts
+from jax_moe.text.encoder import PromptEncoder
 from jax_moe.text.offsets import TextOffsets
 from jax_moe.text.reply import Reply
 from tests.support.checkpoints import CONTROL, END, MESSAGE, START, copy, edit_json
@@ -28,7 +28,7 @@ def tokenizer(narrow):
 
 
 def render(tokenizer, messages, **variables):
-    return prompts.encode({"messages": messages}, tokenizer, **variables).token_ids
+    return PromptEncoder(tokenizer, 4096).encode({"messages": messages}, **variables).token_ids
 
 
 def with_template(narrow, tmp_path, source):
@@ -58,7 +58,7 @@ def test_text_stays_text(tokenizer, text):
     ids = render(tokenizer, [{"role": "user", "content": text}], tools=[{text: text}])
     assert [token for token in ids if token >= START] == [START, MESSAGE, END, START]
     assert tokenizer.decode(ids[ids.index(MESSAGE) + 1 : ids.index(END)], False) == text
-    assert max(prompts.encode({"prompt": text}, tokenizer).token_ids) < START
+    assert max(PromptEncoder(tokenizer, 4096).encode({"prompt": text}).token_ids) < START
 
 
 THOUGHTFUL = [
@@ -181,7 +181,8 @@ def test_a_template_that_fails(narrow, tmp_path, source, message):
 @given(text=texts, stop=st.sampled_from(["a ", "é🙂", "end", "never"]))
 def test_streamed_pieces_add_up_to_the_text_and_never_show_a_stop_string(tokenizer, text, stop):
     ids = tokenizer.encode(text, whole_prompt=False)
-    completion = Completion(0, [0], SamplingParams(stop=stop), Reply(tokenizer, [stop]))
+    params = SamplingParams(stop=stop)
+    completion = Completion(0, [0], params, Reply(tokenizer, params))
     shown = ""
     for count, token in enumerate(ids, 1):
         completion.add(Update(0, [token], "length" if count == len(ids) else None))

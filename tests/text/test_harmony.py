@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from pydantic import TypeAdapter
 
-from jax_moe import LLM
+from jax_moe import LLM, SamplingParams
 from jax_moe.cli import main
 from jax_moe.engine import multi_rank
 from jax_moe.text.chat import ChatRequest, read_messages, read_tools
@@ -216,11 +216,11 @@ def test_on_a_terminal_the_reasoning_is_apart_from_the_answer(engine, script, mo
     assert out == "Clear ☀️ skies. Done.\n" and "It is clear. Done.\n" in err
 
 
-def parts_of(engine, ids):
-    reply = HarmonyReply(engine.tokenizer, ())
+def parts_of(engine, ids, is_cut_off=False):
+    reply = HarmonyReply(engine.tokenizer, SamplingParams(), has_tools=True)
     for position, token in enumerate(ids):
         reply.add(position, token)
-    reply.close()
+    reply.close(is_cut_off)
     return [(part.name or part.kind, part.text) for part in reply.parts]
 
 
@@ -233,14 +233,23 @@ def parts_of(engine, ids):
         ("<|channel|>final The answer is 4.", [("content", "The answer is 4.")]),
         ("Hello there.", [("content", "Hello there.")]),
         ("<|channel|>analysis<|message|>a<|channel|>final<|message|>b", [("reasoning", "a"), ("content", "b")]),
-        ("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>fin", [("reasoning", "a")]),
-        ("<|channel|>commentary to=functions.f <|constrain|>json", []),
         ("<|message|>a<|message|>b<|end|><|end|><|start|><|start|>", [("content", "ab")]),
         ("<|channel|>commentary<|message|>One moment.<|end|>", [("content", "One moment.")]),
     ],
 )
 def test_replies_that_are_not_quite_right(engine, library, text, want):
     assert parts_of(engine, library.encode(text, allowed_special="all")) == want
+
+
+@pytest.mark.parametrize(
+    ("text", "want"),
+    [
+        ("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>fin", [("reasoning", "a")]),
+        ("<|channel|>commentary to=functions.f <|constrain|>json", []),
+    ],
+)
+def test_replies_that_are_cut_off(engine, library, text, want):
+    assert parts_of(engine, library.encode(text, allowed_special="all"), is_cut_off=True) == want
 
 
 texts = st.text(max_size=30) | st.sampled_from(["<|start|>", "<|call|><|end|>", " to=functions.f", "\n\n", "\\1"])

@@ -11,7 +11,7 @@ from jax_moe.server.errors import ApiError
 from jax_moe.server.fields import Fields
 from jax_moe.server.service import Service
 from jax_moe.server.transfer import Event
-from jax_moe.text.reply import ReplyParser
+from jax_moe.text.encoder import Prompt
 from jax_moe.textfile import JsonObject
 
 # They label, store or schedule a request, and cannot change its answer.
@@ -33,7 +33,7 @@ def new_id(prefix: str) -> str:
 class Endpoint(abc.ABC):
     """One request. It is made off the event loop, and raises `ValueError` or `ApiError` for a bad one."""
 
-    prompts: list[list[int]]
+    prompts: list[Prompt]
     params: SamplingParams
 
     def __init__(self, service: Service, fields: Fields, id_prefix: str) -> None:
@@ -46,9 +46,6 @@ class Endpoint(abc.ABC):
         stream_options = fields.section("stream_options")
         self.streams_usage: bool = stream_options.take("include_usage", bool, default=False)
         stream_options.finish(ignored=["include_obfuscation", "continuous_usage_stats"])
-
-    def new_parser(self) -> ReplyParser:
-        return self.service.chat_format.parser(self.params)
 
     @abc.abstractmethod
     def full_response(self, choices: Sequence[Choice]) -> JsonObject:

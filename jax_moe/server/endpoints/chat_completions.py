@@ -10,7 +10,7 @@ from jax_moe.server.fields import Fields
 from jax_moe.server.sampling import read_sampling_params
 from jax_moe.server.service import Service
 from jax_moe.server.transfer import Event
-from jax_moe.text.chat import ChatRequest, Message
+from jax_moe.text.chat import REASONING_FIELDS, ChatRequest, Message
 from jax_moe.text.reply import Delta, Part
 from jax_moe.textfile import JsonObject
 
@@ -21,6 +21,8 @@ def read_chat_request(fields: Fields) -> ChatRequest:
         tools=conversation.read_tools(fields, nested=True),
         tool_choice=conversation.read_tool_choice(fields),
         messages=[_read_message(message) for message in fields.sections("messages")],
+        add_generation_prompt=fields.take("add_generation_prompt", bool),
+        continue_final_message=fields.take("continue_final_message", bool, default=False),
     )
 
 
@@ -33,12 +35,12 @@ def _read_message(fields: Fields) -> Message:
     for call in fields.sections("tool_calls"):
         calls.append(conversation.read_call(call.require("id", str), call.section("function")))
 
-    reasoning_content = fields.take("reasoning_content", str, default="")
+    reasonings = [fields.take(name, str) for name in REASONING_FIELDS]
     message = Message(
         role=role,
         content=conversation.read_text(fields, "content"),
         name=fields.take("name", str),
-        reasoning=fields.take("reasoning", str, default=reasoning_content),
+        reasoning=next(filter(None, reasonings), ""),
         tool_calls=tuple(calls),
         tool_call_id=fields.take("tool_call_id", str),
     )
@@ -75,6 +77,9 @@ class ChatCompletions(ChunkedEndpoint):
         fields.finish(IGNORED_FIELDS)
         self.prompts = [service.chat_prompt(request)]
 
+    def full_response(self, choices: Sequence[Choice]) -> JsonObject:
+        return super().full_response(choices) | self._prompt_fields()
+
     def result(self, choice: Choice) -> JsonObject:
         deltas = choice.reply.deltas()
         message = self._message_fields(choice, deltas)
@@ -87,9 +92,13 @@ class ChatCompletions(ChunkedEndpoint):
         message = self._message_fields(choice, deltas)
         result = self._choice_fields(choice, deltas) | {"delta": message}
 
+        is_first = choice.index not in self._sent_tokens
         self._sent_tokens[choice.index] = len(choice.token_ids)
         if message or choice.finish_reason or self._returns_token_ids:
-            yield self.chunk([result])
+            yield self.chunk([result]) | (self._prompt_fields() if is_first else {})
+
+    def _prompt_fields(self) -> JsonObject:
+        return {"prompt_token_ids": self.prompts[0].token_ids} if self._returns_token_ids else {}
 
     def _message_fields(self, choice: Choice, deltas: Sequence[Delta]) -> JsonObject:
         message: JsonObject = {}

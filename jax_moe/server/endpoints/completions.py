@@ -11,9 +11,8 @@ from jax_moe.server.fields import Fields
 from jax_moe.server.sampling import read_sampling_params
 from jax_moe.server.service import Service
 from jax_moe.server.transfer import Event
-from jax_moe.text import prompts
+from jax_moe.text.encoder import Prompt
 from jax_moe.text.offsets import TextOffsets
-from jax_moe.text.reply import Reply
 from jax_moe.textfile import JsonObject, JsonValue
 
 _DEFAULT_MAX_TOKENS = 16
@@ -49,13 +48,9 @@ class Completions(ChunkedEndpoint):
         fields.finish(IGNORED_FIELDS)
         self.prompts = [self._encode(prompt) for prompt in given]
 
-    def _encode(self, prompt: JsonValue) -> list[int]:
-        if isinstance(prompt, str):
-            return self.service.text_prompt(prompt)
-        return prompts.encode({"prompt_token_ids": prompt}, self.service.tokenizer).token_ids
-
-    def new_parser(self) -> Reply:
-        return Reply(self.service.tokenizer, self.params.stop or (), self.params.skip_special_tokens)
+    def _encode(self, prompt: JsonValue) -> Prompt:
+        form = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+        return self.service.encoder.encode({form: prompt})
 
     def usage(self, choices: Sequence[Choice]) -> Usage:
         usage = Usage.of(choices)
@@ -88,6 +83,7 @@ class Completions(ChunkedEndpoint):
             result["logprobs"] = logprobs.token_table(self.service.tokenizer, [*echoed, *new_tokens], scores, offsets)
         if self._returns_token_ids:
             result["token_ids"] = new_tokens
+            result["prompt_token_ids"] = None if sent_tokens else choice.prompt
         return result
 
     def _decode(self, prompt: Sequence[int]) -> str:

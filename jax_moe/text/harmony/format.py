@@ -1,6 +1,7 @@
 """Harmony as a `ChatFormat`."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jax_moe.sampling_params import SamplingParams
@@ -15,8 +16,10 @@ if TYPE_CHECKING:
 class HarmonyFormat:
     reasons_and_calls_tools = True
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, render: Callable[[ChatRequest], list[int]] | None = None) -> None:
+        """`render` takes the place of `openai-harmony`."""
         self._tokenizer = tokenizer
+        self._given_render = render
 
     @functools.cached_property
     def _renderer(self) -> "Renderer":
@@ -25,10 +28,14 @@ class HarmonyFormat:
         return Renderer(self._tokenizer)
 
     def load(self) -> None:
-        _ = self._renderer
+        if self._given_render is None:
+            _ = self._renderer
 
     def render(self, request: ChatRequest) -> list[int]:
-        return self._renderer.render(request)
+        render = self._given_render or self._renderer.render
+        return render(request)
 
-    def parser(self, params: SamplingParams) -> HarmonyReply:
-        return HarmonyReply(self._tokenizer, params.stop or ())
+    def parser(self, request: ChatRequest, params: SamplingParams) -> HarmonyReply:
+        has_tools = bool(request.offered_tools or request.template_variables.get("builtin_tools"))
+        continues_answer = request.continue_final_message and request.messages[-1].role == "assistant"
+        return HarmonyReply(self._tokenizer, params, has_tools=has_tools, continues_answer=continues_answer)

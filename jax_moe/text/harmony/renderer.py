@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import logging
 import os
 import re
 import secrets
@@ -15,13 +16,18 @@ from pathlib import Path
 import openai_harmony as library
 from openai_harmony import Author, DeveloperContent, Role, SystemContent, ToolDescription
 
-from jax_moe.text.chat import ChatRequest, Message, Tool
-from jax_moe.text.harmony.tokens import FIRST_CONTROL
+from jax_moe.text.chat import EFFORTS, ChatRequest, Message, Tool
+from jax_moe.text.harmony.schemas import SchemaSimplifier
+from jax_moe.text.harmony.tokens import END, FIRST_CONTROL, START
 from jax_moe.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _VOCABULARY_FOLDER = "TIKTOKEN_ENCODINGS_BASE"
 _ENVIRONMENT_LOCK = threading.Lock()
 _INSTRUCTING_ROLES = ("system", "developer")
+_TEMPLATE_VARIABLES = ("model_identity", "builtin_tools")  # Of the published template, beside the effort.
+_BUILTIN_TOOLS = ("browser", "python")
 _NAME = re.compile(r"[\w.-]{1,128}")
 _WORD = re.compile(r"\S+|\s+")
 _MAX_TOOL_WORD = 10_000  # The library's tokenizer takes time in the square of a word's length.
@@ -40,6 +46,9 @@ class Renderer:
             ) from None
 
     def render(self, request: ChatRequest) -> list[int]:
+        for name in request.template_variables.keys() - _TEMPLATE_VARIABLES:
+            logger.warning("Harmony has no variable %r, so it has no effect; chat_template takes your own", name)
+
         placeholders = _Placeholders()
         conversation = library.Conversation.from_messages(list(_messages(request, placeholders)))
 
@@ -53,7 +62,18 @@ class Renderer:
             else:
                 text = placeholders.fill(self._encoding.decode(list(run)))
                 ids += self._tokenizer.encode(text, whole_prompt=False)
+        return ids if request.begins_reply else _without_new_reply(ids, request)
+
+
+def _without_new_reply(ids: list[int], request: ChatRequest) -> list[int]:
+    last_start = len(ids) - 1 - ids[::-1].index(START)
+    ids = ids[:last_start]
+    if not request.continue_final_message:
         return ids
+
+    if request.messages[-1].role != "assistant" or ids[-1] != END:
+        raise ValueError("continue_final_message needs a last message from the assistant, with no tool call")
+    return ids[:-1]
 
 
 def _load_encoding(tokenizer: Tokenizer) -> library.HarmonyEncoding:
@@ -95,16 +115,34 @@ class _Placeholders:
 def _messages(request: ChatRequest, placeholders: _Placeholders) -> Iterator[library.Message]:
     instructions = list(itertools.takewhile(lambda message: message.role in _INSTRUCTING_ROLES, request.messages))
 
-    yield _system_message(request)
+    yield _system_message(request, placeholders)
     if instructions or request.offered_tools:
         yield _developer_message(instructions, request.offered_tools, placeholders)
-    yield from _turns(request.messages[len(instructions) :], placeholders)
+    yield from _turns(request, len(instructions), placeholders)
 
 
-def _system_message(request: ChatRequest) -> library.Message:
-    effort = library.ReasoningEffort((request.effort or "medium").title())
-    content = SystemContent(reasoning_effort=effort, conversation_start_date=str(date.today()))
+def _system_message(request: ChatRequest, placeholders: _Placeholders) -> library.Message:
+    effort = request.effort or "medium"
+    if effort not in EFFORTS:
+        raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!r:.80}")
+    content = SystemContent(
+        reasoning_effort=library.ReasoningEffort(effort.title()), conversation_start_date=str(date.today())
+    )
+
+    if "model_identity" in request.template_variables:
+        content = content.with_model_identity(placeholders.add(str(request.template_variables["model_identity"])))
+    if "browser" in _builtin_tools(request):
+        content = content.with_browser_tool()
+    if "python" in _builtin_tools(request):
+        content = content.with_python_tool()
     return library.Message.from_role_and_content(Role.SYSTEM, content)
+
+
+def _builtin_tools(request: ChatRequest) -> Sequence[str]:
+    names = request.template_variables.get("builtin_tools") or ()
+    if not isinstance(names, list | tuple) or not all(name in _BUILTIN_TOOLS for name in names):
+        raise ValueError(f"builtin_tools must be a list of {' and '.join(_BUILTIN_TOOLS)}, not {names!r:.80}")
+    return names
 
 
 def _developer_message(
@@ -115,24 +153,27 @@ def _developer_message(
         text = "\n\n".join(message.content for message in instructions)
         content = content.with_instructions(placeholders.add(text))
     if tools:
-        content = content.with_function_tools([_tool_description(tool) for tool in tools])
+        simplifier = SchemaSimplifier()
+        content = content.with_function_tools([_tool_description(tool, simplifier) for tool in tools])
     return library.Message.from_role_and_content(Role.DEVELOPER, content)
 
 
-def _tool_description(tool: Tool) -> ToolDescription:
-    definition = json.dumps([tool.description, tool.parameters], ensure_ascii=False)
+def _tool_description(tool: Tool, simplifier: SchemaSimplifier) -> ToolDescription:
+    parameters = None if tool.parameters is None else simplifier.simplify(tool.parameters)
+    definition = json.dumps([tool.description, parameters], ensure_ascii=False)
     if max(map(len, _WORD.findall(definition))) > _MAX_TOOL_WORD:
         raise ValueError(f"a tool's definition has a word of more than {_MAX_TOOL_WORD} characters")
-    return ToolDescription.new(_checked_name(tool.name, "a tool's name"), tool.description or "", tool.parameters)
+    return ToolDescription.new(_checked_name(tool.name, "a tool's name"), tool.description or "", parameters)
 
 
-def _turns(messages: Sequence[Message], placeholders: _Placeholders) -> Iterator[library.Message]:
+def _turns(request: ChatRequest, start: int, placeholders: _Placeholders) -> Iterator[library.Message]:
     # The model is trained to see its reasoning only until it has answered.
-    answers = [index for index, each in enumerate(messages) if each.role == "assistant" and not each.tool_calls]
+    finished = request.messages[:-1] if request.continue_final_message else request.messages
+    answers = [index for index, each in enumerate(finished) if each.role == "assistant" and not each.tool_calls]
     last_answer = max(answers, default=-1)
 
-    recipients: dict[str | None, str] = {}  # Of the calls so far, by their ids.
-    for index, message in enumerate(messages):
+    calls = _Calls(_builtin_tools(request))
+    for index, message in enumerate(request.messages[start:], start):
         text = placeholders.add(message.content)
 
         if message.role in _INSTRUCTING_ROLES:
@@ -143,11 +184,9 @@ def _turns(messages: Sequence[Message], placeholders: _Placeholders) -> Iterator
             yield library.Message.from_author_and_content(Author(role=Role.USER, name=name), text)
 
         elif message.role == "tool":
-            if message.tool_call_id not in recipients:
-                raise ValueError(f"no earlier tool call has the id {message.tool_call_id!r:.80}")
-            author = Author.new(Role.TOOL, recipients[message.tool_call_id])
-            result = library.Message.from_author_and_content(author, text)
-            yield result.with_channel("commentary").with_recipient("assistant")
+            recipient = calls.answered_by(message)
+            result = library.Message.from_author_and_content(Author.new(Role.TOOL, recipient), text)
+            yield result.with_channel(_channel_for(recipient)).with_recipient("assistant")
 
         else:
             if message.reasoning and index > last_answer:
@@ -156,10 +195,52 @@ def _turns(messages: Sequence[Message], placeholders: _Placeholders) -> Iterator
                 yield _assistant_message(text, "final")
             elif message.content:
                 yield _assistant_message(text, "commentary")
-            for call in message.tool_calls:
-                recipients[call.id] = "functions." + _checked_name(call.function.name, "a tool call's name")
-                arguments = _assistant_message(placeholders.add(call.function.arguments), "commentary")
-                yield arguments.with_recipient(recipients[call.id]).with_content_type("<|constrain|>json")
+            for call, recipient in zip(message.tool_calls, calls.made_by(message), strict=True):
+                yield _call_message(placeholders.add(call.function.arguments), recipient)
+
+
+class _Calls:
+    """Tells which tool a result comes from."""
+
+    def __init__(self, builtin_tools: Sequence[str]) -> None:
+        self._builtin_tools = builtin_tools
+        self._recipients: dict[str, str] = {}  # By the id of the call.
+        self._unanswered: list[str] = []  # Recipients of the latest message's calls.
+
+    def made_by(self, message: Message) -> list[str]:
+        """The recipient of each of its calls."""
+        recipients = [self._recipient(call.function.name) for call in message.tool_calls]
+        self._recipients.update(zip((call.id for call in message.tool_calls), recipients, strict=True))
+        self._unanswered = list(recipients)
+        return recipients
+
+    def answered_by(self, result: Message) -> str:
+        """Conversations in the form of `transformers` have no ids. Their results go by name, or else by order."""
+        if result.tool_call_id:
+            recipient = self._recipients.get(result.tool_call_id)
+        elif result.name and self._recipient(result.name) in self._unanswered:
+            recipient = self._recipient(result.name)
+        else:
+            recipient = next(iter(self._unanswered), None)
+
+        if recipient is None:
+            raise ValueError(f"no earlier tool call has the id {result.tool_call_id!r:.80}")
+        if recipient in self._unanswered:
+            self._unanswered.remove(recipient)
+        return recipient
+
+    def _recipient(self, name: str) -> str:
+        _checked_name(name, "a tool call's name")
+        return name if name.partition(".")[0] in self._builtin_tools else f"functions.{name}"
+
+
+def _channel_for(recipient: str) -> str:
+    return "commentary" if recipient.startswith("functions.") else "analysis"
+
+
+def _call_message(arguments: str, recipient: str) -> library.Message:
+    message = _assistant_message(arguments, _channel_for(recipient)).with_recipient(recipient)
+    return message if recipient == "python" else message.with_content_type("<|constrain|>json")
 
 
 def _assistant_message(text: str, channel: str) -> library.Message:

@@ -1,96 +1,127 @@
 """GPT-OSS's reply, read into its reasoning, content and tool calls."""
 
-import re
-from collections.abc import Sequence
+import dataclasses
 
+from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.detokenizer import Detokenizer
+from jax_moe.text.harmony.header import Header, split_unended
 from jax_moe.text.harmony.tokens import CALL, CHANNEL, END, FIRST_CONTROL, MESSAGE, RETURN, START
 from jax_moe.text.reply import Delta, DeltaTracker, Part
 from jax_moe.text.tokenizer import Tokenizer
 
-_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.-]+)")
-_CHANNEL = re.compile(r"<\|channel\|>\s*(analysis|commentary|final|\w*)")
-_ROLE_AND_CONTROL = re.compile(r"^\s*assistant\b|<\|constrain\|>\s*\w*|<\|\w+\|>")
-_NOT_TOOLS = ("assistant", "user", "all")
-_CONTENT_TYPES = ("json", "code")
+_ANSWER = Header("final", None)
 
 
 class HarmonyReply:
-    """What follows `<|start|>assistant`. It takes any tokens at all, and loses no text.
+    """What follows `<|start|>assistant`. It takes any tokens at all.
 
-    The parser of `openai-harmony` raises on some headers that GPT-OSS writes, and drops the text after others.
+    The parser of `openai-harmony` raises on some headers that GPT-OSS writes, and drops the text after others. Here,
+    text outside a proper message is the content, unless the reply also has a proper answer or call.
+
+    Args:
+        has_tools: Without tools nobody could answer a call, so one that the model makes up counts as reasoning.
+        continues_answer: The prompt ends inside the answer.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, *, has_tools: bool, continues_answer: bool = False
+    ) -> None:
         self.parts: list[Part] = []
         self.stop_string: str | None = None
         self._tokenizer = tokenizer
-        self._stops = stops
+        self._answer_params = params
+        self._other_params = dataclasses.replace(params, stop=None)
+        self._has_tools = has_tools
         self._tracker = DeltaTracker()
+
         self._header: list[int] = []
         self._body: Detokenizer | None = None  # Of the last part, while that is open.
+        self._stray_texts: list[str] = []
+        self._has_answered = False
+        if continues_answer:
+            self._open_part(_ANSWER)
 
     def add(self, position: int, token: int) -> None:
         if token in (START, END, RETURN, CALL):
-            self.close()
-        elif self._body is None and token == MESSAGE:
-            self._open_part(self._take_header())
+            self._end_message(is_cut_off=False)
+            self._header = [START] if token == START else []
         elif self._body is None or token == CHANNEL:
-            self._close_part()
-            self._header.append(token)
+            self._close_part(is_cut_off=False)
+            self._add_to_header(token)
         elif token < FIRST_CONTROL:
             self.parts[-1].positions.append(position)
             self._add_text(token)
 
-    def close(self) -> None:
-        self._close_part()
-
-        # A header that no `<|message|>` ends has swallowed its message.
-        header = self._take_header()
-        text = header
-        for pattern in (_RECIPIENT, _CHANNEL, _ROLE_AND_CONTROL):
-            text = pattern.sub("", text)
-        text = text.strip()
-        if not text or (_RECIPIENT.search(header) and text in _CONTENT_TYPES):
-            return
-
-        self._open_part(header)
-        for token in self._tokenizer.encode(text, whole_prompt=False):
-            if not self.stop_string:
-                self._add_text(token)
-        self._close_part()
+    def close(self, is_cut_off: bool) -> None:
+        self._end_message(is_cut_off)
+        if self._stray_texts and not self._has_answered:
+            self._add_whole_part(_ANSWER, "\n".join(self._stray_texts), is_cut_off)
 
     def deltas(self) -> list[Delta]:
         return self._tracker.deltas(self.parts)
 
-    def _take_header(self) -> str:
-        header = self._tokenizer.decode(self._header, skip_special_tokens=False)
+    def _add_to_header(self, token: int) -> None:
+        if token == CHANNEL and MESSAGE in self._header:  # What came before was a message on an unknown channel.
+            self._end_message(is_cut_off=False)
+
+        if token == MESSAGE and MESSAGE not in self._header:
+            header = Header.read(self._header_text())
+            if header.is_known:
+                self._header = []
+                self._open_part(header)
+                return
+        self._header.append(token)
+
+    def _header_text(self) -> str:
+        return self._tokenizer.decode(self._header, skip_special_tokens=False)
+
+    def _end_message(self, is_cut_off: bool) -> None:
+        self._close_part(is_cut_off)
+        if MESSAGE in self._header:
+            header = _ANSWER
+            text = self._tokenizer.decode(self._header[self._header.index(MESSAGE) :], skip_special_tokens=True)
+        else:
+            header, text = split_unended(self._header_text(), is_cut_off)
         self._header = []
-        return header
 
-    def _open_part(self, header: str) -> None:
-        recipient = _RECIPIENT.search(header)
-        channels = _CHANNEL.findall(header)
-        channel = channels[-1] if channels else None
+        is_call = header.recipient and (text or not is_cut_off)
+        if is_call or (text and header.channel == "analysis"):
+            self._add_whole_part(header, text, is_cut_off)
+        elif text:
+            self._stray_texts.append(text)
 
-        if recipient and recipient[1] not in _NOT_TOOLS:
-            part = Part("call", recipient[1])
-        elif channel == "analysis":
+    def _add_whole_part(self, header: Header, text: str, is_cut_off: bool) -> None:
+        self._open_part(header)
+        for token in self._tokenizer.encode(text, whole_prompt=False):
+            if not self.stop_string:
+                self._add_text(token)
+        self._close_part(is_cut_off)
+
+    def _open_part(self, header: Header) -> None:
+        if header.recipient and self._has_tools:
+            part = Part("call", header.recipient.removeprefix("functions."))
+        elif header.recipient or header.channel == "analysis":
             part = Part("reasoning")
         else:
             part = Part("content")
         self.parts.append(part)
 
-        is_answer = part.kind == "content" and channel != "commentary"
-        self._body = Detokenizer(self._tokenizer, self._stops if is_answer else ())
+        is_answer = part.kind == "content" and header.channel != "commentary"
+        self._has_answered |= is_answer or part.kind == "call"
+        self._body = Detokenizer(self._tokenizer, self._answer_params if is_answer else self._other_params)
 
     def _add_text(self, token: int) -> None:
         assert self._body is not None
         self.parts[-1].text += self._body.add(token)
         self.stop_string = self._body.stop_string
 
-    def _close_part(self) -> None:
-        if self._body is not None:
-            self.parts[-1].text += self._body.close()
-            self.stop_string = self._body.stop_string
-            self._body = None
+    def _close_part(self, is_cut_off: bool) -> None:
+        if self._body is None:
+            return
+
+        part = self.parts[-1]
+        part.text += self._body.close()
+        self.stop_string = self._body.stop_string
+        self._body = None
+        if part.kind == "call" and not part.text.strip() and not is_cut_off:
+            part.text += "{}"  # Clients parse the arguments as JSON.

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import json
+import secrets
 from contextlib import suppress
 
+from jax_moe.outputs import ToolCall
 from jax_moe.sampling_params import SamplingParams
-from jax_moe.text.chat import ChatRequest, Message
+from jax_moe.text.chat import ChatRequest, Message, Tool
 from jax_moe.text.reply import Reply
-from jax_moe.text.template.compiled import CompiledTemplate
+from jax_moe.text.template.compiled import CompiledTemplate, Rendered
 from jax_moe.text.tokenizer import TOOL_TEMPLATE_FILE, Tokenizer
 from jax_moe.textfile import JsonObject, JsonValue
 
@@ -16,34 +18,52 @@ from jax_moe.textfile import JsonObject, JsonValue
 class TemplateFormat:
     reasons_and_calls_tools = False
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
+        """`source` takes the place of the checkpoint's templates."""
         self._tokenizer = tokenizer
+        self._given_source = source
         self._compiled: dict[str, CompiledTemplate] = {}  # By source.
 
     @functools.cached_property
     def _sources(self) -> dict[str, str]:
-        return _checkpoint_templates(self._tokenizer)
+        return {"default": self._given_source} if self._given_source else _checkpoint_templates(self._tokenizer)
 
     def load(self) -> None:
         if self._tokenizer.available:
             self._tokenizer.encode("", whole_prompt=False)
 
     def render(self, request: ChatRequest) -> list[int]:
-        tokenizer = self._tokenizer
-        tokenizer.require()
-        source = self._source_for(request)
-        variables = _variables(request)
+        self._tokenizer.require()
+        rendered = self._continued(request) if request.continue_final_message else self._rendered(request)
+        return self._tokenizer.encode_with_control_tokens(rendered.text, rendered.control_tokens)
 
+    def parser(self, request: ChatRequest, params: SamplingParams) -> Reply:
+        return Reply(self._tokenizer, params)
+
+    def _rendered(self, request: ChatRequest) -> Rendered:
+        tokenizer = self._tokenizer
+        source = self._source_for(request)
         try:
             if source not in self._compiled:
                 self._compiled[source] = CompiledTemplate(source, _special_tokens(tokenizer), tokenizer)
-            rendered = self._compiled[source].render(variables)
+            return self._compiled[source].render(_variables(request))
         except Exception as error:  # A template is a program, and can raise anything.
-            raise ValueError(f"the chat template of {tokenizer.folder} failed: {error}") from None
-        return tokenizer.encode_with_control_tokens(rendered.text, rendered.control_tokens)
+            name = "the given chat template" if self._given_source else f"the chat template of {tokenizer.folder}"
+            raise ValueError(f"{name} failed: {error}") from None
 
-    def parser(self, params: SamplingParams) -> Reply:
-        return Reply(self._tokenizer, params.stop or ())
+    def _continued(self, request: ChatRequest) -> Rendered:
+        """Up to the end of the last message's content, which a mark shows."""
+        mark = secrets.token_hex(16)
+        *earlier, last = request.messages
+        last = dataclasses.replace(last, content=f"{last.content}{mark} ")
+        rendered = self._rendered(dataclasses.replace(request, messages=[*earlier, last]))
+
+        text, found, after = rendered.text.rpartition(mark)
+        if not found:
+            raise ValueError("continue_final_message needs a chat template that shows the last message")
+        if not after.startswith(" "):  # The template trims its messages.
+            text = text.rstrip()
+        return Rendered(text, [spelling for spelling in rendered.control_tokens if spelling.end <= len(text)])
 
     def _source_for(self, request: ChatRequest) -> str:
         if request.offered_tools and "tool_use" in self._sources:
@@ -88,12 +108,20 @@ def _special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
 
 def _variables(request: ChatRequest) -> dict[str, object]:
     return {
-        "add_generation_prompt": True,
-        "tools": [tool.as_given for tool in request.offered_tools] or None,
+        "add_generation_prompt": request.begins_reply,
+        "tools": list(map(_tool_fields, request.offered_tools)) or None,
         "documents": None,
+        **({"reasoning_effort": request.effort} if request.effort else {}),
         **request.template_variables,
         "messages": list(map(_message_fields, request.messages)),
     }
+
+
+def _tool_fields(tool: Tool) -> object:
+    if tool.as_given is not None:
+        return tool.as_given
+    function = {"name": tool.name, "description": tool.description or "", "parameters": tool.parameters or {}}
+    return {"type": "function", "function": function}
 
 
 def _message_fields(message: Message) -> JsonObject:
@@ -114,6 +142,8 @@ def _message_fields(message: Message) -> JsonObject:
 
 def _with_parsed_arguments(call: JsonValue) -> JsonValue:
     """OpenAI's API has a call's arguments as JSON text. Templates expect an object, and would escape text again."""
+    if isinstance(call, ToolCall):
+        call = dataclasses.asdict(call)
     with suppress(TypeError, KeyError, ValueError, RecursionError):
         function = {**call["function"], "arguments": json.loads(call["function"]["arguments"])}
         return {**call, "function": function}

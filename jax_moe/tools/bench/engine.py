@@ -14,7 +14,7 @@ from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.workload import ANY_WORKLOAD
 from jax_moe.model import Model
 from jax_moe.sampling_params import SamplerVariant, SamplingParams
-from jax_moe.text.prompts import Prompt
+from jax_moe.text.encoder import Prompt
 from jax_moe.tools.bench import floor, own_loop, serving
 from jax_moe.tools.bench.floor import DecodeLoad
 from jax_moe.tools.bench.hardware import Ceilings

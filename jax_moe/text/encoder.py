@@ -1,0 +1,110 @@
+"""From a prompt in any form to its tokens. `LLM`, `generate` and the server all go through here."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from jax_moe.sampling_params import SamplingParams
+from jax_moe.text.chat import ChatRequest, read_request
+from jax_moe.text.formats import ChatFormat, chat_format
+from jax_moe.text.prompts import CHAT_FIELDS, PromptTooLongError, check_form
+from jax_moe.text.reply import Reply, ReplyParser, Transcript
+from jax_moe.text.tokenizer import Tokenizer
+from jax_moe.textfile import JsonValue, read_text
+
+logger = logging.getLogger(__name__)
+
+_COUNTED_AT_ONCE = 1 << 17  # Characters.
+_COUNTING_SLACK = 1.05  # A text in pieces can have a few more tokens than the whole.
+_MAX_TEMPLATE_BYTES = 16 << 20
+
+
+class Chat(NamedTuple):
+    """What a prompt was rendered from, which decides how its reply is read."""
+
+    format: ChatFormat
+    request: ChatRequest
+
+    def parser(self, params: SamplingParams) -> ReplyParser:
+        return self.format.parser(self.request, params)
+
+
+class Prompt(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+    chat: Chat | None = None
+
+    def text_parser(self, tokenizer: Tokenizer, params: SamplingParams) -> ReplyParser:
+        """Reads a completion as one text."""
+        if self.chat and self.chat.format.reasons_and_calls_tools and params.detokenize:
+            return Transcript(tokenizer, params, self.chat.parser(params))
+        return Reply(tokenizer, params)
+
+
+class PromptEncoder:
+    """
+    Args:
+        context: A text that has far more tokens than this is refused before all of it is tokenised.
+        chat_template: The source of a Jinja template, to take the place of the model's own chat format.
+        parse_special_tokens: Read the control tokens that a text prompt spells. Messages stay text all the same.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, context: int, chat_template: str | None = None, parse_special_tokens: bool = False
+    ) -> None:
+        self.chat_format = chat_format(tokenizer, chat_template)
+        self.parse_special_tokens = parse_special_tokens
+        self._tokenizer = tokenizer
+        self._context = context
+
+    def encode(self, fields: Mapping[str, JsonValue], /, **variables: JsonValue) -> Prompt:
+        """`fields` hold one of the `FORMS`. `variables` are for a chat template."""
+        check_form(fields)
+        if "messages" in fields:
+            variables |= {name: fields[name] for name in CHAT_FIELDS if name in fields}
+            prompt = self.chat(read_request(fields["messages"], **variables))
+            return prompt._replace(text=self._tokenizer.decode(prompt.token_ids, skip_special_tokens=False))
+        if "prompt" in fields:
+            return self._text(fields["prompt"])
+        return Prompt(None, [int(token) for token in fields["prompt_token_ids"]])
+
+    def chat(self, request: ChatRequest) -> Prompt:
+        self._refuse_far_too_long(request.text())
+        return Prompt(None, self.chat_format.render(request), Chat(self.chat_format, request))
+
+    def _text(self, text: str) -> Prompt:
+        self._refuse_far_too_long(text)
+        if not self.parse_special_tokens and (control := self._tokenizer.control_pattern.search(text)):
+            logger.warning(
+                "%s in a prompt is plain text; parse_special_tokens (--parse-special-tokens) makes it a control token",
+                control[0],
+            )
+
+        ids = self._tokenizer.encode(text, whole_prompt=True, parse_control_tokens=self.parse_special_tokens)
+        return Prompt(text, ids)
+
+    def _refuse_far_too_long(self, text: str) -> None:
+        """A text that is only a little too long passes, and `check_token_ids` refuses it."""
+        count = 0
+        for start in range(0, len(text) - _COUNTED_AT_ONCE, _COUNTED_AT_ONCE):
+            piece = text[start : start + _COUNTED_AT_ONCE]
+            ids = self._tokenizer.encode(piece, whole_prompt=False, parse_control_tokens=self.parse_special_tokens)
+            count += len(ids)
+            if count > _COUNTING_SLACK * self._context:
+                raise PromptTooLongError(f"the prompt has more than {self._context} tokens, and so does not fit")
+
+
+def read_chat_template(given: str | os.PathLike[str] | None) -> str | None:
+    """From a file, unless it is the template itself."""
+    if given is None or (isinstance(given, str) and ("{{" in given or "{%" in given)):
+        return given
+
+    path = Path(given).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"the chat template {os.fspath(given)!r:.200} is neither a file nor Jinja")
+    source = read_text(path, _MAX_TEMPLATE_BYTES)
+    if not source.strip():
+        raise ValueError(f"the chat template {path} is empty")
+    return source
