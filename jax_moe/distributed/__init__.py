@@ -20,6 +20,7 @@ __all__ = ["initialize"]
 logger = logging.getLogger(__name__)
 
 _AXIS = "experts"
+_VISIBLE_GPUS = "jax_cuda_visible_devices"
 _HEARTBEAT_SECONDS = 40  # For a host that vanishes without closing its connections. JAX's default is 100.
 
 
@@ -48,7 +49,13 @@ def initialize(
             options.setdefault("coordinator_bind_address", address)  # JAX would listen on every interface.
         options.setdefault("heartbeat_timeout_seconds", _HEARTBEAT_SECONDS)
 
+        if address and num_processes is not None and process_id is not None:
+            options.setdefault("cluster_detection_method", "deactivate")  # There is nothing left to find.
+
+        visible_gpus = jax.config.values[_VISIBLE_GPUS]
         jax.distributed.initialize(coordinator_address, num_processes, process_id, local_device_ids, **options)
+        if local_device_ids is None and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+            jax.config.update(_VISIBLE_GPUS, visible_gpus)  # JAX goes by the cluster's task, whatever GPUs it sees.
         _take_a_gpu()
 
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
@@ -68,10 +75,10 @@ def _take_a_gpu() -> None:
     own_gpus = [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")]
     gpus_of_ranks = rendezvous.share("hosts", own_gpus)
     turn = gpus_of_ranks[:rank].count(own_gpus)
-    if gpus and jax.config.values["jax_cuda_visible_devices"] == "all":
-        jax.config.update("jax_cuda_visible_devices", str(turn % gpus))
+    if gpus and jax.config.values[_VISIBLE_GPUS] == "all":
+        jax.config.update(_VISIBLE_GPUS, str(turn % gpus))
 
-    card = [*own_gpus, jax.config.values["jax_cuda_visible_devices"]]
+    card = [*own_gpus, jax.config.values[_VISIBLE_GPUS]]
     sharers = rendezvous.share("cards", card).count(card)
     if gpus and sharers > 1:
         logger.warning("Rank %d is one of %d on its GPU: they take turns, which is correct but slow", rank, sharers)

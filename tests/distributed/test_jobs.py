@@ -1,10 +1,12 @@
 """How jobs start, and how they end when something goes wrong."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -47,6 +49,53 @@ def test_ways_to_start(way):
         lambda rank: {name: str(value) for name, value in ways_to_start(port, rank)[way][1].items()},
     )
     assert codes == [0, 0] and all(f"ready 2 {rank} [0, 1]" in log for rank, log in enumerate(logs)), logs
+
+
+class Started(Exception):
+    """Ends a start before JAX's backend is needed."""
+
+
+OPEN_MPI = {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
+SECOND_OF_TWO = ("127.0.0.1:1", 2, 1)
+# Rank 1's variables, its arguments, how many GPUs it sees, and the one that it should take.
+PLACES = {
+    "inside one SLURM task": (slurm(1, 0), SECOND_OF_TWO, 2, "1"),
+    "inside one Open MPI process": (OPEN_MPI, SECOND_OF_TWO, 2, "1"),
+    "inside a Kubernetes pod": ({"KUBERNETES_SERVICE_HOST": "127.0.0.1"}, SECOND_OF_TWO, 2, "1"),
+    "a SLURM task of its own": (slurm(1, 1), (), 2, "1"),
+    "more SLURM tasks than GPUs": (slurm(1, 1), (), 1, "0"),
+    "chosen by an argument": (slurm(1, 1), (None, None, None, [3]), 4, "3"),
+    "chosen by a variable": (slurm(1, 0) | {"JAX_LOCAL_DEVICE_IDS": "3"}, SECOND_OF_TWO, 4, "3"),
+}
+
+
+def gpus_taken():
+    """JAX's own start-up runs, up to its first connection."""
+    import jax
+    from jax._src import distributed as jax_distributed
+
+    from jax_moe import distributed
+
+    jax.config.update("jax_platforms", "cuda")
+    for variables, arguments, gpus, _ in PLACES.values():
+        jax.config.update("jax_cuda_visible_devices", "all")
+        with (
+            mock.patch.dict(os.environ, variables),
+            mock.patch.object(jax_distributed, "_jax"),
+            mock.patch.object(jax_distributed, "global_state", jax_distributed.State()),
+            mock.patch.object(jax, "devices", side_effect=Started),
+            mock.patch.object(distributed, "gpu_count", return_value=gpus),
+            mock.patch.multiple(distributed.rendezvous, rank=lambda: 1, share=lambda _, own: [own, own]),
+            pytest.raises(Started),
+        ):
+            distributed.initialize(*arguments)
+        print(jax.config.values["jax_cuda_visible_devices"])
+
+
+def test_each_rank_takes_its_own_gpu_whatever_cluster_it_is_in():
+    result = python("-c", "from tests.distributed.test_jobs import gpus_taken; gpus_taken()")
+    assert result.stdout.split() == [gpu for *_, gpu in PLACES.values()], result.stderr
+    assert "Kubernetes" not in result.stderr
 
 
 @pytest.mark.parametrize(
