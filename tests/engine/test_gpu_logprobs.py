@@ -1,10 +1,19 @@
 """What the engine samples on a GPU, against one pass of the model over the same tokens."""
 
+import dataclasses
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_moe
 from jax_moe import LLM, SamplingParams
+from jax_moe.engine.engine import Engine
+from jax_moe.engine.options import EngineOptions
+from jax_moe.engine.sizing import choose_limits
+from jax_moe.model import transformer
+from jax_moe.ops.step import StepInputs
 from tests.support.checkpoints import tokens
 from tests.support.engines import engine_of, run
 
@@ -46,7 +55,7 @@ def test_several_requests(model):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_one_request(model, temperature):
-    """It decodes several steps in a launch, in kernels of its own for attention's matrices and for its window."""
+    """A single token takes kernels of its own, for attention's matrices and for its window."""
     llm = LLM(model, max_model_len=512, max_num_seqs=2, enable_return_routed_experts=True)
     params = SamplingParams(max_tokens=150, temperature=temperature, seed=0, logprobs=0, ignore_eos=True)
     results = llm.generate(tokens(300, vocab=201088).tolist(), params)
@@ -55,6 +64,32 @@ def test_one_request(model, temperature):
     choice = results[0].outputs[0]
     ranks = {each[token].rank for each, token in zip(choice.logprobs, choice.token_ids, strict=True)}
     assert (ranks == {1}) == (temperature == 0)
+
+
+@jax.jit
+def logits_with_routing(model, ids, routing):
+    step = StepInputs.of_sequences(len(ids), jnp.array([0]), jnp.array([len(ids)]))
+    return model.head(transformer.forward(model, ids, step, expert_ids=routing).hidden, dtype=jnp.float32)
+
+
+def test_every_token_of_multi_step_decoding_is_the_likeliest(model):
+    """Logprobs or returned routing would turn it off, so the test asks for no logprobs and sets the limits itself."""
+    options = EngineOptions(max_model_len=512, max_num_seqs=1, enable_return_routed_experts=True)
+    engine = Engine(model, options, 0, dataclasses.replace(choose_limits(model, options), multi_step=4))
+    prompt = tokens(100, vocab=model.config.vocab_size).tolist()
+    engine.add(prompt, SamplingParams(max_tokens=201, temperature=0, ignore_eos=True))
+
+    updates = []
+    while not engine.idle:
+        updates += engine.step()
+    assert [len(update.token_ids) for update in updates] == [1] + [4] * 50
+
+    new = [token for update in updates for token in update.token_ids]
+    routing = np.concatenate([run for update in updates for run in update.routed_experts])
+    logits = np.asarray(logits_with_routing(model, np.array(prompt + new[:-1]), routing))[len(prompt) - 1 :]
+    shortfall = logits.max(axis=1) - logits[np.arange(len(new)), new]
+    print("largest shortfall of a chosen logit", shortfall.max())
+    assert shortfall.max() < 2 * LARGEST_ERROR  # The chosen logit and the largest may each be off by that much.
 
 
 def test_a_prefix_hit_gives_the_logits_of_a_cold_run(model):
