@@ -17,6 +17,7 @@ from bridge.interop.streams import ExecutionContext, on_xla_stream
 from bridge.interop.trees import PyTree, torch_zeros, varying_like
 
 Body = Callable[..., None]  # `body(out, *args)` writes `out`. All are pytrees of tensors.
+PYTHON_CALL_EVENT = "/bridge/python_call"  # For `jax.monitoring`: a body has run, rather than been replayed.
 
 
 def custom_call(body: Body, results: PyTree, *args: PyTree, capture: bool) -> PyTree:
@@ -49,6 +50,7 @@ class _Callback:
     body: Body
 
     def __call__(self, context: ExecutionContext, out_buffers: PyTree, *arg_buffers: PyTree) -> None:
+        jax.monitoring.record_event(PYTHON_CALL_EVENT)
         out = jax.tree.map(dlpack.as_tensor, out_buffers)
         args = jax.tree.map(dlpack.as_tensor, arg_buffers)
         device = jax.tree.leaves(out)[0].device

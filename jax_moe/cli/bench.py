@@ -1,27 +1,35 @@
-"""Time the MoE layer and the engine beside the hardware's floor, load a server, or write a seeded checkpoint."""
+"""Time the MoE layer and the engine beside their floors and peers, profile a step, or load a server."""
 
 import argparse
-import functools
-import json
+import dataclasses
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from jax_moe.cli import flags, launcher, process
+from jax_moe.cli import bench_table, flags, launcher, process
 from jax_moe.textfile import parse_object, read_text
-from jax_moe.tools.bench.shapes import CASES, DEFAULT_CASES, SHAPES, TOKEN_COUNTS, Case
+from jax_moe.tools.bench import peer, startup
+from jax_moe.tools.bench.cases import CASES, DEFAULT_CASES, READY, SPECIAL_CASES, Case
+from jax_moe.tools.bench.failures import or_failure
+from jax_moe.tools.bench.rows import Row
+from jax_moe.tools.bench.shapes import SHAPES, TOKEN_COUNTS
 
-_SUITES = ("layer", "engine", "exchange", "lora")
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    from jax_moe.model import Model
+
+_SUITES = ("layer", "engine", "profile", "peer", "exchange", "lora", "load", "plot")
+_LOAD_REQUESTS = 64
+_LORA_TOKENS = 2048
+_MAX_ROWS_BYTES = 16 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "suite",
-        nargs="?",
-        choices=(*_SUITES, "load", "plot"),
-        help="default: layer and engine; with ranks, engine and exchange",
+        "suite", nargs="?", choices=_SUITES, help="default: layer and engine; with ranks, engine and exchange"
     )
     parser.add_argument(
         "--shape", choices=SHAPES, help="of seeded weights; default: 20b, or tiny for one rank on a CPU"
@@ -30,90 +38,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--write-checkpoint", type=Path, metavar="DIR", help="only write seeded weights to DIR")
     parser.add_argument("--model", help="default: seeded weights in a temporary folder; for load, the server's first")
     parser.add_argument("--tokens", type=int, nargs="+", metavar="N", help="default: 1 to 8192; for lora, 2048")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=DEFAULT_CASES, help="for the engine suite")
     parser.add_argument("--requests", type=int, metavar="N", help="for the full-load case, and for load (default: 64)")
-    parser.add_argument("--http", action="store_true", help="run the single and full-load cases over HTTP too")
     parser.add_argument("--marlin", type=Path, metavar="_moe_C.abi3.so", help="default: that of an installed vLLM")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each row")
     parser.add_argument("--only", choices=_SUITES, help=argparse.SUPPRESS)  # For the jobs of a scaling run.
+
+    group = parser.add_argument_group("engine, profile (where a step's time goes) and peer (vLLM alone)")
+    group.add_argument(
+        "--cases", nargs="+", choices=[*CASES, READY], default=DEFAULT_CASES, metavar="CASE", help="%(choices)s"
+    )
+    group.add_argument("--http", action="store_true", help="run the single and full-load cases over HTTP too")
+    group.add_argument("--profile", action="store_true", help="after timing the cases, profile them on the same engine")
+    group.add_argument(
+        "--experts-used",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="count the experts in an untimed run of each case; without it, the floor assumes even routing",
+    )
+    group.add_argument("--peer", choices=["vllm"], help="first run the cases there, in a process of its own")
+    group.add_argument("--peer-arguments", metavar="JSON", help="for vLLM's LLM, which gets none of the engine's flags")
+
     group = parser.add_argument_group("load: any OpenAI-compatible server")
     group.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
     group.add_argument("--api-key")
     group.add_argument("--concurrency", type=int, metavar="N", help="default: all requests at once")
-    for name in ("input", "output"):
-        group.add_argument(f"--{name}-tokens", type=int, default=1024, metavar="N", help="default: %(default)s")
+    group.add_argument("--input-tokens", type=int, default=1024, metavar="N", help="default: %(default)s")
+    group.add_argument("--output-tokens", type=int, default=1024, metavar="N", help="default: %(default)s")
+
     group = parser.add_argument_group("plot")
     group.add_argument("--rows", type=Path, nargs="+", default=[], metavar="F.jsonl", help="what --json printed")
     group.add_argument("--output", type=Path, default=Path("performance.png"), help="default: %(default)s")
+
     flags.add_model_flags(parser)
     flags.add_engine_flags(parser)
     launcher.add_flags(parser)
 
 
-def _print(rows: Iterator[dict[str, Any]], as_json: bool, silent: bool) -> None:
-    if silent:
-        list(rows)
-        return
-    heading = None
-    for row in rows:
-        if as_json:
-            print(json.dumps(row), flush=True)
-            continue
-        cells = {name.replace("_", " "): "-" if value is None else str(value) for name, value in row.items()}
-        widths = [max(len(name), 14) for name in cells]
-        for line in [cells.keys()] * (list(cells) != heading) + [cells.values()]:
-            print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)), flush=True)
-        heading = list(cells)
-    if not as_json:
-        print()
-
-
-@contextmanager
-def _checkpoint(args: argparse.Namespace, shape: str) -> Iterator[str]:
-    from jax_moe.tools.bench import seeded
-
-    if args.model:
-        yield args.model
-        return
-    with tempfile.TemporaryDirectory(prefix="jax-moe-") as folder:
-        seeded.write(Path(folder), shape, args.layers)
-        yield folder
-
-
-def _scale(args: argparse.Namespace, most: int) -> None:
-    """The engine on 1, 2, 4, ... ranks of this machine, and the exchanges on all of them."""
-    if args.suite in (None, "engine"):
-        with _checkpoint(args, args.shape or "20b") as source:
-            for count in sorted({most} | {2**power for power in range(most.bit_length())}):
-                launcher.launch([*args.argv, f"--model={source}", "--only=engine"], count)
-    if args.suite != "engine":
-        launcher.launch([*args.argv, "--only=exchange"], most)
-
-
-def _load(args: argparse.Namespace) -> None:
-    from jax_moe.tools.bench import load
-
-    process.allow_many_connections()
-    case = Case(args.requests or 64, args.input_tokens, args.output_tokens)
-    row = load.measure(args.url, args.model, args.api_key, case, args.concurrency or case.requests)
-    _print(iter([row]), args.json, silent=False)
-
-
-def _plot(args: argparse.Namespace) -> None:
-    from jax_moe.tools.bench import plot
-
-    lines = [(path, line) for path in args.rows for line in read_text(path, 1 << 20).splitlines() if line.strip()]
-    plot.draw([parse_object(line, path) for path, line in lines], args.output)
-
-
 def run(args: argparse.Namespace) -> None:
-    sizes = *(args.tokens or ()), args.requests, args.concurrency, args.input_tokens, args.output_tokens
-    if any(size is not None and size < 1 for size in sizes):
-        raise ValueError("counts of tokens and of requests must be at least 1")
-    count = launcher.local_ranks(args)
-    alone = args.suite not in (None, "engine", "exchange") or args.http or "own-loop" in args.cases
-    if alone and (count > 1 or args.coordinator_address):
-        raise ValueError("that benchmark runs on one rank")
+    ranks = launcher.local_ranks(args)
+    _check(args, several_ranks=ranks > 1 or args.coordinator_address is not None)
+
     if args.suite == "load":
         _load(args)
     elif args.suite == "plot":
@@ -122,44 +86,199 @@ def run(args: argparse.Namespace) -> None:
         from jax_moe.tools.bench import seeded
 
         seeded.write(args.write_checkpoint, args.shape or "20b", args.layers)
-    elif count > 1:
-        _scale(args, count)
+    elif args.suite == "peer":
+        _measure_peer(args)
+    elif args.peer or READY in args.cases:
+        bench_table.show(_rows_after_other_processes(args), args.json)
+    elif ranks > 1:
+        _scale(args, ranks)
     else:
         with launcher.joined(args) as mesh:
             _measure(args, mesh)
 
 
-def _measure(args: argparse.Namespace, mesh: Any) -> None:
+def _check(args: argparse.Namespace, several_ranks: bool) -> None:
+    sizes = [*(args.tokens or ()), args.requests, args.concurrency, args.input_tokens, args.output_tokens]
+    if any(size is not None and size < 1 for size in sizes):
+        raise ValueError("counts of tokens and of requests must be at least 1")
+
+    for_one_rank = args.http or args.peer or args.profile or "own-loop" in args.cases or READY in args.cases
+    if several_ranks and (for_one_rank or args.suite not in (None, "engine", "exchange")):
+        raise ValueError("that benchmark runs on one rank")
+    if (args.peer or args.profile or READY in args.cases) and args.suite not in (None, "engine"):
+        raise ValueError("--peer, --profile and the ready case belong to the engine suite")
+
+    runs_peer = args.peer or args.suite == "peer"
+    special = [name for name in args.cases if name in SPECIAL_CASES]
+    if special and (runs_peer or args.profile or args.suite == "profile"):
+        raise ValueError(f"the {special[0]} case has no peer and no profile: run it by itself")
+
+    if args.peer_arguments:
+        if not runs_peer:
+            raise ValueError("--peer-arguments needs --peer vllm")
+        parse_object(args.peer_arguments, "--peer-arguments")
+    if runs_peer:
+        if args.dtype == "float32":
+            raise ValueError("the peer runs in bfloat16, so --dtype float32 cannot be compared with it")
+        peer.check_installed()
+
+
+def _cases(args: argparse.Namespace) -> dict[str, Case]:
+    cases = {name: CASES[name] for name in args.cases if name != READY}
+    if args.requests and "full-load" in cases:
+        cases["full-load"] = cases["full-load"]._replace(requests=args.requests)
+    return cases
+
+
+@contextmanager
+def _checkpoint(args: argparse.Namespace, shape: str) -> Iterator[str]:
+    """The user's, or seeded weights in a temporary folder."""
+    if args.model:
+        yield args.model
+        return
+
+    from jax_moe.tools.bench import seeded
+
+    with tempfile.TemporaryDirectory(prefix="jax-moe-") as folder:
+        seeded.write(Path(folder), shape, args.layers)
+        yield folder
+
+
+def _load(args: argparse.Namespace) -> None:
+    from jax_moe.tools.bench import load
+
+    process.allow_many_connections()
+    case = Case(args.requests or _LOAD_REQUESTS, args.input_tokens, args.output_tokens)
+    row = load.measure(args.url, args.model, args.api_key, case, args.concurrency or case.requests)
+    bench_table.show([row], args.json)
+
+
+def _plot(args: argparse.Namespace) -> None:
+    from jax_moe.tools.bench import plot
+
+    rows = []
+    for path in args.rows:
+        lines = read_text(path, _MAX_ROWS_BYTES).splitlines()
+        rows += [parse_object(line, path) for line in lines if line.strip()]
+    plot.draw(rows, args.output)
+
+
+def _scale(args: argparse.Namespace, most: int) -> None:
+    """The engine on 1, 2, 4, ... ranks of this machine, and the exchanges on all of them."""
+    if args.suite != "exchange":
+        powers_of_two = {2**power for power in range(most.bit_length())}
+        with _checkpoint(args, args.shape or "20b") as source:
+            for ranks in sorted(powers_of_two | {most}):
+                launcher.launch([*args.argv, f"--model={source}", "--only=engine"], ranks)
+
+    if args.suite != "engine":
+        launcher.launch([*args.argv, "--only=exchange"], most)
+
+
+def _measure_peer(args: argparse.Namespace) -> None:
+    launcher.reserve_stdout_for_results()
+    arguments = parse_object(args.peer_arguments or "{}", "--peer-arguments")
+    with _checkpoint(args, args.shape or "20b") as source:
+        bench_table.show(peer.rows(source, _cases(args), arguments), args.json)
+
+
+def _rows_after_other_processes(args: argparse.Namespace) -> Iterator[Row]:
+    """The peer and the server go first, since JAX never gives the GPU's memory back."""
+    from bridge.interop import gpu_count
+
+    peer_speeds = {}
+    with _checkpoint(args, args.shape or ("20b" if gpu_count() else "tiny")) as source:
+        if READY in args.cases:
+            server_flags = _flags(args, ["dtype", "backend", *dataclasses.asdict(flags.engine_options(args))])
+            yield from or_failure(READY, startup.rows(source, server_flags))
+
+        if args.peer:
+            peer_flags = [*_flags(args, ["requests", "peer_arguments"]), "--cases", *args.cases]
+            for row in or_failure("vLLM", peer.rows_of_own_process(source, peer_flags)):
+                if isinstance(speed := row.get("peer_tok_per_s"), int):
+                    peer_speeds[str(row["case"])] = speed
+                yield row
+
+        args.model = source
+        if _cases(args):
+            yield from _rows(args, mesh=None, peer_speeds=peer_speeds)
+
+
+def _flags(args: argparse.Namespace, names: Iterable[str]) -> list[str]:
+    """What gives another process the same values of these arguments."""
+    words = []
+    for name in names:
+        value = getattr(args, name, None)
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            words.append(f"--{flag}={value}")
+    return words
+
+
+def _load_model(args: argparse.Namespace, shape: str, mesh: "Mesh | None") -> tuple["Model", bool]:
+    """The model, and whether its weights are seeded."""
     from jax_moe.checkpoint import loading
     from jax_moe.checkpoint.reader import Checkpoint
+
+    with _checkpoint(args, shape) as source:
+        checkpoint = Checkpoint(source)
+        return loading.build(checkpoint, args.dtype, args.backend, mesh, args.exchange), checkpoint.seeded
+
+
+def _measure(args: argparse.Namespace, mesh: "Mesh | None") -> None:
+    rows = _rows(args, mesh, peer_speeds={})
+    if launcher.leads(mesh):
+        bench_table.show(rows, args.json)
+    else:
+        list(rows)  # Every rank does the work.
+
+
+def _rows(args: argparse.Namespace, mesh: "Mesh | None", peer_speeds: Mapping[str, int]) -> Iterator[Row]:
+    from bridge.tools import kernel_trace
     from jax_moe.distributed import memory
-    from jax_moe.distributed.ranks import ranks_of
     from jax_moe.tools.bench import engine, exchange, hardware, layer, seeded, training
 
     memory.share_device()
-    chosen = args.only or args.suite
-    suites = [chosen] if chosen else ["engine", "exchange"] if mesh else ["layer", "engine"]
-    if "exchange" in suites and ranks_of(mesh).size == 1:
+    process.keep_compiled_code()
+    process.allow_many_connections()
+
+    if chosen := args.only or args.suite:
+        suites = [chosen]
+    else:
+        suites = ["engine", "exchange"] if mesh else ["layer", "engine"]
+    if "exchange" in suites and (mesh is None or mesh.size == 1):
         raise ValueError("the exchange suite needs --data-parallel-size 2 or more")
-    show = functools.partial(_print, as_json=args.json, silent=ranks_of(mesh).rank > 0)
+    profiles = args.profile or "profile" in suites
+    if profiles:
+        kernel_trace.check_available()
+
     ceilings = hardware.measure()
-    shape, tokens = args.shape or ("20b" if ceilings.is_gpu else "tiny"), args.tokens or TOKEN_COUNTS
+    yield ceilings.row()
 
-    def model() -> tuple[Any, bool]:
-        with _checkpoint(args, shape) as source:
-            checkpoint = Checkpoint(source)
-            return loading.build(checkpoint, args.dtype, args.backend, mesh, args.exchange), checkpoint.seeded
-
-    show(iter([ceilings.row()]))
+    shape = args.shape or ("20b" if ceilings.is_gpu else "tiny")
+    token_counts = args.tokens or TOKEN_COUNTS
     if "layer" in suites:
-        show(layer.rows(seeded.config(shape), tokens, ceilings, args.backend, args.marlin))
-    if "engine" in suites:
-        cases = {name: CASES[name] for name in args.cases}
-        if args.requests and "full-load" in cases:
-            cases["full-load"] = cases["full-load"]._replace(requests=args.requests)
-        process.allow_many_connections()
-        show(engine.rows(*model(), cases, flags.engine_options(args), ceilings, args.http))
-    if "exchange" in suites:
-        show(exchange.rows(seeded.config(shape), tokens, mesh))
+        yield from layer.rows(seeded.config(shape), token_counts, ceilings, args.backend, args.marlin)
+
+    if "engine" in suites or "profile" in suites:
+        settings = engine.Settings(
+            cases=_cases(args),
+            options=flags.engine_options(args),
+            times="engine" in suites,
+            counts_experts=args.experts_used,
+            over_http=args.http,
+            profiles=profiles,
+            lists_all_kernels=args.json,
+            peer_speeds=peer_speeds,
+        )
+        model, is_seeded = _load_model(args, shape, mesh)
+        yield from engine.rows(model, is_seeded, ceilings, settings)
+
+    if "exchange" in suites and mesh:
+        yield from exchange.rows(seeded.config(shape), token_counts, mesh)
+
     if "lora" in suites:
-        show(training.rows(*model(), args.tokens[0] if args.tokens else 2048))
+        model, is_seeded = _load_model(args, shape, mesh)
+        yield from training.rows(model, is_seeded, args.tokens[0] if args.tokens else _LORA_TOKENS)

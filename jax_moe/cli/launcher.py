@@ -137,7 +137,7 @@ def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
         yield None
         return
 
-    _reserve_stdout_for_results()
+    reserve_stdout_for_results()
 
     import jax
 
@@ -157,8 +157,8 @@ def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
         raise
 
 
-def _reserve_stdout_for_results() -> None:
-    """Gloo and DeepEP print to standard output. From here on, only Python's `sys.stdout` leads there."""
+def reserve_stdout_for_results() -> None:
+    """Gloo, DeepEP and vLLM print to standard output. From here on, only Python's `sys.stdout` leads there."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(_STDOUT), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
     os.dup2(_STDERR, _STDOUT)

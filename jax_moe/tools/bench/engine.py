@@ -1,127 +1,131 @@
-"""Decode and prefill through the engine, as `LLM.generate` drives it."""
+"""Decode and prefill through the engine, each beside its floor and its peer."""
 
-import dataclasses
-import gc
-import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import jax
 import numpy as np
 
-from jax_moe.engine import offline
-from jax_moe.engine.engine import Engine
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.workload import ANY_WORKLOAD
 from jax_moe.model import Model
-from jax_moe.sampling_params import SamplerVariant, SamplingParams
-from jax_moe.text.encoder import Prompt
-from jax_moe.tools.bench import floor, own_loop, serving
+from jax_moe.sampling_params import SamplerVariant
+from jax_moe.tools.bench import engines, floor, own_loop, profile, serving, timing
+from jax_moe.tools.bench.cases import SPECIAL_CASES, Case
+from jax_moe.tools.bench.engines import Engines
+from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.floor import DecodeLoad
 from jax_moe.tools.bench.hardware import Ceilings
-from jax_moe.tools.bench.shapes import WHOLE_CALLS, Case, Row
+from jax_moe.tools.bench.rows import EngineRow, Row
+
+# Over HTTP, requests arrive at any time, so a step can have any shape.
+_ANY_GREEDY_WORKLOAD = ANY_WORKLOAD._replace(variants=frozenset([SamplerVariant()]), prompt_logprobs=False)
 
 
-def _prompts(engine: Engine, case: Case, run: int) -> list[list[int]]:
-    generator = np.random.default_rng([engine.ranks.rank, run, *case])
-    return generator.integers(0, engine.config.vocab_size, (case.requests, case.prompt)).tolist()
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    cases: Mapping[str, Case]
+    options: EngineOptions
+    times: bool
+    counts_experts: bool
+    over_http: bool
+    profiles: bool
+    lists_all_kernels: bool
+    peer_speeds: Mapping[str, int]  # Tokens a second, by the case's name.
 
 
-def _params(new_tokens: int) -> SamplingParams:
-    return SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
+def rows(model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> Iterator[Row]:
+    """With a mesh, every rank runs each case on prompts of its own, and the figures are those of one rank."""
+    suite = _Suite(model, seeded, ceilings, settings)
+
+    jobs = []
+    if settings.times:
+        jobs += [(name, suite.timed(name, case)) for name, case in settings.cases.items()]
+    if settings.profiles:  # Last, since launches can stay slower once the profiler has started.
+        jobs += [(name, suite.profiled(name, case)) for name, case in settings.cases.items()]
+
+    for name, rows_of_case in jobs:
+        # A rank that went on to the next case would be out of step with the others.
+        yield from rows_of_case if model.mesh else or_failure(name, rows_of_case)
 
 
-def _seconds(engine: Engine, prompts: list[list[int]], params: SamplingParams) -> float:
-    start = time.perf_counter()
-    jobs = [offline.Job("a prompt", Prompt(None, prompt), params) for prompt in prompts]
-    list(offline.generate(engine, jobs, progress=False))
-    return time.perf_counter() - start
+class _Suite:
+    def __init__(self, model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> None:
+        self._model = model
+        self._seeded = seeded
+        self._ceilings = ceilings
+        self._settings = settings
+
+        cases = {name: case for name, case in settings.cases.items() if name != "own-loop"}
+        counted = [case._replace(routed_experts=True) for name, case in cases.items() if self._is_counted(name, case)]
+        self._engines = Engines(model, settings.options, [*cases.values(), *counted])
+
+    def timed(self, name: str, case: Case) -> Iterator[Row]:
+        if name == "mixed":
+            yield serving.stalls(self._engines.warm(case, ANY_WORKLOAD), case)
+        elif name == "own-loop":
+            self._engines.sleep()
+            yield own_loop.row(self._model, case)
+        else:
+            yield self._row(name, case)
+
+        if self._settings.over_http and case.whole_call:
+            yield serving.over_http(self._engines.warm(case, _ANY_GREEDY_WORKLOAD), name, case)
+
+    def profiled(self, name: str, case: Case) -> Iterator[Row]:
+        yield from profile.rows(self._engines.warm(case), name, case, self._settings.lists_all_kernels)
+
+    def _is_counted(self, name: str, case: Case) -> bool:
+        has_decode_floor = name not in SPECIAL_CASES and not case.is_prefill
+        return self._settings.times and self._settings.counts_experts and has_decode_floor
+
+    def _row(self, name: str, case: Case) -> EngineRow:
+        model = self._model
+        counted = _count_experts(self._engines, case) if self._is_counted(name, case) else None
+
+        engine = self._engines.warm(case)
+        run = engines.generate(engine, case, "timed")
+        speed = timing.speed(case, run)
+
+        running = speed.running or min(case.requests, engine.limits.slots)
+        load = counted or DecodeLoad(running, floor.evenly_routed(model.config, running))
+        weight_bytes = sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(model))
+        row = EngineRow(
+            case=name,
+            tok_per_s=round(speed.tokens_per_second),
+            floor_tok_per_s=round(floor.tokens_per_second(model, self._ceilings, case, load)),
+            with_prefill=round(timing.whole_call_speed(case, run)),
+            experts_used=round(counted.experts_used, 1) if counted else None,
+            even_routing=None if case.is_prefill else round(floor.evenly_routed(model.config, load.requests), 1),
+            requests=case.requests,
+            running=speed.running,
+            experts=model.config.num_experts,
+            ranks=engine.ranks.size,
+            weights_GB=round(weight_bytes / 1e9, 2),
+            weights="seeded" if self._seeded else "trained",
+        )
+
+        if peer_speed := self._settings.peer_speeds.get(name):
+            row["peer_tok_per_s"] = peer_speed
+            row["ratio"] = round(speed.tokens_per_second / peer_speed, 2)
+        return row
 
 
-def _decode_load(engine: Engine, case: Case) -> DecodeLoad:
-    """From a run of the timed prompts on an engine that returns their routing."""
-    for prompt in _prompts(engine, case, run=0):
-        engine.add(prompt, _params(case.new_tokens))
+def _count_experts(pair: Engines, case: Case) -> DecodeLoad:
+    """From an untimed run of the timed prompts, on the engine that returns their routing."""
+    engine = pair.warm(case._replace(routed_experts=True))
+    engines.submit(engine, case, "timed")
 
-    steps = []
+    requests = []
+    experts_used = []
     while not engine.idle:
         updates = engine.step()
-        if updates and all(len(update.routed_experts[0]) == len(update.token_ids) for update in updates):
+        only_decodes = all(len(update.routed_experts[0]) == len(update.token_ids) for update in updates)
+        if updates and only_decodes:
+            # [layers, requests, top_k]
             expert_ids = np.stack([update.routed_experts[0][-1] for update in updates], axis=1)
-            steps.append((len(updates), float(np.mean([len(np.unique(layer)) for layer in expert_ids]))))
-    return DecodeLoad(*np.mean(steps, axis=0).tolist())
+            requests.append(len(updates))
+            experts_used.append(np.mean([len(np.unique(layer)) for layer in expert_ids]))
 
-
-def _measure(engine: Engine, model: Model, name: str, case: Case, load: DecodeLoad | None, ceilings: Ceilings) -> Row:
-    config = model.config
-    prefill_floor = floor.pass_seconds(model, ceilings, np.arange(case.prompt), case.requests, config.num_experts)
-    whole = _seconds(engine, _prompts(engine, case, run=0), _params(case.new_tokens))
-
-    if load is None:
-        tokens = case.requests * case.prompt
-        elapsed = whole
-        least = prefill_floor
-    else:
-        counts_prefill = name in WHOLE_CALLS
-        steps = case.new_tokens if counts_prefill else case.new_tokens - 1
-        tokens = case.requests * steps
-        elapsed = whole if counts_prefill else whole - _seconds(engine, _prompts(engine, case, run=1), _params(1))
-
-        middle = np.array([case.prompt + steps // 2])
-        least = tokens / load.requests * floor.pass_seconds(model, ceilings, middle, load.requests, load.experts_used)
-        least += prefill_floor if counts_prefill else 0
-
-    return {
-        "tok_per_s": round(tokens / elapsed),
-        "floor_tok_per_s": round(tokens / least),
-        "with_prefill": round(tokens / whole),
-        "experts_used": load and round(load.experts_used, 1),
-        "even_routing": load and round(floor.evenly_routed(config, load.requests), 1),
-    }
-
-
-def _decode_loads(
-    engine: Engine, model: Model, options: EngineOptions, cases: Mapping[str, Case]
-) -> dict[str, DecodeLoad]:
-    engine.sleep()
-    counting = Engine(model, dataclasses.replace(options, enable_return_routed_experts=True), 0, engine.limits)
-    loads = {name: _decode_load(counting, case) for name, case in cases.items() if case.new_tokens > 1}
-    counting.sleep()
-    engine.wake_up()
-    return loads
-
-
-def rows(
-    model: Model, seeded: bool, cases: Mapping[str, Case], options: EngineOptions, ceilings: Ceilings, http: bool
-) -> Iterator[Row]:
-    """With a mesh, every rank runs each case on prompts of its own, and the figures are those of one rank."""
-    counted = serving.Counted(model)
-    engine = Engine(model, options, seed=0)
-    longest = max(case.prompt + case.new_tokens for case in cases.values())
-    if longest > engine.limits.context:
-        raise ValueError(f"a case needs a context of {longest}, and the KV cache allows {engine.limits.context}")
-
-    greedy = ANY_WORKLOAD._replace(variants=frozenset([SamplerVariant()]), prompt_logprobs=False)
-    workload = ANY_WORKLOAD if "mixed" in cases else greedy
-    timed = {name: case for name, case in cases.items() if name not in ("mixed", "own-loop")}
-    engine.compile_for(workload, progress=True)
-    loads = _decode_loads(engine, model, options, timed)
-
-    engine.warm_up(progress=True, workload=workload)
-    _seconds(engine, [[0]], _params(2))  # The first call reads the tokenizer.
-    gc.collect()
-    gc.freeze()  # As a server does.
-
-    common = {
-        "ranks": engine.ranks.size,
-        "weights_GB": round(sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(model)) / 1e9, 2),
-        "weights": "seeded" if seeded else "trained",
-    }
-    for name, case in timed.items():
-        yield {"case": name, **_measure(engine, model, name, case, loads.get(name), ceilings), **common}
-        if http and name in WHOLE_CALLS:
-            yield {"case": f"{name}, HTTP", **serving.over_http(engine, case)}
-    if "mixed" in cases:
-        yield {"case": "mixed", **serving.stalls(engine, counted, cases["mixed"])}
-    if "own-loop" in cases:
-        engine.sleep()
-        yield {"case": "own-loop", **own_loop.row(model, cases["own-loop"])}
+    pair.sleep()  # Which empties the prefix cache.
+    return DecodeLoad(float(np.mean(requests)), float(np.mean(experts_used)))

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from jax.sharding import Mesh
 
@@ -11,13 +10,14 @@ from bridge.tools.exchange_timing import BareExchange
 from jax_moe.config import ModelConfig
 from jax_moe.distributed.ranks import ranks_of
 from jax_moe.tools.bench import layer
+from jax_moe.tools.bench.rows import ExchangeRow
 
 logger = logging.getLogger(__name__)
 
 _CALLS = 4
 
 
-def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterator[dict[str, Any]]:
+def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterator[ExchangeRow]:
     group.check_divides(config.num_experts, "experts", mesh)
     ranks, experts, hidden = ranks_of(mesh), config.num_experts // mesh.size, config.hidden_size
     for name in ("deepep", "all_to_all"):

@@ -6,6 +6,7 @@ import numpy as np
 
 from jax_moe.config import ModelConfig
 from jax_moe.model import Model
+from jax_moe.tools.bench.cases import Case
 from jax_moe.tools.bench.hardware import Ceilings
 
 MXFP4_BYTES = 17 / 32  # For each weight, with its share of a scale.
@@ -25,6 +26,20 @@ def expert_weights(config: ModelConfig) -> int:
 def evenly_routed(config: ModelConfig, tokens: float) -> float:
     """The distinct experts that `tokens` tokens would use, if each chose at random."""
     return config.num_experts * (1 - (1 - config.top_k / config.num_experts) ** tokens)
+
+
+def tokens_per_second(model: Model, ceilings: Ceilings, case: Case, load: DecodeLoad) -> float:
+    prefill_seconds = pass_seconds(model, ceilings, np.arange(case.prompt), case.requests, model.config.num_experts)
+    if case.is_prefill:
+        return case.requests * case.prompt / prefill_seconds
+
+    middle = np.array([case.prompt + case.new_tokens // 2])
+    step_seconds = pass_seconds(model, ceilings, middle, load.requests, load.experts_used)
+    if case.is_decode:
+        return load.requests / step_seconds
+
+    tokens = case.requests * case.new_tokens
+    return tokens / (prefill_seconds + tokens / load.requests * step_seconds)
 
 
 def pass_seconds(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe.distributed.ranks import Ranks, SingleRank
+from jax_moe.tools.bench.rows import DeviceRow
 
 _SAMPLE_SECONDS = 0.03
 _SAMPLES = 5
@@ -23,7 +24,7 @@ class Ceilings(NamedTuple):
     def floor(self, bytes_read: float, flops: float) -> float:
         return max(bytes_read / self.bytes_per_second, flops / self.flops_per_second)
 
-    def row(self) -> dict[str, Any]:
+    def row(self) -> DeviceRow:
         return {
             "device": self.device,
             "copy_GB_per_s": round(self.bytes_per_second / 1e9),

@@ -17,6 +17,7 @@ from jax_moe.distributed.ranks import Ranks
 from jax_moe.tools.bench import seeded
 from jax_moe.tools.bench.floor import MXFP4_BYTES, expert_weights
 from jax_moe.tools.bench.hardware import Ceilings, seconds_per_call
+from jax_moe.tools.bench.rows import LayerRow
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ def even_routes(config: ModelConfig, tokens: int, seed: int = 0) -> list[np.ndar
 
 def rows(
     config: ModelConfig, token_counts: Sequence[int], ceilings: Ceilings, backend: str, marlin_library: Path | None
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[LayerRow]:
     experts, hidden = config.num_experts, config.hidden_size
     ours = [seeded_experts(config, seed, backend) for seed in range(_WEIGHT_SETS)]
     dense = [dense_weights(config)]

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 
 from jax_moe.model import Model
 from jax_moe.model.transformer import Cache
-from jax_moe.tools.bench.shapes import Case, Row
+from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.rows import OwnLoopRow
 
 _WARM_STEPS = 8
 
 
-def row(model: Model, case: Case) -> Row:
+def row(model: Model, case: Case) -> OwnLoopRow:
     """With the model flattened once, and then with Flax flattening it for every call, as when it is the argument."""
     weights, tree = jax.tree.flatten(model)
 
@@ -37,4 +38,8 @@ def row(model: Model, case: Case) -> Row:
             tokens.block_until_ready()
         return round(case.requests * case.new_tokens / (time.perf_counter() - start))
 
-    return {"tok_per_s": speed(lambda: weights), "flattening_each_step": speed(lambda: jax.tree.leaves(model))}
+    return OwnLoopRow(
+        case="own-loop",
+        tok_per_s=speed(lambda: weights),
+        flattening_each_step=speed(lambda: jax.tree.leaves(model)),
+    )

@@ -1,100 +1,138 @@
 """The engine as a server runs it: behind HTTP, and under mixed traffic."""
 
 import asyncio
+import dataclasses
 import json
 import random
 import socket
 import sys
 import time
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import jax
 
-from bridge.exchange.base import Delivery, Exchange
+from bridge.interop.custom_call import PYTHON_CALL_EVENT
 from jax_moe.engine.engine import Engine
-from jax_moe.model import Model
 from jax_moe.sampling_params import SamplingParams
-from jax_moe.tools.bench.shapes import Case
+from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.rows import MixedRow, Row
 
-_SETTINGS: list[dict[str, Any]] = [
-    {"temperature": 0},
-    {},
-    {"top_p": 0.9},
-    {"logprobs": 2},
-    {"presence_penalty": 0.5},
+_SAMPLINGS = [
+    SamplingParams(temperature=0),
+    SamplingParams(),
+    SamplingParams(top_p=0.9),
+    SamplingParams(logprobs=2),
+    SamplingParams(presence_penalty=0.5),
 ]
-_BURST = 24  # The most requests that arrive at once.
+_BURST_CHANCE = 1 / 30  # In each step.
+_LARGEST_BURST = 24
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
-class Counted:
-    """Stands in for the model's exchange, whose `dispatch` runs whenever a layer runs Python."""
+class _Traffic:
+    """Bursts of requests of every length up to the case's, and of every kind. Half of them share a prefix."""
 
-    def __init__(self, model: Model) -> None:
-        backend = model.blocks[0].moe.backend
-        self._exchange: Exchange = backend.exchange
-        self.ranks, self.capturable, self.combine = (
-            backend.exchange.ranks,
-            backend.exchange.capturable,
-            backend.exchange.combine,
-        )
-        self.calls = 0
-        for block in model.blocks:
-            block.moe.backend = backend._replace(exchange=self)
+    def __init__(self, case: Case, vocab_size: int) -> None:
+        self.left = case.requests
+        self._case = case
+        self._vocabulary = range(vocab_size)
+        self._random = random.Random(0)
+        self._shared = self._random.choices(self._vocabulary, k=case.prompt)
 
-    def dispatch(self, *args: Any, **kwargs: Any) -> Delivery:
-        self.calls += 1
-        return self._exchange.dispatch(*args, **kwargs)
+    def arrivals(self) -> list[tuple[list[int], SamplingParams]]:
+        """The requests that come before the next step."""
+        if self._random.random() >= _BURST_CHANCE:
+            return []
+        count = min(self.left, self._random.randint(1, _LARGEST_BURST))
+        self.left -= count
+        return [(self._prompt(), self._params()) for _ in range(count)]
 
+    def _prompt(self) -> list[int]:
+        length = max(1, round(self._case.prompt * self._random.random() ** 2))
+        prefix = self._shared[: self._random.choice((0, length // 2))]
+        return prefix + self._random.choices(self._vocabulary, k=length - len(prefix))
 
-def stalls(engine: Engine, counted: Counted, case: Case) -> dict[str, Any]:
-    """Bursts of requests of every length up to the case's, and of every kind, on an engine that has warmed up."""
-    generator, left = random.Random(0), case.requests
-    shared = generator.choices(range(engine.config.vocab_size), k=case.prompt)
-    compiles: list[str] = []
-    steps: list[tuple[float, bool]] = []
-
-    def listener(event: str, duration_secs: float, **_: Any) -> None:
-        compiles.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    while True:
-        for _ in range(min(left, generator.randint(1, _BURST)) if generator.random() < 1 / 30 else 0):
-            length, left = max(1, round(case.prompt * generator.random() ** 2)), left - 1
-            prompt = shared[: generator.choice((0, length // 2))]
-            prompt += generator.choices(range(engine.config.vocab_size), k=length - len(prompt))
-            settings = generator.choice(_SETTINGS)
-            engine.add(
-                prompt, SamplingParams(max_tokens=generator.randint(1, case.new_tokens), ignore_eos=True, **settings)
-            )
-        calls, start = counted.calls, time.perf_counter()
-        engine.step()
-        if not engine.idle:
-            steps.append((time.perf_counter() - start, counted.calls > calls))
-        elif not left:
-            break
-    jax.monitoring.unregister_event_duration_listener(listener)
-    return {
-        "steps": len(steps),
-        "steps_with_python": sum(entered for _, entered in steps),
-        "compiles": len(compiles),
-        "longest_step_ms": round(1e3 * max(steps)[0], 1),
-    }
+    def _params(self) -> SamplingParams:
+        sampling = self._random.choice(_SAMPLINGS)
+        max_tokens = self._random.randint(1, self._case.new_tokens)
+        return dataclasses.replace(sampling, max_tokens=max_tokens, ignore_eos=True)
 
 
-def over_http(engine: Engine, case: Case) -> dict[str, Any]:
-    """The load test against this very engine, from another process."""
+@contextmanager
+def _counting_events() -> Iterator[Counter[str]]:
+    """How often each of `jax.monitoring`'s events has happened."""
+    counts: Counter[str] = Counter()
+
+    def count(event: str, duration_secs: float = 0, **details: str | int) -> None:
+        counts[event] += 1
+
+    def count_event(event: str, **details: str | int) -> None:
+        count(event)
+
+    jax.monitoring.register_event_listener(count_event)
+    jax.monitoring.register_event_duration_secs_listener(count)
+    try:
+        yield counts
+    finally:
+        jax.monitoring.unregister_event_listener(count_event)
+        jax.monitoring.unregister_event_duration_listener(count)
+
+
+def stalls(engine: Engine, case: Case) -> MixedRow:
+    """What holds up the steps of an engine that has warmed up."""
+    traffic = _Traffic(case, engine.config.vocab_size)
+    step_seconds = []
+    steps_with_python = 0
+
+    with _counting_events() as events:
+        while True:
+            for prompt, params in traffic.arrivals():
+                engine.add(prompt, params)
+
+            python_calls = events[PYTHON_CALL_EVENT]
+            start = time.perf_counter()
+            engine.step()
+
+            if not engine.idle:
+                step_seconds.append(time.perf_counter() - start)
+                steps_with_python += events[PYTHON_CALL_EVENT] > python_calls
+            elif not traffic.left:
+                break
+
+    return MixedRow(
+        case="mixed",
+        steps=len(step_seconds),
+        steps_with_python=steps_with_python,
+        compiles=events[_COMPILE_EVENT],
+        longest_step_ms=round(1e3 * max(step_seconds), 1),
+    )
+
+
+def over_http(engine: Engine, name: str, case: Case) -> Row:
+    """The row of `bench load`, which runs in another process, against this very engine."""
+    output = asyncio.run(_serve_load_test(engine, case))
+    return {"case": f"{name}, HTTP", **json.loads(output)}
+
+
+async def _serve_load_test(engine: Engine, case: Case) -> bytes:
     from jax_moe.server import app
     from jax_moe.server.service import ServerOptions
 
-    async def run() -> bytes:
-        listener = socket.create_server(("127.0.0.1", 0))
-        async with app.serving(engine, ServerOptions(names=["bench"], max_queued=case.requests), listener):
-            sizes = f"--requests={case.requests} --input-tokens={case.prompt} --output-tokens={case.new_tokens}"
-            command = "-m", "jax_moe", "bench", "load", f"--url={app.url_of(listener)}", "--json", *sizes.split()
-            client = await asyncio.create_subprocess_exec(sys.executable, *command, stdout=asyncio.subprocess.PIPE)
-            output, _ = await client.communicate()
-            if client.returncode:
-                raise RuntimeError("the load test failed")
-            return output
+    listener = socket.create_server(("127.0.0.1", 0))
+    command = [
+        *(sys.executable, "-m", "jax_moe", "bench", "load", "--json"),
+        f"--url={app.url_of(listener)}",
+        f"--requests={case.requests}",
+        f"--input-tokens={case.prompt}",
+        f"--output-tokens={case.new_tokens}",
+    ]
 
-    return json.loads(asyncio.run(run()))
+    async with app.serving(engine, ServerOptions(names=["bench"], max_queued=case.requests), listener):
+        client = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+        output, _ = await client.communicate()
+
+    if client.returncode:
+        raise RuntimeError("the load test failed")
+    return output

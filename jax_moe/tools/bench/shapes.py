@@ -1,10 +1,8 @@
-"""What the benchmarks run, as plain data."""
+"""The shapes of the models that the benchmarks run, as the values of a `config.json`."""
 
-from typing import Any, NamedTuple
+from jax_moe.textfile import JsonObject
 
-Row = dict[str, Any]  # One line of a benchmark's report.
-
-_20B: dict[str, Any] = {
+_20B: JsonObject = {
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",
     "attention_bias": True,
@@ -45,27 +43,10 @@ _TINY = {
     "num_local_experts": 8,
     "vocab_size": 1024,
 }
-SHAPES = {"20b": _20B, "120b": _20B | {"num_hidden_layers": 36, "num_local_experts": 128}, "tiny": _20B | _TINY}
-
-TOKEN_COUNTS = (1, 8, 32, 128, 512, 2048, 8192)
-
-
-class Case(NamedTuple):
-    requests: int
-    prompt: int
-    new_tokens: int  # With 1, the case times prefill; otherwise decode.
-
-
-CASES = {
-    "decode-1": Case(1, 900, 512),
-    "decode-32": Case(32, 900, 512),
-    "prefill": Case(16, 4000, 1),
-    "single": Case(1, 1024, 1024),
-    "full-load": Case(1536, 1024, 1024),
-    "decode-long": Case(1, 32_000, 512),
-    "long-prompt": Case(1, 100_000, 1),
-    "own-loop": Case(1, 900, 512),
-    "mixed": Case(600, 4000, 500),
+SHAPES = {
+    "20b": _20B,
+    "120b": _20B | {"num_hidden_layers": 36, "num_local_experts": 128},
+    "tiny": _20B | _TINY,
 }
-WHOLE_CALLS = ("single", "full-load")  # These count the prefill's time too.
-DEFAULT_CASES = ("decode-1", "decode-32", "prefill")
+
+TOKEN_COUNTS = (1, 8, 32, 128, 512, 2048, 8192)  # For one layer, and for the exchanges.

@@ -13,6 +13,7 @@ from jax_moe.model import Model
 from jax_moe.model.layers import MoE
 from jax_moe.tools.bench import layer
 from jax_moe.tools.bench.hardware import seconds_per_call
+from jax_moe.tools.bench.rows import LoraRow
 
 _RANK = 16
 _LEARNING_RATE = 1e-3
@@ -42,7 +43,7 @@ def _seconds(model: Model, tokens: jax.Array, options: dict[str, Any] | None = N
     return seconds_per_call(lambda adapters: step(adapters, frozen, tokens), jax.tree.map(jnp.copy, adapters))
 
 
-def rows(model: Any, seeded: bool, tokens: int) -> Iterator[dict[str, Any]]:
+def rows(model: Any, seeded: bool, tokens: int) -> Iterator[LoraRow]:
     rngs = nnx.Rngs(0)
     for block in model.blocks:
         for name in ("qkv", "out"):

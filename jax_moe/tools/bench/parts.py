@@ -1,0 +1,117 @@
+"""Which part of a step each traced kernel belongs to.
+
+The bridge's kernels and the libraries' are known by their names. XLA's names say little, so its kernels are known by
+their place: every layer runs a norm, the qkv product, attention, the out product, the router, and then the experts.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from bridge.tools.kernel_trace import Kernel
+
+Part = Literal["experts", "router", "dense", "attention", "head", "sampler"]
+
+_ROUTER = re.compile(r"_(logits|choose)$")
+# The bridge's other Triton kernels begin with an underscore too. `_Z` begins a mangled C++ name.
+_EXPERTS = re.compile(r"_(?!(logits|choose)$)[a-z]")
+_ATTENTION = re.compile(r"sdpa|flash|fmha|scatter|dynamic_update_slice")
+_PRODUCT = re.compile(r"gemm|gemv|nvjet|cutlass")
+_FEWEST_BEFORE_EXPERTS = 4  # Fewer kernels between two of the experts' only ran beside them, on another stream.
+
+
+class Placed(NamedTuple):
+    kernel: Kernel
+    part: Part
+
+
+class Step(NamedTuple):
+    layers: list[list[Placed]]
+    ending: list[Placed]  # The head, the sampler, and what prepares the next step.
+
+    @property
+    def kernels(self) -> list[Placed]:
+        return [placed for layer in self.layers for placed in layer] + self.ending
+
+
+class _Layer(NamedTuple):
+    before: list[Kernel]  # Since the experts of the layer before.
+    experts: list[Kernel]
+
+
+def split_into_steps(kernels: Sequence[Kernel], num_layers: int) -> list[Step]:
+    """`kernels` begin with a step. Those of a last step that lacks layers are left out."""
+    layers, rest = _split_at_experts(kernels)
+    endings = []
+
+    # A step's first layer comes after the step before has ended. It keeps as many kernels as the other layers have.
+    firsts = range(0, len(layers) - num_layers + 1, num_layers)
+    for first in firsts:
+        before, experts = layers[first]
+        others = layers[first + 1 : first + num_layers]
+        cut = max(0, len(before) - max((len(layer.before) for layer in others), default=len(before)))
+        endings.append(before[:cut])
+        layers[first] = _Layer(before[cut:], experts)
+
+    return [
+        Step([_place_layer(layer) for layer in layers[first : first + num_layers]], _place_ending(ending))
+        for first, ending in zip(firsts, [*endings, rest][1:], strict=True)
+    ]
+
+
+def _split_at_experts(kernels: Sequence[Kernel]) -> tuple[list[_Layer], list[Kernel]]:
+    """The layers, and the kernels after the last."""
+    layers: list[_Layer] = []
+    others: list[Kernel] = []
+    for kernel in kernels:
+        if not _EXPERTS.match(kernel.name):
+            others.append(kernel)
+            continue
+
+        if layers and len(others) < _FEWEST_BEFORE_EXPERTS:
+            layers[-1].experts.extend([*others, kernel])
+        else:
+            layers.append(_Layer(others, [kernel]))
+        others = []
+    return layers, others
+
+
+def _place_layer(layer: _Layer) -> list[Placed]:
+    kernels = layer.before
+    products = _named_products(kernels)
+
+    # For many tokens, XLA runs the router, and that begins with the layer's last product.
+    fused = [index for index, kernel in enumerate(kernels) if _ROUTER.match(kernel.name)]
+    router = fused[0] if fused else max(products, default=len(kernels))
+    products = [index for index in products if index < router]
+    if len(products) < 2:
+        products = _longest(kernels[:router], 2)
+    qkv = min(products, default=router)
+    out = max(products, default=router)
+
+    placed = []
+    for index, kernel in enumerate(kernels):
+        if _ATTENTION.search(kernel.name) or qkv < index < out:
+            placed.append(Placed(kernel, "attention"))
+        else:
+            placed.append(Placed(kernel, "dense" if index < router else "router"))
+    for kernel in layer.experts:
+        placed.append(Placed(kernel, "attention" if _ATTENTION.search(kernel.name) else "experts"))
+    return placed
+
+
+def _place_ending(kernels: Sequence[Kernel]) -> list[Placed]:
+    """The last norm counts with the head."""
+    head = min(_named_products(kernels) or _longest(kernels, 1), default=0)
+    return [Placed(kernel, "head" if index <= head else "sampler") for index, kernel in enumerate(kernels)]
+
+
+def _named_products(kernels: Sequence[Kernel]) -> list[int]:
+    names = [kernel.name for kernel in kernels]
+    return [index for index, name in enumerate(names) if _PRODUCT.search(name) and not _ATTENTION.search(name)]
+
+
+def _longest(kernels: Sequence[Kernel], count: int) -> list[int]:
+    """For one token, a product is a plain sum, which only its duration tells from XLA's other kernels."""
+    unnamed = [index for index, kernel in enumerate(kernels) if not _ATTENTION.search(kernel.name)]
+    return sorted(unnamed, key=lambda index: kernels[index].duration_us)[-count:]

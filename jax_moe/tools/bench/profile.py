@@ -1,0 +1,127 @@
+"""Where the GPU's time goes in the engine's steps."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from bridge.tools import kernel_trace
+from bridge.tools.kernel_trace import Kernel
+from jax_moe.engine.engine import Engine
+from jax_moe.tools.bench import engines, parts
+from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.parts import Placed, Step
+from jax_moe.tools.bench.rows import KernelRow, LaunchRow, Row, StepRow
+
+_DECODE_LAUNCHES = 24
+_SETTLING_SHARE = 4  # The first quarter of the decode steps is left out: the profiler slows a graph's first launch.
+_TOP_KERNELS = 12
+
+
+def rows(engine: Engine, name: str, case: Case, lists_all_kernels: bool) -> Iterator[Row]:
+    kernels = _trace_prefill(engine, case) if case.is_prefill else _trace_decode(engine, case)
+    steps = parts.split_into_steps(kernels, engine.config.num_layers)
+    if not steps:
+        names = ", ".join(sorted({kernel.name[:60] for kernel in kernels})) or "none"
+        raise RuntimeError(f"the trace of {name} shows no step with the experts' Triton kernels. It has: {names}")
+
+    if not case.is_prefill:
+        steps = steps[len(steps) // _SETTLING_SHARE :]
+    yield step_row(name, steps)
+
+    if lists_all_kernels:
+        yield from kernel_rows(name, steps)
+        yield from launch_rows(name, steps[len(steps) // 2])
+    else:
+        yield from kernel_rows(name, steps)[:_TOP_KERNELS]
+
+
+def _trace_prefill(engine: Engine, case: Case) -> list[Kernel]:
+    engines.submit(engine, case, "profiled")
+    return kernel_trace.record(lambda: _finish(engine))
+
+
+def _trace_decode(engine: Engine, case: Case) -> list[Kernel]:
+    """From the step in which every running request has had its first token."""
+    request_ids = engines.submit(engine, case, "profiled")
+    decoding: set[int] = set()
+    while not decoding or len(decoding) < engine.status.running:
+        decoding.update(update.request_id for update in engine.step())
+
+    def decode() -> None:
+        for _ in range(_DECODE_LAUNCHES):
+            engine.step()
+
+    kernels = kernel_trace.record(decode)
+    for request_id in request_ids:
+        engine.abort(request_id)
+    _finish(engine)
+    return kernels
+
+
+def _finish(engine: Engine) -> None:
+    while not engine.idle:
+        engine.step()
+
+
+def step_row(name: str, steps: Sequence[Step]) -> StepRow:
+    """Where kernels overlap, the time goes to the one that began first, for which the other may be waiting."""
+    placed = [each for step in steps for each in step.kernels]
+    start = placed[0].kernel.start_us
+
+    totals: dict[str, float] = defaultdict(float)
+    now = start
+    for kernel, part in placed:
+        totals["idle"] += max(0, kernel.start_us - now)
+        now = max(now, kernel.start_us)
+        totals[part] += max(0, kernel.start_us + kernel.duration_us - now)
+        now = max(now, kernel.start_us + kernel.duration_us)
+
+    def mean(total: float) -> float:
+        return round(total / len(steps), 1)
+
+    return StepRow(
+        profile=name,
+        steps=len(steps),
+        step_us=mean(now - start),
+        experts_us=mean(totals["experts"]),
+        router_us=mean(totals["router"]),
+        dense_us=mean(totals["dense"]),
+        attention_us=mean(totals["attention"]),
+        head_us=mean(totals["head"]),
+        sampler_us=mean(totals["sampler"]),
+        idle_us=mean(totals["idle"]),
+    )
+
+
+def kernel_rows(name: str, steps: Sequence[Step]) -> list[KernelRow]:
+    """The slowest first. Each has its whole duration, so kernels that overlap add up to more than the step."""
+    durations = defaultdict(list)
+    for step in steps:
+        for kernel, part in step.kernels:
+            durations[kernel.name, part].append(kernel.duration_us)
+
+    rows = [
+        KernelRow(
+            profile=name,
+            part=part,
+            calls=round(len(calls) / len(steps), 1),
+            total_us=round(sum(calls) / len(steps), 1),
+            kernel=kernel_name,
+        )
+        for (kernel_name, part), calls in durations.items()
+    ]
+    return sorted(rows, key=lambda row: row["total_us"], reverse=True)
+
+
+def launch_rows(name: str, step: Step) -> Iterator[LaunchRow]:
+    """The last two layers, since layers with and without a window alternate, and then the step's ending."""
+    groups: list[tuple[int | None, list[Placed]]] = [*list(enumerate(step.layers))[-2:], (None, step.ending)]
+    for layer, placed in groups:
+        for kernel, part in placed:
+            yield LaunchRow(
+                profile=name,
+                layer=layer,
+                part=part,
+                start_us=round(kernel.start_us - placed[0].kernel.start_us, 1),
+                duration_us=round(kernel.duration_us, 1),
+                kernel=kernel.name,
+            )

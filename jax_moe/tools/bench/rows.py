@@ -1,0 +1,131 @@
+"""The rows that the benchmarks report. Their keys are the fields of `--json`."""
+
+from collections.abc import Mapping
+from typing import NotRequired, TypedDict
+
+Row = Mapping[str, object]
+
+
+class DeviceRow(TypedDict):
+    device: str
+    copy_GB_per_s: int
+    matmul_TFLOP_per_s: float
+
+
+class LayerRow(TypedDict):
+    """A time is None if its implementation is not installed, or ran out of memory."""
+
+    tokens: int
+    experts: int
+    experts_used: float
+    floor_us: float
+    jax_moe_us: float | None
+    marlin_us: float | None
+    pure_jax_us: float | None
+    weights: str
+
+
+class EngineRow(TypedDict):
+    case: str
+    tok_per_s: int
+    floor_tok_per_s: int
+    with_prefill: int  # Tokens a second over the whole call.
+    experts_used: float | None  # In one layer and decode step.
+    even_routing: float | None  # What that would be if every token chose at random.
+    requests: int
+    running: int | None  # In a decode case's steady steps.
+    experts: int
+    ranks: int
+    weights_GB: float
+    weights: str
+    peer_tok_per_s: NotRequired[int]
+    ratio: NotRequired[float]  # Ours over the peer's.
+
+
+class PeerRow(TypedDict):
+    case: str
+    peer: str  # Its name and version.
+    peer_tok_per_s: int
+    requests: int
+    running: int | None
+    experts: int
+
+
+class ReadyRow(TypedDict):
+    case: str
+    start: str  # The first, or the second.
+    seconds: float
+
+
+class FailureRow(TypedDict):
+    case: str
+    error: str
+
+
+class StepRow(TypedDict):
+    """The mean of the traced steps. Its parts add up to `step_us`."""
+
+    profile: str  # The case.
+    steps: int
+    step_us: float
+    experts_us: float
+    router_us: float
+    dense_us: float
+    attention_us: float
+    head_us: float
+    sampler_us: float
+    idle_us: float
+
+
+class KernelRow(TypedDict):
+    """All calls of one kernel in one part of a step. Both figures are means for a step."""
+
+    profile: str
+    part: str
+    calls: float
+    total_us: float
+    kernel: str
+
+
+class LaunchRow(TypedDict):
+    """One call of a kernel."""
+
+    profile: str
+    layer: int | None  # None after the last layer.
+    part: str
+    start_us: float  # Since the layer's first kernel began.
+    duration_us: float
+    kernel: str
+
+
+class MixedRow(TypedDict):
+    case: str
+    steps: int
+    steps_with_python: int
+    compiles: int
+    longest_step_ms: float
+
+
+class OwnLoopRow(TypedDict):
+    case: str
+    tok_per_s: int
+    flattening_each_step: int
+
+
+class ExchangeRow(TypedDict):
+    exchange: str
+    ranks: int
+    tokens_per_rank: int
+    dispatch_us: float
+    combine_us: float
+    captured: bool
+    shared_card: bool
+
+
+class LoraRow(TypedDict):
+    case: str
+    tokens: int
+    jax_moe_ms: float
+    pure_jax_ms: float | None
+    peak_GB: float | None
+    weights: str
