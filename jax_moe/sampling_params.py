@@ -52,8 +52,9 @@ class SamplingParams:
         temperature: Zero is greedy.
         presence_penalty: Taken from the logit of each token that the completion has had.
         frequency_penalty: The same, for each time that it has had it.
-        top_p: Keep the fewest likeliest tokens whose probability adds up to this, after `top_k`.
+        top_p: Keep the fewest likeliest tokens whose probability adds up to this, after `min_p` and `top_k`.
         top_k: Keep this many likeliest tokens, and any that tie with the last. 0 and -1 keep all.
+        min_p: Keep the tokens that are at least this fraction as likely as the likeliest.
         seed: Makes the tokens independent of what else runs. Completion i uses `seed + i`.
         stop: Strings that end the completion, and are cut from its text.
         stop_token_ids: Tokens that end the completion, beside the model's own.
@@ -72,6 +73,7 @@ class SamplingParams:
     frequency_penalty: float = _column(0.0, -2, 2, SamplerTier.FULL)
     top_p: float = _column(1.0, math.ulp(0), 1, SamplerTier.FILTERED)
     top_k: int = _column(0, -1, 2**31 - 1, SamplerTier.FILTERED, off=(0, -1))
+    min_p: float = _column(0.0, 0, 1, SamplerTier.FILTERED)
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None

@@ -9,27 +9,36 @@ import psutil
 # JAX holds the weights, the cache and all scratch. The rest is for CUDA's contexts and graphs, and for torch.
 _JAX_SHARE = 0.9
 _CONTEXT_SHARE = 0.04  # What each further process on the same card takes beside its part.
-_USER_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_SETTING = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_USER_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", _SETTING)
 _GPU_SPARE = 0.05  # Of what is free: the allocator cannot fill every gap.
 _GPU_GRAIN = 1 << 26  # The cache's size is compiled in, so a few bytes more at the next start must not change it.
 _CPU_CACHE = 1 << 30  # The host's memory is shared with other programs, so the default stays small.
 
 
+def _default_share(processes: int = 1) -> str:
+    return f"{(_JAX_SHARE - _CONTEXT_SHARE * (processes - 1)) / processes:.3f}"
+
+
 def share_device(processes: int = 1) -> None:
-    """Raise JAX's share from its default of 75%, in which 120b does not fit one 80 GB card.
+    """Start JAX with more than its default 75% of the GPU, in which 120b does not fit one 80 GB card.
 
     This has no effect once JAX has started, or if the user has chosen a share.
     """
-    if not any(name in os.environ for name in _USER_SETTINGS):
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = (
-            f"{(_JAX_SHARE - _CONTEXT_SHARE * (processes - 1)) / processes:.3f}"
-        )
+    if any(name in os.environ for name in _USER_SETTINGS):
+        return
+    # JAX takes the share only from the environment. It is not left there, for the user's subprocesses to inherit.
+    os.environ[_SETTING] = _default_share(processes)
+    try:
+        jax.local_devices()
+    finally:
+        del os.environ[_SETTING]
 
 
 def chosen_share() -> tuple[str, str]:
-    """The variable that sets JAX's share, and its value."""
-    share_device()
-    return next((name, os.environ[name]) for name in _USER_SETTINGS if name in os.environ)
+    """The variable that sets JAX's share, and its value. If the user has set none, ours is set for good."""
+    name = next((name for name in _USER_SETTINGS if name in os.environ), _SETTING)
+    return name, os.environ.setdefault(name, _default_share())
 
 
 def _free_on_gpu() -> int | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jax_moe.engine.completion import Completion
 from jax_moe.engine.engine import Engine
+from jax_moe.engine.interrupts import deferred_interrupts
 from jax_moe.engine.messages import PositionLogprobs
 from jax_moe.outputs import CompletionOutput, RequestOutput
 from jax_moe.sampling_params import SamplingParams
@@ -36,18 +37,22 @@ def generate(
     run = _Run(engine, jobs, on_tokens)
     try:
         while True:
-            for index, completions in run.step():
+            with deferred_interrupts():
+                finished = run.step()
+            for index, completions in finished:
                 yield index, _request_output(index, jobs[index], completions, engine.tokenizer)
             if engine.idle:
                 return
     finally:
-        run.abort()
+        with deferred_interrupts():
+            run.abort()
 
 
 class _Run:
     def __init__(self, engine: Engine, jobs: Sequence[Job], on_tokens: OnTokens | None) -> None:
         self._engine = engine
         self._on_tokens = on_tokens
+        self._jobs = jobs
         self._unstarted = enumerate(jobs)
         self._completions: dict[int, list[Completion]] = {}  # Of each unfinished job.
         self._live: dict[int, tuple[int, Completion]] = {}  # Each request's job and completion.
@@ -60,6 +65,11 @@ class _Run:
         finished = []
         for update in self._engine.step():
             index, completion = self._live[update.request_id]
+            if update.error:
+                error = FloatingPointError(f"{self._jobs[index].name}: {update.error}")
+                self._engine.ranks.abort(error)
+                raise error
+
             known = len(completion.token_ids)
             completion.add(update)
             if self._on_tokens:

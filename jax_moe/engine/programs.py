@@ -16,19 +16,29 @@ from jax.stages import Wrapped
 from jax.tree_util import PyTreeDef
 from tqdm.auto import tqdm
 
+from bridge.interop import card, cublas_version, on_gpu
 from jax_moe.engine import steps
 from jax_moe.engine.batch import Layout, unpack
 from jax_moe.engine.steps import Caches, Hidden, LoopState, SlotState, StepOutput
 from jax_moe.model import Model
 from jax_moe.model.linear import Linear
 from jax_moe.ops.logprobs import TokenLogprobs
-from jax_moe.sampling_params import SamplerVariant
+from jax_moe.sampling_params import SamplerTier, SamplerVariant
 
 Module = TypeVar("Module")
 
-# A decode step has many tiny kernels: let independent ones run at once, and add none to sum up a split product.
-_FOR_DECODE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT", "xla_gpu_experimental_force_split_k": 1}
 _WITHOUT_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
+# The filters' loops end on a value on the device. Outside a CUDA graph, the host would have to wait for it.
+_LOOPS_IN_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
+
+
+def decode_options() -> dict[str, object]:
+    """A decode step has many tiny kernels: let independent ones run at once, and add none to sum up a split product."""
+    options: dict[str, object] = {"xla_gpu_experimental_force_split_k": 1}
+    # On compute capability 10.x, an older cuBLAS can corrupt the data of kernels that run beside it.
+    if not on_gpu() or card().capability[0] != 10 or cublas_version() >= (13, 2):
+        options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
+    return options
 
 
 @jax.tree_util.register_dataclass
@@ -77,7 +87,7 @@ def _forward(
 @functools.cache
 def forward(decoding: bool, eager: bool) -> Wrapped:
     """An eager step runs the same kernels as a captured one, so that it rounds alike."""
-    options = (_FOR_DECODE if decoding else {}) | (_WITHOUT_GRAPHS if eager else {})
+    options = (decode_options() if decoding else {}) | (_WITHOUT_GRAPHS if eager else {})
     return jax.jit(
         _forward,
         static_argnames="layout",
@@ -87,8 +97,11 @@ def forward(decoding: bool, eager: bool) -> Wrapped:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "variant"), donate_argnames=("slots", "into"), keep_unused=True)
-def sample(
+def _sampler_options(tier: SamplerTier) -> dict[str, object]:
+    return dict(_LOOPS_IN_GRAPHS) if tier >= SamplerTier.FILTERED else {}
+
+
+def _sample(
     layout: Layout,
     variant: SamplerVariant,
     head: Flat[Linear],
@@ -101,13 +114,29 @@ def sample(
     return steps.sample(head.module(), unpack(packed, layout), hidden, slots, variant, returns_routing)
 
 
-@functools.partial(
-    jax.jit, static_argnames=("layout", "variant"), donate_argnames="state", compiler_options=_FOR_DECODE
-)
-def multi_step(
+@functools.cache
+def sample(tier: SamplerTier) -> Wrapped:
+    return jax.jit(
+        _sample,
+        static_argnames=("layout", "variant"),
+        donate_argnames=("slots", "into"),
+        keep_unused=True,
+        compiler_options=_sampler_options(tier) or None,
+    )
+
+
+def _multi_step(
     layout: Layout, variant: SamplerVariant, model: Flat[Model], packed: jax.Array, state: LoopState
 ) -> LoopState:
     return steps.multi_step(model.module(), unpack(packed, layout), state, variant)
+
+
+@functools.cache
+def multi_step(tier: SamplerTier) -> Wrapped:
+    options = decode_options() | _sampler_options(tier)
+    return jax.jit(
+        _multi_step, static_argnames=("layout", "variant"), donate_argnames="state", compiler_options=options
+    )
 
 
 @jax.jit

@@ -10,6 +10,8 @@ from jax_moe.engine.steps import NOT_FINITE
 from jax_moe.ops.logprobs import TokenLogprobs
 from jax_moe.outputs import Logprob
 
+_FAILED = "error"
+
 
 def process_results(result: StepResult, scheduler: Scheduler) -> list[Update]:
     """A request that has finished since the step was launched gets nothing from it."""
@@ -37,12 +39,17 @@ def process_results(result: StepResult, scheduler: Scheduler) -> list[Update]:
 
 
 def _accept(scheduler: Scheduler, request: Request, token_ids: list[int], max_tokens: int) -> list[int]:
-    if NOT_FINITE in token_ids:
-        raise FloatingPointError("the model's output is not finite: its weights hold NaN, or overflow")
-    return scheduler.accept(request, token_ids, max_tokens)
+    """A token that is not finite fails its request, unless the request has ended before it."""
+    if NOT_FINITE not in token_ids:
+        return scheduler.accept(request, token_ids, max_tokens)
+    accepted = scheduler.accept(request, token_ids[: token_ids.index(NOT_FINITE)], max_tokens)
+    scheduler.finish(request, _FAILED)
+    return accepted
 
 
 def _update(request: Request, token_ids: list[int], result: StepResult, row: int) -> Update:
+    if request.finish_reason == _FAILED:
+        return Update(request.id, [], error="the logits are not finite: the model's weights hold NaN, or overflow")
     update = Update(request.id, token_ids, request.finish_reason)
 
     if len(request.tokens) - len(token_ids) == request.prompt_length:

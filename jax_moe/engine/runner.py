@@ -150,15 +150,14 @@ class Runner:
         layout = Layout.of(bucket, self._limits)
         hidden = buffers.hidden[bucket]
         into = buffers.outputs[bucket, variant.logprobs]
-        return Call(
-            programs.sample, (layout, variant, self._head, buffers.batch, hidden, buffers.slots(variant.tier), into)
-        )
+        slots = buffers.slots(variant.tier)
+        return Call(programs.sample(variant.tier), (layout, variant, self._head, buffers.batch, hidden, slots, into))
 
     def _multi_step_call(self, bucket: Bucket, variant: SamplerVariant) -> Call:
         buffers = self._buffers
         layout = Layout.of(bucket, self._limits)
         state = LoopState(buffers.slots(variant.tier), buffers.caches, buffers.loop_outputs[bucket, variant.logprobs])
-        return Call(programs.multi_step, (layout, variant, self._model, buffers.batch, state))
+        return Call(programs.multi_step(variant.tier), (layout, variant, self._model, buffers.batch, state))
 
     def _score_call(self, plan: Plan, bucket: Bucket) -> Call:
         targets = batch.following_tokens(plan, Layout.of(bucket, self._limits))

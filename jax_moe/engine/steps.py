@@ -16,7 +16,7 @@ from jax_moe.ops.sampling import SamplingArrays
 from jax_moe.ops.step import RowGroup, StepInputs
 from jax_moe.sampling_params import COLUMNS, MAX_LOGPROBS, SamplerTier, SamplerVariant
 
-NOT_FINITE = -1  # In place of a token whose logits are NaN.
+NOT_FINITE = -1  # In place of a token whose logits are NaN or infinite.
 
 Caches = tuple[LayerCache, ...]
 
@@ -108,8 +108,10 @@ def sample(
         next_tokens=slots.next_tokens.at[target].set(token_ids, mode="drop"),
         counts=counts,
     )
+    # A NaN wins every argmax, so one look at the chosen logit is enough.
+    is_finite = jnp.isfinite(jnp.take_along_axis(logits, token_ids[:, None], axis=1)[:, 0])
     output = StepOutput(
-        token_ids=jnp.where(jnp.isfinite(states).all(axis=1), token_ids, NOT_FINITE),
+        token_ids=jnp.where(is_finite, token_ids, NOT_FINITE),
         logprobs=logprobs.score(logits, token_ids, MAX_LOGPROBS) if variant.logprobs else None,
         expert_ids=hidden.expert_ids if returns_routing else None,
     )

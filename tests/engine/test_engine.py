@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import pytest
 
+from bridge.interop.device import Card
 from jax_moe import SamplingParams
-from jax_moe.engine import offline, sizing
+from jax_moe.engine import offline, programs, sizing
 from jax_moe.engine.messages import NewRequest, Update
 from jax_moe.sampling_params import SamplerTier, SamplerVariant
 from jax_moe.text.encoder import Prompt
@@ -168,3 +169,14 @@ def test_messages_reach_another_rank_whole(engine):
     (update,) = run(engine, PROMPTS[1:2], dataclasses.replace(params, max_tokens=2))
     assert isinstance(update, Update) and update.logprobs and update.prompt_logprobs
     assert sent(update) == update
+
+
+@pytest.mark.parametrize(
+    ("capability", "cublas", "concurrent"),
+    [((9, 0), (13, 1), True), ((10, 0), (13, 1), False), ((10, 3), (12, 9), False), ((10, 0), (13, 2), True)],
+)
+def test_kernels_do_not_run_side_by_side_where_cublas_could_corrupt_them(monkeypatch, capability, cublas, concurrent):
+    monkeypatch.setattr(programs, "on_gpu", lambda: True)
+    monkeypatch.setattr(programs, "card", lambda: Card("", capability))
+    monkeypatch.setattr(programs, "cublas_version", lambda: cublas)
+    assert ("CONCURRENT" in programs.decode_options().values()) == concurrent

@@ -1,3 +1,10 @@
+import gc
+import itertools
+import os
+import random
+import signal
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -5,6 +12,8 @@ import pytest
 import jax_moe
 from bridge.kernels.select import reference
 from jax_moe import LLM
+from jax_moe.engine.workload import Workload
+from jax_moe.sampling_params import SamplerVariant
 from tests.support.checkpoints import (
     CALL,
     END,
@@ -18,7 +27,8 @@ from tests.support.checkpoints import (
     tokens,
     write_gpt_oss,
 )
-from tests.support.engines import GREEDY, PAGE_BYTES, PROMPTS, RING_BYTES, like, run
+from tests.support.engines import GREEDY, PAGE_BYTES, PROMPTS, RING_BYTES, engine_of, like, run
+from tests.support.processes import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -203,11 +213,56 @@ def test_a_failure_in_torch_reaches_the_caller_and_the_engine_recovers(llm, want
     assert ids_of(llm.generate(PROMPTS, GREEDY)) == want
 
 
-def test_nan_weights_are_an_error_not_a_token(narrow):
+@pytest.mark.parametrize("kind", [{}, {"temperature": 1}, {"temperature": 1, "top_k": 3, "top_p": 0.5}], ids=str)
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
+def test_one_bad_weight_in_the_head_is_an_error_not_a_token(narrow, kind, value):
     model = jax_moe.load(narrow.dense)
-    model.norm.scale[...] = model.norm.scale[...] * np.nan
-    with pytest.raises(FloatingPointError, match="not finite"):
-        LLM(model, **SMALL).generate(PROMPTS[1], GREEDY)
+    model.head.weight[...] = model.head.weight[...].at[7, 0].set(value)
+    with pytest.raises(FloatingPointError, match="prompt 0: the logits are not finite"):
+        LLM(model, **SMALL).generate(PROMPTS[1], like(GREEDY, **kind))
+
+
+def test_a_request_whose_logits_are_not_finite_fails_alone(narrow, want):
+    model = jax_moe.load(narrow.dense)
+    unused = min(set(range(256)) - set(PROMPTS[1] + want[1]))
+    model.embedding[...] = model.embedding[...].at[unused].set(np.nan)
+    bad, good = run(engine_of(model, **SMALL), [[1, unused], PROMPTS[1]], GREEDY)
+    assert "not finite" in bad.error and not bad.token_ids
+    assert good.token_ids == want[1]
+
+
+def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_next_call_works(llm, want):
+    """The signal is raised at the n-th Python call of a run, torch's callbacks among them."""
+
+    def run_with_interrupt_at(moment):
+        calls = itertools.count(1)
+
+        def profile(frame, event, arg):
+            # Python itself swallows what is raised while an object is destroyed.
+            if event == "call" and frame.f_code.co_filename.startswith(str(ROOT)) and next(calls) == moment:
+                signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(profile)
+        try:
+            llm.generate(PROMPTS[:6], like(GREEDY, max_tokens=3), use_tqdm=False)
+        finally:
+            sys.setprofile(None)
+        return next(calls)
+
+    run_with_interrupt_at(None)
+    for moment in random.Random(0).sample(range(1, run_with_interrupt_at(None) * 9 // 10), 40):
+        with pytest.raises(KeyboardInterrupt):
+            run_with_interrupt_at(moment)
+        assert ids_of(llm.generate(PROMPTS[1], like(GREEDY, max_tokens=3))) == [want[1][:3]]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_the_users_process_is_left_alone(narrow, monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    before = dict(os.environ), gc.get_freeze_count()
+    llm = LLM(narrow.dense, **SMALL)
+    llm._engine.warm_up(progress=False, workload=Workload(1, 1, frozenset([SamplerVariant()])))
+    assert (dict(os.environ), gc.get_freeze_count()) == before
 
 
 @pytest.mark.parametrize(

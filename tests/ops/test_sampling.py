@@ -1,23 +1,44 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from jax_moe import SamplingParams
-from jax_moe.ops import sampling
+from jax_moe.ops import filters, sampling
 from jax_moe.sampling_params import SamplerTier
 
 
+def kept_by_transformers(row, min_p, top_k, top_p):
+    row = TopKLogitsWarper(top_k or len(row))(None, MinPLogitsWarper(min_p)(None, torch.tensor(row)[None]))
+    return (TopPLogitsWarper(top_p)(None, row) if top_p < 1 else row)[0].isfinite().numpy()
+
+
 @pytest.mark.any_device
-def test_filters_keep_what_transformers_keeps():
-    settings = [(k, p) for k in (1, 2, 40, 999, 1000, 5000) for p in (1e-9, 0.3, 0.9, 1.0)]
-    logits = np.random.default_rng(0).normal(-2, 3, (len(settings), 1000)).astype(np.float32)
-    top_k, top_p = zip(*settings, strict=True)
-    ours = jax.jit(sampling.truncate)(logits, np.int32(top_k), np.float32(top_p))
-    for row, got, (k, p) in zip(torch.tensor(logits), ours, settings, strict=True):
-        want = TopKLogitsWarper(k)(None, row[None])
-        np.testing.assert_array_equal(got, (TopPLogitsWarper(p)(None, want) if p < 1 else want)[0])
+@pytest.mark.parametrize("order", ["random", "least likely first"])
+def test_filters_keep_what_transformers_keeps(order):
+    """Noise that prefers the least likely token finds the very edge of what is kept."""
+    settings = list(itertools.product((0, 0.01, 1), (0, 1, 2, 40, 999, 1000, 5000), (1e-9, 0.3, 0.9, 1.0)))
+    rng = np.random.default_rng(0)
+    logits = rng.normal(-2, 3, (len(settings), 1000)).astype(np.float32)
+    logits[::2] -= 30  # So that whole rows are negative.
+    logits[::3, :500] = -np.inf  # As under a grammar.
+    noisy = rng.normal(size=logits.shape) if order == "random" else -logits
+    noisy = np.where(np.isinf(logits), -np.inf, noisy).astype(np.float32)
+
+    min_p, top_k, top_p = zip(*settings, strict=True)
+    ours = jax.jit(filters.draw)(logits, noisy, filters.Filters(np.float32(min_p), np.int32(top_k), np.float32(top_p)))
+    kept = [kept_by_transformers(row, *setting) for row, setting in zip(logits, settings, strict=True)]
+    np.testing.assert_array_equal(ours, np.where(kept, noisy, -np.inf).argmax(1))
+
+
+def test_tokens_that_tie_with_the_last_kept_one_are_kept():
+    logits = np.float32([[3, 1, 1, 1, 0]] * 2)
+    noisy = np.float32([[0, 0, 0, 1, 2]] * 2)
+    chosen = filters.draw(logits, noisy, filters.Filters(np.zeros(2), np.int32([2, 0]), np.float32([1, 0.7])))
+    assert chosen.tolist() == [3, 3]
 
 
 @pytest.mark.any_device
@@ -29,6 +50,7 @@ def test_frequencies(temperature, top_k, top_p, weights):
     draws = 20_000
     logits = np.tile(np.log(np.float32([0.4, 0.3, 0.2, 0.1])), (draws, 1))
     options = {"temperature": np.float32(temperature), "top_k": np.int32(top_k), "top_p": np.float32(top_p)}
+    options["min_p"] = np.float32(0)
     options = {name: np.full(draws, value) for name, value in options.items()}
     arrays = sampling.SamplingArrays(options, np.ones((draws, 2), np.uint32), np.arange(draws))
     tokens = jax.jit(sampling.sample, static_argnums=2)(logits, arrays, SamplerTier.FILTERED)
