@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from jax_moe.checkpoint.loading import load
+from jax_moe.distributed import memory
 from jax_moe.engine import offline
 from jax_moe.engine.engine import Engine
 from jax_moe.engine.options import EngineOptions
@@ -48,6 +49,9 @@ class LLM:
         enable_prefix_caching: Reuse the cache of a prompt's beginning, if an earlier prompt had the same.
         chat_template: A Jinja template or its file, for `chat` to use in place of the model's own chat format.
         parse_special_tokens: Read the control tokens that a text prompt spells. Only for text that you trust.
+        gpu_memory_utilization: The share of the GPU for the weights, the cache and a step. By default, all of JAX's.
+        logprobs_mode: "raw_logprobs" are the model's own. "processed_logprobs" are those from which the token was
+            drawn, after the penalties, temperature and filters. "raw_logits" and "processed_logits" are not normalised.
     """
 
     def __init__(
@@ -69,11 +73,14 @@ class LLM:
         enable_prefix_caching: bool = True,
         chat_template: str | os.PathLike[str] | None = None,
         parse_special_tokens: bool = False,
+        gpu_memory_utilization: float | None = None,
+        logprobs_mode: str = EngineOptions.logprobs_mode,
     ) -> None:
         options = EngineOptions.among(locals())
         template = read_chat_template(chat_template)
 
         if not isinstance(model, Model):
+            memory.share_device_with_engine(gpu_memory_utilization)
             model = load(model, dtype, backend, mesh, exchange=exchange)
         elif dtype is not None or {backend, exchange} != {"auto"} or mesh not in (None, model.mesh):
             raise ValueError(

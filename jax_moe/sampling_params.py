@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from jax_moe.validation import check_integer, check_number
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 1024
+MAX_BIASES = 1024
+_LARGEST_BIAS = 100
 GREEDY_BELOW = 1e-5  # A smaller temperature would overflow the logits.
 
 
@@ -26,6 +28,23 @@ class SamplerTier(enum.IntEnum):
     PLAIN = 1  # Draws at random.
     FILTERED = 2  # Leaves tokens out of the draw.
     FULL = 3  # Changes the logits first.
+
+
+class LogprobsMode(enum.StrEnum):
+    """What stands for a new token's logprobs: the model's own values, or those from which the token was drawn."""
+
+    RAW_LOGPROBS = "raw_logprobs"
+    RAW_LOGITS = "raw_logits"
+    PROCESSED_LOGPROBS = "processed_logprobs"
+    PROCESSED_LOGITS = "processed_logits"
+
+    @property
+    def is_processed(self) -> bool:
+        return self in (self.PROCESSED_LOGPROBS, self.PROCESSED_LOGITS)
+
+    @property
+    def is_normalised(self) -> bool:
+        return self in (self.RAW_LOGPROBS, self.PROCESSED_LOGPROBS)
 
 
 class Column(NamedTuple):
@@ -52,6 +71,9 @@ class SamplingParams:
         temperature: Zero is greedy.
         presence_penalty: Taken from the logit of each token that the completion has had.
         frequency_penalty: The same, for each time that it has had it.
+        repetition_penalty: Divides the positive logit, and multiplies the negative one, of each token that the prompt
+            or the completion has had.
+        logit_bias: Added to the logits of these tokens, from -100 to 100 each.
         top_p: Keep the fewest likeliest tokens whose probability adds up to this, after `min_p` and `top_k`.
         top_k: Keep this many likeliest tokens, and any that tie with the last. 0 and -1 keep all.
         min_p: Keep the tokens that are at least this fraction as likely as the likeliest.
@@ -60,7 +82,8 @@ class SamplingParams:
         stop_token_ids: Tokens that end the completion, beside the model's own.
         ignore_eos: Go on past the model's own stop tokens.
         max_tokens: None runs to the context length.
-        logprobs: Return each token's log-probability, as the model gives it, and this many likeliest tokens'.
+        min_tokens: No stop token is drawn before the completion has this many tokens.
+        logprobs: Return each token's log-probability, and this many likeliest tokens'.
         prompt_logprobs: The same for the prompt's tokens.
         skip_special_tokens: Leave control tokens out of the text.
         include_stop_str_in_output: Keep the stop string, or the stop token, in the text.
@@ -71,6 +94,8 @@ class SamplingParams:
     temperature: float = _column(1.0, 0, sys.float_info.max, SamplerTier.PLAIN, off=(0,))
     presence_penalty: float = _column(0.0, -2, 2, SamplerTier.FULL)
     frequency_penalty: float = _column(0.0, -2, 2, SamplerTier.FULL)
+    repetition_penalty: float = _column(1.0, 1e-6, 1e6, SamplerTier.FULL)
+    logit_bias: Mapping[int, float] | None = None
     top_p: float = _column(1.0, math.ulp(0), 1, SamplerTier.FILTERED)
     top_k: int = _column(0, -1, 2**31 - 1, SamplerTier.FILTERED, off=(0, -1))
     min_p: float = _column(0.0, 0, 1, SamplerTier.FILTERED)
@@ -79,6 +104,7 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     max_tokens: int | None = 16
+    min_tokens: int = _column(0, 0, 2**31 - 1, SamplerTier.FULL)
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
@@ -97,6 +123,7 @@ class SamplingParams:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)
+            check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
         if self.logprobs is not None:
             check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         if self.prompt_logprobs is not None:
@@ -113,9 +140,26 @@ class SamplingParams:
         for token in self.stop_token_ids or ():
             check_integer("a stop token id", token, 0)
 
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _checked_biases(self.logit_bias) or None)
+
     @property
     def penalised(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty)
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+def _checked_biases(given: object) -> dict[int, float]:
+    """JSON has only strings for keys, so a token's id may be one."""
+    if not isinstance(given, Mapping) or len(given) > MAX_BIASES:
+        raise ValueError(f"logit_bias must map at most {MAX_BIASES} token ids to numbers, not {given!r:.80}")
+
+    biases = {}
+    for key, bias in given.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key
+        check_integer("a token id of logit_bias", token, 0)
+        check_number("a value of logit_bias", bias, -_LARGEST_BIAS, _LARGEST_BIAS)
+        biases[int(token)] = float(bias)
+    return biases
 
 
 COLUMNS: dict[str, Column] = {
@@ -132,6 +176,8 @@ class SamplerVariant(NamedTuple):
     @classmethod
     def of(cls, params: SamplingParams) -> "SamplerVariant":
         tiers = {column.tier for name, column in COLUMNS.items() if getattr(params, name) not in column.off}
+        if params.logit_bias:
+            tiers.add(SamplerTier.FULL)
         if params.temperature < GREEDY_BELOW:  # No filter changes the likeliest token.
             tiers -= {SamplerTier.PLAIN, SamplerTier.FILTERED}
         return cls(max(tiers, default=SamplerTier.GREEDY), params.logprobs is not None)

@@ -52,6 +52,10 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
+def gpu_bytes() -> int:
+    return torch.cuda.get_device_properties(torch_device()).total_memory
+
+
 def torch_peak_bytes() -> int:
     return torch.cuda.max_memory_reserved(torch_device()) if on_gpu() else 0
 

@@ -29,6 +29,10 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         settings = {"default": option.default, **option.metadata}
         if option.type is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, **settings)
+        elif option.type is str:
+            group.add_argument(flag, metavar="NAME", **settings)
+        elif option.type == float | None:
+            group.add_argument(flag, type=float, metavar="F", **settings)
         else:
             group.add_argument(flag, type=int, metavar="N", **settings)
 

@@ -85,6 +85,7 @@ def _generate(
 ) -> Iterator[tuple[int, Result]]:
     """On a mesh, rank 0 has all the inputs, and the other ranks come here with none."""
     from jax_moe.checkpoint import loading
+    from jax_moe.distributed import memory
     from jax_moe.distributed.ranks import ranks_of
     from jax_moe.engine import multi_rank, offline
 
@@ -95,6 +96,7 @@ def _generate(
     options, indices, ranks = flags.engine_options(args), list(todo), ranks_of(mesh)
     if ranks.all_max(len(jobs)) == (0,):
         return
+    memory.share_device_with_engine(options.gpu_memory_utilization)
     model = loading.build(checkpoint, args.dtype, args.backend, mesh, args.exchange)
     engine = multi_rank.engine_for(model, options, seed=None)
     if ranks.rank > 0:

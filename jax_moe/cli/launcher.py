@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from jax_moe.cli import flags
+
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
@@ -133,6 +135,9 @@ def leads(mesh: "Mesh | None") -> bool:
 @contextmanager
 def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
     """The job's mesh, or None for a single process. An error inside the block ends every rank."""
+    if (share := flags.engine_options(args).gpu_memory_utilization) is not None:
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(share)
+
     if args.coordinator_address is None:
         yield None
         return

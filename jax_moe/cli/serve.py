@@ -36,7 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--client-timeout-seconds", type=float, default=60, metavar="S", help="drop a client that stalls; default: 60"
     )
     parser.add_argument("--seed", type=int, help="for requests that have none")
-    parser.add_argument("--gpu-memory-utilization", type=float, metavar="F", help="JAX's share; default: 0.9")
     flags.add_model_flags(parser)
     flags.add_prompt_flags(parser)
     flags.add_engine_flags(parser)
@@ -67,8 +66,7 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise ValueError("--stall-seconds must be above 0")
     if not args.client_timeout_seconds > 0:
         raise ValueError("--client-timeout-seconds must be above 0")
-    if args.gpu_memory_utilization is not None and not 0 < args.gpu_memory_utilization < 1:
-        raise ValueError("--gpu-memory-utilization must be between 0 and 1")
+    flags.engine_options(args)
 
 
 def _exchange(args: argparse.Namespace) -> str:
@@ -136,10 +134,12 @@ async def _serve(args: argparse.Namespace, engine: "Engine", listener: socket.so
 
 def _warm_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
     from jax_moe.checkpoint import loading
+    from jax_moe.distributed import memory
     from jax_moe.engine import multi_rank
 
     options = flags.engine_options(args)
     process.keep_compiled_code()
+    memory.share_device_with_engine(options.gpu_memory_utilization)
     model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange)
 
     engine = multi_rank.engine_for(model, options, args.seed)
@@ -182,8 +182,6 @@ def run(args: argparse.Namespace) -> None:
         launcher.launch(args.argv, local_ranks, passed_on=_SIGNALS)
         return
 
-    if args.gpu_memory_utilization:
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.gpu_memory_utilization)
     with launcher.joined(args) as mesh:
         if launcher.leads(mesh):
             _lead(args, mesh)

@@ -1,13 +1,19 @@
 """The one place that divides the device's memory: between JAX and torch, and between the KV cache and the rest."""
 
+import logging
 import math
 import os
 
 import jax
 import psutil
 
+from bridge.interop import gpu_bytes
+
+logger = logging.getLogger(__name__)
+
 # JAX holds the weights, the cache and all scratch. The rest is for CUDA's contexts and graphs, and for torch.
 _JAX_SHARE = 0.9
+_ENGINE_SHARE = 0.95  # In a lone process that only generates. Torch then has neither gradients nor an exchange.
 _CONTEXT_SHARE = 0.04  # What each further process on the same card takes beside its part.
 _SETTING = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USER_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", _SETTING)
@@ -25,10 +31,19 @@ def share_device(processes: int = 1) -> None:
 
     This has no effect once JAX has started, or if the user has chosen a share.
     """
+    _start_jax(_default_share(processes))
+
+
+def share_device_with_engine(utilization: float | None) -> None:
+    """As `share_device`, for a process that loads a model only to generate with it."""
+    _start_jax(str(utilization or _ENGINE_SHARE))
+
+
+def _start_jax(share: str) -> None:
     if any(name in os.environ for name in _USER_SETTINGS):
         return
     # JAX takes the share only from the environment. It is not left there, for the user's subprocesses to inherit.
-    os.environ[_SETTING] = _default_share(processes)
+    os.environ[_SETTING] = share
     try:
         jax.local_devices()
     finally:
@@ -61,10 +76,29 @@ def check_fits(name: str, weight_bytes: int) -> float:
     return free
 
 
-def cache_budget(working_bytes: int) -> int:
+def cache_budget(working_bytes: int, utilization: float | None) -> int:
     """Bytes for the KV cache, leaving `working_bytes` for a step's temporaries."""
     if jax.default_backend() == "cpu":
+        if utilization is not None:
+            logger.warning("gpu_memory_utilization does nothing on a CPU: kv_cache_bytes sets the cache's size")
         return min(_CPU_CACHE, psutil.virtual_memory().available // 2)
+
     if (free := _free_on_gpu()) is None:
         raise ValueError("JAX's allocator does not report its free memory: pass kv_cache_bytes")
+    if utilization is not None:
+        free -= _bytes_above(utilization)
     return int(free * (1 - _GPU_SPARE)) // _GPU_GRAIN * _GPU_GRAIN - working_bytes
+
+
+def _bytes_above(utilization: float) -> int:
+    """Of JAX's share, which was fixed when JAX started."""
+    total = gpu_bytes()
+    share = jax.local_devices()[0].memory_stats()["bytes_limit"] / total
+    if round(share, 2) < round(utilization, 2):
+        logger.warning(
+            "gpu_memory_utilization is %s, but JAX has started with %.2f of the GPU: set %s to give it more",
+            utilization,
+            share,
+            _SETTING,
+        )
+    return max(0, int((share - utilization) * total))

@@ -18,7 +18,7 @@ from jax_moe.sampling_params import COLUMNS
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
-_ROW_FIELDS = ("start", "count", "samples", "restore", "save", "slot", "prompt_length")
+_ROW_FIELDS = ("start", "count", "samples", "restore", "save", "slot", "prompt_length", "bias_count")
 _HEADER = np.dtype(
     [(name, np.int32) for name in _ROW_FIELDS]
     + [("seed_high", np.uint32), ("seed_low", np.uint32)]
@@ -106,6 +106,7 @@ def pack(plan: Plan, layout: Layout) -> np.ndarray:
             NO_RING if save is None else save,
             request.slot,
             request.prompt_length,
+            len(request.params.logit_bias or ()),
             *divmod(request.seed, 2**32),
             *request.columns,
         )

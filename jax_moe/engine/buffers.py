@@ -4,17 +4,18 @@ XLA records its CUDA graph again, through Python, whenever a buffer of the forwa
 touches only weights and these buffers, each of which is donated to the program that writes it and comes back in place.
 """
 
-from collections import deque
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_moe.engine import programs
+from jax_moe.engine import programs, rules
 from jax_moe.engine.batch import Layout
 from jax_moe.engine.limits import Bucket, Limits
+from jax_moe.engine.request import Request
 from jax_moe.engine.steps import Hidden, SlotState, StepOutput
+from jax_moe.engine.uploads import Uploader
+from jax_moe.ops import edits
 from jax_moe.ops.kv_cache import CacheSpec
 from jax_moe.ops.logprobs import TokenLogprobs
 from jax_moe.sampling_params import MAX_LOGPROBS, SamplerTier, SamplerVariant
@@ -33,7 +34,12 @@ class Buffers:
         size = Layout.of(limits.largest_bucket, limits).size
         self.batch = self._zeros(size)
         self._host_copy = np.zeros(0, np.int32)  # Of what `batch` holds.
-        self._uploads = deque([self._zeros(size), self._zeros(size)])
+        self._batches = Uploader(np.zeros(size, np.int32), self._device)
+
+        # The full tier's. They are allocated when it is first used.
+        self._rules: Uploader | None = None
+        self._allowed: dict[int, Uploader] = {}  # By the number of rows.
+        self._restricted: set[int] = set()  # Those of them that do not allow every token.
 
         self.hidden: dict[Bucket, Hidden] = {}
         # By the bucket, and by whether it has logprobs.
@@ -46,26 +52,41 @@ class Buffers:
             return
         self._host_copy = packed
 
-        # Uploads have one size, and each takes the place of one that has been read, so the free memory never moves.
-        self._uploads.popleft().delete()
-        self._uploads.append(jax.device_put(np.pad(packed, (0, len(self.batch) - len(packed))), self._device))
-        self.batch = programs.overwrite(self._uploads[-1], self.batch)
+        padded = np.pad(packed, (0, len(self.batch) - len(packed)))
+        self.batch = programs.overwrite(self._batches.upload(padded), self.batch)
+
+    def upload_rules(self, request: Request) -> None:
+        assert self._rules is not None
+        row = self._rules.upload(rules.pack(request, self._spec.config.vocab_size))
+        self._slots = self._slots._replace(rules=programs.set_row(request.slot, row, self._slots.rules))
+
+    def allowed(self, rows: int, token_sets: np.ndarray | None) -> jax.Array:
+        """The tokens that each row may draw: those of `token_sets`, or all."""
+        uploader = self._allowed[rows]
+        if token_sets is not None:
+            self._restricted.add(rows)
+            uploader.upload(token_sets)
+        elif rows in self._restricted:
+            self._restricted.remove(rows)
+            uploader.upload(np.full(uploader.latest.shape, edits.ALL_TOKENS, np.int32))
+        return uploader.latest
 
     def slots(self, tier: SamplerTier = SamplerTier.GREEDY) -> SlotState:
-        """With the counts only for the tier that reads them."""
-        return self._slots if tier == SamplerTier.FULL else self._slots._replace(counts=None)
+        """With the counts and rules only for the tier that reads them."""
+        return self._slots if tier == SamplerTier.FULL else SlotState(self._slots.lengths, self._slots.next_tokens)
 
     def set_slots(self, slots: SlotState) -> None:
-        self._slots = slots._replace(counts=self._slots.counts) if slots.counts is None else slots
+        if slots.counts is None:
+            slots = slots._replace(counts=self._slots.counts, rules=self._slots.rules)
+        self._slots = slots
 
     def prepare(self, bucket: Bucket, variant: SamplerVariant) -> None:
         """Allocate what a step of this kind needs, unless an earlier one has."""
         config = self._spec.config
         layout = Layout.of(bucket, self._limits)
 
-        if variant.tier == SamplerTier.FULL and self._slots.counts is None:
-            counts = jnp.zeros((self._limits.slots, config.vocab_size), jnp.int32, device=self._device)
-            self._slots = self._slots._replace(counts=counts)
+        if variant.tier == SamplerTier.FULL:
+            self._prepare_full_tier(layout.rows)
 
         if bucket not in self.hidden:
             states = self._zeros(layout.tokens, config.hidden_size, dtype=self._spec.dtype)
@@ -76,6 +97,18 @@ class Buffers:
             self.outputs[key] = self._empty_output(bucket.steps, layout, variant.logprobs)
             if bucket.steps > 1:
                 self.loop_outputs[key] = self._empty_output(bucket.steps, layout, variant.logprobs)
+
+    def _prepare_full_tier(self, rows: int) -> None:
+        vocab = self._spec.config.vocab_size
+        if self._rules is None:
+            self._rules = Uploader(np.zeros(rules.row_size(vocab), np.int32), self._device)
+            self._slots = self._slots._replace(
+                counts=jnp.zeros((self._limits.slots, vocab), jnp.int32, device=self._device),
+                rules=self._zeros(self._limits.slots, rules.row_size(vocab)),
+            )
+        if rows not in self._allowed:
+            everything = np.full((rows, edits.set_words(vocab)), edits.ALL_TOKENS, np.int32)
+            self._allowed[rows] = Uploader(everything, self._device)
 
     def _empty_output(self, steps: int, layout: Layout, with_logprobs: bool) -> StepOutput:
         config = self._spec.config

@@ -55,6 +55,8 @@ class Engine:
         if self._asleep:
             raise ValueError("the LLM is asleep: call wake_up() first")
         check_token_ids(prompt, self.config, self.limits.context)
+        if (token := max(params.logit_bias or [0])) >= self.config.vocab_size:
+            raise ValueError(f"logit_bias has the token id {token}, but the vocabulary has {self.config.vocab_size}")
         if params.stop and not self.tokenizer.available:
             raise ValueError("stop strings need a tokenizer, and the checkpoint has none")
 

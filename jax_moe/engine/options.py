@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jax_moe.validation import check_integer
+from jax_moe.sampling_params import LogprobsMode
+from jax_moe.validation import check_integer, check_number
 
 
-def _option(default: int | None, meaning: str) -> Any:
+def _option(default: float | str | None, meaning: str) -> Any:
     return dataclasses.field(default=default, metadata={"help": meaning})
 
 
@@ -20,19 +21,31 @@ class EngineOptions:
     max_num_seqs: int | None = _option(None, "requests that run at once; default: 512 on a GPU, 16 on a CPU")
     max_num_batched_tokens: int | None = _option(None, "prompt tokens in a step; default: 4096 on a GPU, 512 on a CPU")
     kv_cache_bytes: int | None = _option(None, "default: what JAX has free on a GPU, up to 1 GiB on a CPU")
+    gpu_memory_utilization: float | None = _option(
+        None, "JAX's share of a GPU; default: 0.95, or 0.9 for each of several"
+    )
     block_size: int = _option(128, "tokens in a page of the cache; default: 128")
     enforce_eager: bool = _option(False, "run without CUDA graphs, many times slower")
     enable_prefix_caching: bool = _option(True, "reuse the cache of a prompt's beginning; default: on")
     enable_return_routed_experts: bool = False
+    logprobs_mode: str = _option(
+        "raw_logprobs", "raw_logprobs (default), raw_logits, processed_logprobs or processed_logits"
+    )
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_bytes"):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, 1, 2**62)
 
+        if self.gpu_memory_utilization is not None:
+            check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.001, 0.999)
+
         check_integer("block_size", self.block_size, 2)
         if self.block_size & (self.block_size - 1):
             raise ValueError(f"block_size must be a power of two, not {self.block_size}")
+
+        if self.logprobs_mode not in list(LogprobsMode):
+            raise ValueError(f"logprobs_mode must be one of {', '.join(LogprobsMode)}, not {self.logprobs_mode!r}")
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "EngineOptions":

@@ -19,11 +19,11 @@ from tqdm.auto import tqdm
 from bridge.interop import card, cublas_version, on_gpu
 from jax_moe.engine import steps
 from jax_moe.engine.batch import Layout, unpack
-from jax_moe.engine.steps import Caches, Hidden, LoopState, SlotState, StepOutput
+from jax_moe.engine.steps import Caches, Hidden, LoopState, Sampler, SlotState, StepOutput
 from jax_moe.model import Model
 from jax_moe.model.linear import Linear
 from jax_moe.ops.logprobs import TokenLogprobs
-from jax_moe.sampling_params import SamplerTier, SamplerVariant
+from jax_moe.sampling_params import SamplerTier
 
 Module = TypeVar("Module")
 
@@ -103,39 +103,37 @@ def _sampler_options(tier: SamplerTier) -> dict[str, object]:
 
 def _sample(
     layout: Layout,
-    variant: SamplerVariant,
+    sampler: Sampler,
     head: Flat[Linear],
     packed: jax.Array,
     hidden: Hidden,
     slots: SlotState,
+    allowed: jax.Array | None,
     into: StepOutput,
 ) -> tuple[StepOutput, SlotState]:
-    returns_routing = into.expert_ids is not None
-    return steps.sample(head.module(), unpack(packed, layout), hidden, slots, variant, returns_routing)
+    return steps.sample(sampler, head.module(), unpack(packed, layout), hidden, slots, allowed)
 
 
 @functools.cache
 def sample(tier: SamplerTier) -> Wrapped:
     return jax.jit(
         _sample,
-        static_argnames=("layout", "variant"),
+        static_argnames=("layout", "sampler"),
         donate_argnames=("slots", "into"),
         keep_unused=True,
         compiler_options=_sampler_options(tier) or None,
     )
 
 
-def _multi_step(
-    layout: Layout, variant: SamplerVariant, model: Flat[Model], packed: jax.Array, state: LoopState
-) -> LoopState:
-    return steps.multi_step(model.module(), unpack(packed, layout), state, variant)
+def _multi_step(layout: Layout, sampler: Sampler, model: Flat[Model], packed: jax.Array, state: LoopState) -> LoopState:
+    return steps.multi_step(sampler, model.module(), unpack(packed, layout), state)
 
 
 @functools.cache
 def multi_step(tier: SamplerTier) -> Wrapped:
     options = decode_options() | _sampler_options(tier)
     return jax.jit(
-        _multi_step, static_argnames=("layout", "variant"), donate_argnames="state", compiler_options=options
+        _multi_step, static_argnames=("layout", "sampler"), donate_argnames="state", compiler_options=options
     )
 
 
@@ -152,3 +150,8 @@ def copy(output: StepOutput, into: StepOutput) -> StepOutput:
 @functools.partial(jax.jit, donate_argnames="into")
 def overwrite(values: jax.Array, into: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_slice(into, values, (0,))
+
+
+@functools.partial(jax.jit, donate_argnames="into")
+def set_row(index: int, row: jax.Array, into: jax.Array) -> jax.Array:
+    return into.at[index].set(row)

@@ -1,5 +1,7 @@
 """From the arrays of a finished step to an `Update` for each request that got tokens."""
 
+import math
+
 import numpy as np
 
 from jax_moe.engine.messages import PositionLogprobs, Update
@@ -95,5 +97,6 @@ def _position_logprobs(scores: TokenLogprobs, at: tuple[int, int], token: int, c
     position = {token: Logprob(float(scores.logprob[at]), int(scores.rank[at]))}
     likeliest = zip(scores.top_ids[at][:count].tolist(), scores.top_logprobs[at][:count].tolist(), strict=True)
     for rank, (other, logprob) in enumerate(likeliest, 1):
-        position.setdefault(other, Logprob(logprob, rank))
+        if logprob > -math.inf:  # Otherwise it could not be drawn.
+            position.setdefault(other, Logprob(logprob, rank))
     return position

@@ -7,18 +7,18 @@ import jax
 import numpy as np
 
 from bridge.interop import shapes_of
-from jax_moe.engine import batch, programs
+from jax_moe.engine import batch, programs, rules
 from jax_moe.engine.batch import Layout
 from jax_moe.engine.buffers import Buffers
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.programs import Call, Flat
 from jax_moe.engine.scheduler import Plan
-from jax_moe.engine.steps import LoopState, StepOutput
+from jax_moe.engine.steps import LoopState, Sampler, StepOutput
 from jax_moe.model import Model
 from jax_moe.ops.kv_cache import CacheSpec
 from jax_moe.ops.logprobs import TokenLogprobs
-from jax_moe.sampling_params import SamplerVariant
+from jax_moe.sampling_params import LogprobsMode, SamplerTier, SamplerVariant
 
 
 class LaunchedStep(NamedTuple):
@@ -106,6 +106,10 @@ class Runner:
         buffers.prepare(bucket, variant)
         buffers.upload(batch.pack(plan, Layout.of(bucket, self._limits)))
 
+        for chunk in plan.chunks:
+            if chunk.samples and rules.has_rules(chunk.request):
+                buffers.upload_rules(chunk.request)
+
         if bucket.steps == 1:
             buffers.hidden[bucket], buffers.caches = self._forward_call(bucket).launch()
         else:
@@ -115,14 +119,17 @@ class Runner:
             buffers.loop_outputs[bucket, variant.logprobs] = state.output
         return LaunchedStep(plan, bucket, variant)
 
-    def sample(self, step: LaunchedStep) -> StepResult:
-        """The step before must have been collected, since this one's output may take its place."""
+    def sample(self, step: LaunchedStep, allowed: np.ndarray | None = None) -> StepResult:
+        """The step before must have been collected, since this one's output may take its place.
+
+        `allowed` has a set of `ops.edits` for each row of the bucket. It needs the full tier, and a single step.
+        """
         plan, bucket, variant = step
         buffers = self._buffers
         key = (bucket, variant.logprobs)
 
         if bucket.steps == 1:
-            output, slots = self._sample_call(bucket, variant).launch()
+            output, slots = self._sample_call(bucket, variant, allowed).launch()
             buffers.set_slots(slots)
         else:  # Its loop has sampled already.
             output = programs.copy(buffers.loop_outputs[key], buffers.outputs[key])
@@ -145,19 +152,25 @@ class Runner:
             program, (layout, self._model, buffers.batch, buffers.slots(), buffers.caches, buffers.hidden[bucket])
         )
 
-    def _sample_call(self, bucket: Bucket, variant: SamplerVariant) -> Call:
+    def _sampler(self, variant: SamplerVariant) -> Sampler:
+        mode = LogprobsMode(self._options.logprobs_mode)
+        return Sampler(variant, mode, self._options.enable_return_routed_experts)
+
+    def _sample_call(self, bucket: Bucket, variant: SamplerVariant, token_sets: np.ndarray | None = None) -> Call:
         buffers = self._buffers
         layout = Layout.of(bucket, self._limits)
-        hidden = buffers.hidden[bucket]
+        allowed = buffers.allowed(layout.rows, token_sets) if variant.tier == SamplerTier.FULL else None
+        inputs = (self._head, buffers.batch, buffers.hidden[bucket], buffers.slots(variant.tier), allowed)
         into = buffers.outputs[bucket, variant.logprobs]
-        slots = buffers.slots(variant.tier)
-        return Call(programs.sample(variant.tier), (layout, variant, self._head, buffers.batch, hidden, slots, into))
+        return Call(programs.sample(variant.tier), (layout, self._sampler(variant), *inputs, into))
 
     def _multi_step_call(self, bucket: Bucket, variant: SamplerVariant) -> Call:
         buffers = self._buffers
         layout = Layout.of(bucket, self._limits)
         state = LoopState(buffers.slots(variant.tier), buffers.caches, buffers.loop_outputs[bucket, variant.logprobs])
-        return Call(programs.multi_step(variant.tier), (layout, variant, self._model, buffers.batch, state))
+        return Call(
+            programs.multi_step(variant.tier), (layout, self._sampler(variant), self._model, buffers.batch, state)
+        )
 
     def _score_call(self, plan: Plan, bucket: Bucket) -> Call:
         targets = batch.following_tokens(plan, Layout.of(bucket, self._limits))

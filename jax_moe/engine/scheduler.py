@@ -15,7 +15,6 @@ from jax_moe.engine.limits import Limits
 from jax_moe.engine.pages import Pages
 from jax_moe.engine.prefix_cache import CachedPrefix, PrefixCache
 from jax_moe.engine.request import Request
-from jax_moe.sampling_params import SamplerTier
 
 
 class ScheduledDecode(NamedTuple):
@@ -100,8 +99,6 @@ class Scheduler:
         if self.limits.multi_step == 1 or self.waiting or len(self.running) != 1:
             return None
         (request,) = self.running
-        if request.variant.logprobs or request.variant.tier == SamplerTier.FULL:
-            return None
         end = request.computed + self.limits.multi_step
         if request.decoding and end < request.max_length and self.pages.grow(request.pages, end):
             return request

@@ -37,7 +37,9 @@ DEFAULTS = {
 def choose_limits(model: Model, options: EngineOptions) -> Limits:
     spec = CacheSpec(model.config, model.dtype, options.block_size)
     limits = _wanted_limits(model, options)
-    budget = options.kv_cache_bytes or memory.cache_budget(_working_bytes(model, limits))
+    budget = options.kv_cache_bytes or memory.cache_budget(
+        _working_bytes(model, limits), options.gpu_memory_utilization
+    )
 
     limits = _fit_pages(limits, spec, budget)
     if options.max_model_len and limits.context < options.max_model_len:

@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_moe.engine import rules
 from jax_moe.engine.batch import Batch
 from jax_moe.model import Model, transformer
 from jax_moe.model.linear import Linear, project_to_logits
 from jax_moe.ops import logprobs, sampling
+from jax_moe.ops.edits import Edits
 from jax_moe.ops.kv_cache import LayerCache
 from jax_moe.ops.logprobs import TokenLogprobs
 from jax_moe.ops.sampling import SamplingArrays
 from jax_moe.ops.step import RowGroup, StepInputs
-from jax_moe.sampling_params import COLUMNS, MAX_LOGPROBS, SamplerTier, SamplerVariant
+from jax_moe.sampling_params import COLUMNS, MAX_LOGPROBS, LogprobsMode, SamplerTier, SamplerVariant
 
 NOT_FINITE = -1  # In place of a token whose logits are NaN or infinite.
 
@@ -26,7 +28,17 @@ class SlotState(NamedTuple):
 
     lengths: jax.Array  # [slots]: the positions that are in the cache.
     next_tokens: jax.Array  # [slots]: the token last sampled, which is the next input.
-    counts: jax.Array | None = None  # [slots, vocab]: of its new tokens. Only the full tier has them.
+    # Only the full tier has these:
+    counts: jax.Array | None = None  # [slots, vocab]: of its new tokens.
+    rules: jax.Array | None = None  # [slots, ...]: see `engine.rules`.
+
+
+class Sampler(NamedTuple):
+    """What a sampling program is compiled for."""
+
+    variant: SamplerVariant
+    logprobs_mode: LogprobsMode
+    returns_routing: bool
 
 
 class Hidden(NamedTuple):
@@ -82,9 +94,13 @@ def forward(model: Model, batch: Batch, slots: SlotState, caches: Caches) -> tup
 
 
 def sample(
-    head: Linear, batch: Batch, hidden: Hidden, slots: SlotState, variant: SamplerVariant, returns_routing: bool
+    sampler: Sampler, head: Linear, batch: Batch, hidden: Hidden, slots: SlotState, allowed: jax.Array | None = None
 ) -> tuple[StepOutput, SlotState]:
-    """The token after each row. It is also left at the row's slot, where the next step finds it."""
+    """The token after each row. It is also left at the row's slot, where the next step finds it.
+
+    `allowed` is the set of tokens that each row's grammar allows, for the full tier.
+    """
+    variant = sampler.variant
     slot = batch.field("slot")
     end = _starts(batch, slots) + batch.field("count")
 
@@ -93,29 +109,48 @@ def sample(
         states = states[batch.layout.first_tokens + jnp.maximum(batch.field("count") - 1, 0)]
     logits = project_to_logits(states, head)
 
-    counts = _count_new_tokens(batch, slots) if variant.tier == SamplerTier.FULL else None
+    edits = None
+    if variant.tier == SamplerTier.FULL:
+        slots = slots._replace(counts=_count_new_tokens(batch, slots))
+        edits = _edits(batch, slots, end, allowed)
+
     arrays = SamplingArrays(
         options={name: batch.field(name) for name in COLUMNS},
         seed=jnp.stack([batch.field("seed_high"), batch.field("seed_low")], axis=1),
         position=end,
-        counts=None if counts is None else counts[slot],
+        edits=edits,
     )
     token_ids = sampling.sample(logits, arrays, variant.tier).astype(jnp.int32)
 
     target = jnp.where(batch.field("samples") > 0, slot, len(slots.lengths))
-    slots = SlotState(
+    slots = slots._replace(
         lengths=slots.lengths.at[target].set(end, mode="drop"),
         next_tokens=slots.next_tokens.at[target].set(token_ids, mode="drop"),
-        counts=counts,
     )
+
     # A NaN wins every argmax, so one look at the chosen logit is enough.
     is_finite = jnp.isfinite(jnp.take_along_axis(logits, token_ids[:, None], axis=1)[:, 0])
     output = StepOutput(
         token_ids=jnp.where(is_finite, token_ids, NOT_FINITE),
-        logprobs=logprobs.score(logits, token_ids, MAX_LOGPROBS) if variant.logprobs else None,
-        expert_ids=hidden.expert_ids if returns_routing else None,
+        logprobs=_score(sampler, logits, arrays, token_ids) if variant.logprobs else None,
+        expert_ids=hidden.expert_ids if sampler.returns_routing else None,
     )
     return jax.tree.map(lambda array: array[None], output), slots
+
+
+def _score(sampler: Sampler, logits: jax.Array, arrays: SamplingArrays, token_ids: jax.Array) -> TokenLogprobs:
+    mode = sampler.logprobs_mode
+    if mode.is_processed:
+        logits = sampling.processed(logits, arrays, sampler.variant.tier, token_ids)
+    return logprobs.score(logits, token_ids, MAX_LOGPROBS, mode.is_normalised)
+
+
+def _edits(batch: Batch, slots: SlotState, end: jax.Array, allowed: jax.Array | None) -> Edits:
+    assert slots.counts is not None and slots.rules is not None
+    slot = batch.field("slot")
+    own_rules = rules.unpack(slots.rules[slot], batch.field("bias_count"), vocab=slots.counts.shape[1])
+    generated = end - batch.field("prompt_length")
+    return Edits(allowed=allowed, generated=generated, counts=slots.counts[slot], **own_rules._asdict())
 
 
 def _count_new_tokens(batch: Batch, slots: SlotState) -> jax.Array:
@@ -140,13 +175,12 @@ class LoopState(NamedTuple):
     output: StepOutput
 
 
-def multi_step(model: Model, batch: Batch, state: LoopState, variant: SamplerVariant) -> LoopState:
+def multi_step(sampler: Sampler, model: Model, batch: Batch, state: LoopState) -> LoopState:
     """As many decode steps as `state.output` has room for."""
-    returns_routing = state.output.expert_ids is not None
 
     def step(index: jax.Array, state: LoopState) -> LoopState:
         hidden, caches = forward(model, batch, state.slots, state.caches)
-        output, slots = sample(model.head, batch, hidden, state.slots, variant, returns_routing)
+        output, slots = sample(sampler, model.head, batch, hidden, state.slots)
 
         def insert(steps: jax.Array, new: jax.Array) -> jax.Array:
             # An update in place would be a copy on another stream.

@@ -39,8 +39,7 @@ def draw(logits: jax.Array, noisy: jax.Array, filters: Filters) -> jax.Array:
     def best(among: jax.Array) -> jax.Array:
         return jnp.argmax(jnp.where(among, noisy, -jnp.inf), axis=1)
 
-    floor = jnp.fmax(peak + jnp.log(filters.min_p)[:, None], _top_k_floor(logits, filters.top_k))
-    kept = ~(logits < floor)  # A NaN stays, so that it is chosen and reported.
+    kept = ~(logits < _floor_before_top_p(logits, peak, filters))  # A NaN stays, so that it is chosen and reported.
     limit = jnp.maximum(filters.top_p, _SMALLEST_TOP_P) * probability(kept)
 
     def try_again(state: _Draw) -> _Draw:
@@ -52,28 +51,45 @@ def draw(logits: jax.Array, noisy: jax.Array, filters: Filters) -> jax.Array:
     return jax.lax.while_loop(lambda state: state.is_open, try_again, first).token_ids
 
 
+def floor(logits: jax.Array, filters: Filters) -> jax.Array:
+    """[rows, 1]: the filters keep the logits that reach it. This takes many more passes than `draw`."""
+    peak = logits.max(axis=1, keepdims=True)
+    before_top_p = _floor_before_top_p(logits, peak, filters)
+
+    weights = jnp.where(logits < before_top_p, 0, jnp.exp(logits - peak))
+    wanted = jnp.maximum(filters.top_p, _SMALLEST_TOP_P) * weights.sum(axis=1)
+    return jnp.fmax(before_top_p, _search(logits, weights, wanted, applies=filters.top_p < 1))
+
+
+def _floor_before_top_p(logits: jax.Array, peak: jax.Array, filters: Filters) -> jax.Array:
+    has_top_k = (filters.top_k > 0) & (filters.top_k < logits.shape[1])
+    return jnp.fmax(peak + jnp.log(filters.min_p)[:, None], _search(logits, 1, filters.top_k, applies=has_top_k))
+
+
 class _Search(NamedTuple):
     floor: jax.Array  # uint32 [rows]: the digits found so far, as in `_ordered_bits`.
-    is_open: jax.Array  # [rows]: whether more than k logits reach the floor.
+    is_open: jax.Array  # [rows]: whether the logits that reach the floor may still weigh too much.
     bits_left: jax.Array
 
 
-def _top_k_floor(logits: jax.Array, top_k: jax.Array) -> jax.Array:
-    """[rows, 1]: a value that only the k largest logits reach, and any that tie with them. Found a digit at a time."""
+def _search(logits: jax.Array, weights: jax.Array | int, wanted: jax.Array, applies: jax.Array) -> jax.Array:
+    """[rows, 1]: a value that only the fewest largest logits reach whose weights add up to `wanted`, and their ties.
+
+    It is found a digit at a time.
+    """
 
     def next_digit(search: _Search) -> _Search:
         shift = search.bits_left - _DIGIT_BITS
         floor = search.floor
         is_open = search.is_open
 
-        for digit in range(1, 1 << _DIGIT_BITS):  # XLA counts for all of them in one pass.
+        for digit in range(1, 1 << _DIGIT_BITS):  # XLA sums for all of them in one pass.
             candidate = search.floor | (jnp.uint32(digit) << shift)
-            count = (_ordered_bits(logits) >= candidate[:, None]).sum(axis=1)
-            floor = jnp.where(search.is_open & (count >= top_k), candidate, floor)
-            is_open &= count != top_k
+            weight = jnp.where(_ordered_bits(logits) >= candidate[:, None], weights, 0).sum(axis=1)
+            floor = jnp.where(search.is_open & (weight >= wanted), candidate, floor)
+            is_open &= weight != wanted
         return _Search(floor, is_open, shift)
 
-    applies = (top_k > 0) & (top_k < logits.shape[1])
     start = _Search(jnp.zeros(len(logits), jnp.uint32), applies, jnp.uint32(32))
     search = jax.lax.while_loop(lambda search: search.is_open.any() & (search.bits_left > 0), next_digit, start)
     return jnp.where(applies, _from_ordered_bits(search.floor), -jnp.inf)[:, None]

@@ -29,9 +29,15 @@ def top_k(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return top, block * _BLOCK + index % _BLOCK
 
 
-def score(logits: jax.Array, token_ids: jax.Array, count: int) -> TokenLogprobs:
-    logprobs = jax.nn.log_softmax(logits)
-    chosen = jnp.take_along_axis(logprobs, token_ids[:, None], axis=1)
-    rank = 1 + (logprobs > chosen).sum(-1, dtype=jnp.int32)
-    top_logprobs, top_ids = top_k(logprobs, count)
-    return TokenLogprobs(chosen[:, 0], rank, top_ids, top_logprobs)
+def score(logits: jax.Array, token_ids: jax.Array, count: int, normalise: bool = True) -> TokenLogprobs:
+    """Without `normalise`, the logits stand for the logprobs."""
+    chosen = jnp.take_along_axis(logits, token_ids[:, None], axis=1)
+    rank = 1 + (logits > chosen).sum(-1, dtype=jnp.int32)
+    top, top_ids = top_k(logits, count)
+
+    if normalise:
+        peak = top[:, :1]
+        log_total = jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
+        chosen = chosen - peak - log_total
+        top = top - peak - log_total
+    return TokenLogprobs(chosen[:, 0], rank, top_ids, top)

@@ -7,15 +7,11 @@ from jax_moe.textfile import JsonValue
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
-_NEUTRAL_VALUES = {"logit_bias": {}, "repetition_penalty": 1, "min_p": 0, "min_tokens": 0}
-
 
 def read_sampling_params(fields: Fields, **settled: JsonValue) -> SamplingParams:
     """`settled` are those that a route names in its own way."""
-    for name, neutral in _NEUTRAL_VALUES.items():
-        fields.choose(name, [neutral])
-
     values = {name: fields.take(name, column.kind) for name, column in COLUMNS.items()}
+    values["logit_bias"] = fields.take("logit_bias", dict)
     values["seed"] = fields.take("seed", int)
     values["ignore_eos"] = fields.take("ignore_eos", bool)
     values["include_stop_str_in_output"] = fields.take("include_stop_str_in_output", bool)

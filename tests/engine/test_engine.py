@@ -89,8 +89,13 @@ def test_after_warming_up_nothing_compiles(narrow_model, want):
 def test_a_lone_request_gets_the_same_tokens_several_at_a_time(engine, multi_step):
     random = like(GREEDY, temperature=1, seed=3)
     (whole,) = run(engine, PROMPTS[1:2], random)
-    for params in (like(random, stop_token_ids=whole.token_ids[8:9]), random):
-        assert run(multi_step, PROMPTS[1:2], params)[0].token_ids == run(engine, PROMPTS[1:2], params)[0].token_ids
+    stopped = like(random, stop_token_ids=whole.token_ids[8:9])
+    edited = like(stopped, min_tokens=11, frequency_penalty=1, repetition_penalty=2, top_p=0.9, logprobs=1)
+    for params in (stopped, random, edited):
+        (got,) = run(multi_step, PROMPTS[1:2], params)
+        (expected,) = run(engine, PROMPTS[1:2], params)
+        assert got.token_ids == expected.token_ids
+        assert [list(each) for each in got.logprobs] == [list(each) for each in expected.logprobs]
 
 
 def test_a_request_that_arrives_ends_multi_step_decoding(multi_step, want):
@@ -151,6 +156,8 @@ def test_windowed_layers_keep_only_their_window(narrow_model):
     [
         ({"temperature": 0, "top_k": 5, "top_p": 0.5}, SamplerTier.GREEDY),
         ({"top_k": -1}, SamplerTier.PLAIN),
+        ({"temperature": 0, "logit_bias": {1: 1}}, SamplerTier.FULL),
+        ({"logit_bias": {}}, SamplerTier.PLAIN),
         ({"top_p": 0.5}, SamplerTier.FILTERED),
         ({"temperature": 0, "frequency_penalty": 1}, SamplerTier.FULL),
     ],
@@ -164,6 +171,7 @@ def test_messages_reach_another_rank_whole(engine):
         return type(message).from_json(json.loads(json.dumps(message.to_json())))
 
     params = SamplingParams(top_k=3, top_p=0.9, seed=1, stop=["x"], stop_token_ids=[7], logprobs=2, prompt_logprobs=1)
+    params = like(params, logit_bias={3: 0.5})
     assert sent(NewRequest(1, [2, 3], params, 2**64 - 1)) == NewRequest(1, [2, 3], params, 2**64 - 1)
 
     (update,) = run(engine, PROMPTS[1:2], dataclasses.replace(params, max_tokens=2))

@@ -224,7 +224,7 @@ def test_one_bad_weight_in_the_head_is_an_error_not_a_token(narrow, kind, value)
 
 def test_a_request_whose_logits_are_not_finite_fails_alone(narrow, want):
     model = jax_moe.load(narrow.dense)
-    unused = min(set(range(256)) - set(PROMPTS[1] + want[1]))
+    unused = max(set(range(256)) - set(PROMPTS[1] + want[1]))
     model.embedding[...] = model.embedding[...].at[unused].set(np.nan)
     bad, good = run(engine_of(model, **SMALL), [[1, unused], PROMPTS[1]], GREEDY)
     assert "not finite" in bad.error and not bad.token_ids

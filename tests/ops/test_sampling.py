@@ -29,9 +29,11 @@ def test_filters_keep_what_transformers_keeps(order):
     noisy = np.where(np.isinf(logits), -np.inf, noisy).astype(np.float32)
 
     min_p, top_k, top_p = zip(*settings, strict=True)
-    ours = jax.jit(filters.draw)(logits, noisy, filters.Filters(np.float32(min_p), np.int32(top_k), np.float32(top_p)))
+    given = filters.Filters(np.float32(min_p), np.int32(top_k), np.float32(top_p))
+    ours = jax.jit(filters.draw)(logits, noisy, given)
     kept = [kept_by_transformers(row, *setting) for row, setting in zip(logits, settings, strict=True)]
     np.testing.assert_array_equal(ours, np.where(kept, noisy, -np.inf).argmax(1))
+    np.testing.assert_array_equal((logits >= jax.jit(filters.floor)(logits, given)) & np.isfinite(logits), kept)
 
 
 def test_tokens_that_tie_with_the_last_kept_one_are_kept():
@@ -65,6 +67,7 @@ def test_frequencies(temperature, top_k, top_p, weights):
         *({"temperature": value} for value in (-1, float("nan"), float("inf"), "1")),
         *({"top_p": value} for value in (0, 1.5, float("nan"))),
         *({"max_tokens": value} for value in (0, 1.5, True)),
+        *({"min_tokens": 17}, {"repetition_penalty": 0}, {"min_p": 2}),
         *({"top_k": -2}, {"n": 0}, {"logprobs": 21}, {"seed": 2**64}, {"stop": [""]}),
     ],
     ids=str,
@@ -72,3 +75,9 @@ def test_frequencies(temperature, top_k, top_p, weights):
 def test_bad_params_are_named(bad):
     with pytest.raises(ValueError, match=f"^{next(iter(bad))} must be"):
         SamplingParams(**bad)
+
+
+@pytest.mark.parametrize("bad", [{"a": 1}, {-1: 1}, {1: 101}, {1: float("nan")}, [1], dict.fromkeys(range(1025), 1)])
+def test_a_bad_logit_bias_is_named(bad):
+    with pytest.raises(ValueError, match="logit_bias must"):
+        SamplingParams(logit_bias=bad)
