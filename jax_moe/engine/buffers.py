@@ -18,7 +18,10 @@ from jax_moe.engine.uploads import Uploader
 from jax_moe.ops import edits
 from jax_moe.ops.kv_cache import CacheSpec
 from jax_moe.ops.logprobs import TokenLogprobs
+from jax_moe.ops.step import NO_RING
 from jax_moe.sampling_params import MAX_LOGPROBS, SamplerTier, SamplerVariant
+
+_RINGS_AT_ONCE = 16  # That one launch copies.
 
 
 class Buffers:
@@ -35,6 +38,10 @@ class Buffers:
         self.batch = self._zeros(size)
         self._host_copy = np.zeros(0, np.int32)  # Of what `batch` holds.
         self._batches = Uploader(np.zeros(size, np.int32), self._device)
+
+        self._ring_copies = Uploader(np.zeros((_RINGS_AT_ONCE, 2), np.int32), self._device)
+        if limits.snapshots:
+            self.copy_rings(np.array([[0, NO_RING]], np.int32))  # So that it compiles now.
 
         # The full tier's. They are allocated when it is first used.
         self._rules: Uploader | None = None
@@ -54,6 +61,12 @@ class Buffers:
 
         padded = np.pad(packed, (0, len(self.batch) - len(packed)))
         self.batch = programs.overwrite(self._batches.upload(padded), self.batch)
+
+    def copy_rings(self, rings: np.ndarray) -> None:
+        """`rings` is [copies, 2]: each source, and its target."""
+        padded = np.pad(rings, ((0, -len(rings) % _RINGS_AT_ONCE), (0, 0)), constant_values=NO_RING)
+        for some in padded.reshape(-1, _RINGS_AT_ONCE, 2):
+            self.caches = programs.copy_rings(self._ring_copies.upload(some), self.caches)
 
     def upload_rules(self, request: Request) -> None:
         assert self._rules is not None

@@ -13,6 +13,7 @@ from jax_moe.engine.messages import NewRequest, Status, Update
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.request import Request
 from jax_moe.engine.results import process_results
+from jax_moe.engine.routing_log import RoutingLog
 from jax_moe.engine.runner import LaunchedStep, Runner, StepResult
 from jax_moe.engine.scheduler import Plan, Scheduler
 from jax_moe.engine.sizing import choose_limits
@@ -45,6 +46,7 @@ class Engine:
         self.scheduler = Scheduler(self.limits)
         self.idle = True  # Whether the last step found no work on any rank, and no request has come since.
         self._requests: dict[int, Request] = {}
+        self._routing_log = RoutingLog(self.config, self.limits) if options.enable_return_routed_experts else None
         self._pending: StepResult | None = None
         self._request_ids = itertools.count()
         self._seeds = random.Random(None if seed is None else f"{seed}/{self.ranks.rank}")
@@ -113,7 +115,7 @@ class Engine:
     def _process_pending(self) -> list[Update]:
         if self._pending is None:
             return []
-        updates = process_results(self.runner.collect(self._pending), self.scheduler)
+        updates = process_results(self.runner.collect(self._pending), self.scheduler, self._routing_log)
         for update in updates:
             if update.is_last:
                 del self._requests[update.request_id]

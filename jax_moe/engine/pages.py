@@ -47,7 +47,7 @@ class Pages:
             table.append(page)
         return True
 
-    def release(self, table: list[int]) -> None:
+    def release(self, table: Sequence[int]) -> None:
         for page in reversed(table):  # So that a prefix outlives what follows it.
             self._users[page] -= 1
             if self._users[page]:
@@ -56,7 +56,6 @@ class Pages:
                 self._idle[page] = None
             else:
                 self._blank.append(page)
-        table.clear()
 
     def publish(self, page: int, digest: bytes) -> None:
         if digest not in self._page_of:

@@ -2,6 +2,9 @@
 
 A full page is known by a digest of every token up to its end. Layers with a window have no pages, so a prefix also
 needs a snapshot: a spare ring that keeps the window at the prefix's end.
+
+A prompt's chunk is published when it is scheduled, so that even the rest of its own step finds it: a layer writes pages
+and snapshots before it reads any. A reply's chunk is published when its tokens reach the host.
 """
 
 import hashlib
@@ -12,7 +15,7 @@ from typing import NamedTuple
 
 from jax_moe.engine.limits import Limits
 from jax_moe.engine.pages import Pages
-from jax_moe.engine.request import Request
+from jax_moe.engine.request import ReplyChunk, Request
 
 
 class CachedPrefix(NamedTuple):
@@ -26,6 +29,10 @@ class PrefixCache:
         self._pages = pages
         self._blank_snapshots = list(range(limits.slots, limits.rings))
         self._snapshot_of: OrderedDict[bytes, int] = OrderedDict()  # By its last page's digest, the stalest first.
+        self._in_step: set[int] = set()  # The snapshots that the step being planned reads or writes.
+
+    def begin_step(self) -> None:
+        self._in_step.clear()
 
     def find(self, request: Request) -> CachedPrefix:
         """The most whole chunks that the request need not compute."""
@@ -41,34 +48,76 @@ class PrefixCache:
                 return CachedPrefix(pages[:count], snapshot)
         return CachedPrefix()
 
-    def take_snapshot(self, request: Request, start: int, length: int) -> int | None:
-        """A ring for the window at the end of a chunk, if it needs one. The ring is nobody's until it is published."""
-        if not self._limits.snapshots or length < self._limits.chunk_size:
-            return None
-        if self._find_snapshot(request.digests[(start + length) // self._pages.size - 1]) is not None:
-            return None
-
-        if self._blank_snapshots:
-            return self._blank_snapshots.pop()
-        if self._snapshot_of:
-            return self._snapshot_of.popitem(last=False)[1]
-        return None
-
-    def publish(self, request: Request, start: int, length: int, snapshot: int | None) -> None:
-        """Let later requests find the full pages of a chunk, and the snapshot at its end."""
+    def publish_chunk(self, request: Request, start: int, length: int) -> int | None:
+        """Let other requests find a chunk's full pages. Returns the snapshot that the step must save for them."""
         if not self._limits.caches_prefixes:
-            return
+            return None
         end = (start + length) // self._pages.size
-        for index in range(start // self._pages.size, end):
+        self._publish_pages(request, start // self._pages.size, end)
+
+        digest = request.digests[end - 1] if length == self._limits.chunk_size else None
+        if digest is None or self._find_snapshot(digest) is not None:
+            return None
+
+        snapshot = self._take_snapshot()
+        if snapshot is not None:
+            self._snapshot_of[digest] = snapshot
+            self._in_step.add(snapshot)
+        return snapshot
+
+    def passes_chunk_end(self, start: int, end: int) -> bool:
+        """Whether a launch that decodes these positions would pass a chunk's end, and so never publish that chunk."""
+        size = self._limits.chunk_size
+        return self._limits.caches_prefixes and start // size != (end - 1) // size
+
+    def plan_reply_chunk(self, request: Request) -> int | None:
+        """For a decode that ends a chunk. Returns the snapshot to save, which is nobody's until it is published."""
+        if not self._limits.caches_prefixes or request.reply_chunk:
+            return None
+        request.reply_chunk = ReplyChunk(request.computed, self._take_snapshot())
+        return request.reply_chunk.snapshot
+
+    def publish_reply_chunk(self, request: Request) -> None:
+        """If its step has come back. A request's last token is not in the cache yet."""
+        chunk = request.reply_chunk
+        if chunk is None or chunk.end != len(request.tokens) - 1:
+            return
+
+        first = len(request.digests)
+        self._extend_digests(request)
+        self._publish_pages(request, first, len(request.digests))
+
+        digest = request.digests[-1]
+        if chunk.snapshot is not None and digest not in self._snapshot_of:
+            self._snapshot_of[digest] = chunk.snapshot
+            request.reply_chunk = None
+        else:
+            self.drop_reply_chunk(request)
+
+    def drop_reply_chunk(self, request: Request) -> None:
+        if request.reply_chunk and request.reply_chunk.snapshot is not None:
+            self._blank_snapshots.append(request.reply_chunk.snapshot)
+        request.reply_chunk = None
+
+    def _publish_pages(self, request: Request, first: int, end: int) -> None:
+        for index in range(first, end):
             self._pages.publish(request.pages[index], request.digests[index])
 
-        if snapshot is not None and self._snapshot_of.setdefault(request.digests[end - 1], snapshot) != snapshot:
-            self._blank_snapshots.append(snapshot)
-
     def _find_snapshot(self, digest: bytes) -> int | None:
-        if digest in self._snapshot_of:
-            self._snapshot_of.move_to_end(digest)
-        return self._snapshot_of.get(digest)
+        if digest not in self._snapshot_of:
+            return None
+        self._snapshot_of.move_to_end(digest)
+        self._in_step.add(self._snapshot_of[digest])
+        return self._snapshot_of[digest]
+
+    def _take_snapshot(self) -> int | None:
+        """A blank one, or else the stalest."""
+        if self._blank_snapshots:
+            return self._blank_snapshots.pop()
+        if not self._snapshot_of or next(iter(self._snapshot_of.values())) in self._in_step:
+            return None
+        _, snapshot = self._snapshot_of.popitem(last=False)
+        return snapshot
 
     def _extend_digests(self, request: Request) -> None:
         size = self._pages.size

@@ -155,3 +155,8 @@ def overwrite(values: jax.Array, into: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, donate_argnames="into")
 def set_row(index: int, row: jax.Array, into: jax.Array) -> jax.Array:
     return into.at[index].set(row)
+
+
+@functools.partial(jax.jit, donate_argnames="caches")
+def copy_rings(rings: jax.Array, caches: Caches) -> Caches:
+    return tuple(cache.copy_rings(rings[:, 0], rings[:, 1]) for cache in caches)

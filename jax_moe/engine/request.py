@@ -1,6 +1,6 @@
 """A request's state inside the engine. Nothing outside the engine's thread sees it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jax_moe.engine.messages import NewRequest, PositionLogprobs
 from jax_moe.sampling_params import COLUMNS, SamplerVariant
@@ -9,6 +9,13 @@ if TYPE_CHECKING:
     import numpy as np
 
 _LARGEST_OPTION = 1e30  # Within float32.
+
+
+class ReplyChunk(NamedTuple):
+    """A chunk that a step in flight completes by decoding. It can be published once the host knows its tokens."""
+
+    end: int
+    snapshot: int | None
 
 
 class Request:
@@ -33,6 +40,7 @@ class Request:
         self.slot: int | None = None
         self.pages: list[int] = []
         self.digests: list[bytes] = []  # Of its full pages.
+        self.reply_chunk: ReplyChunk | None = None
         self.cached_tokens = 0  # Of the prompt, from the prefix cache.
 
         # Results that wait for the request's next update.

@@ -6,6 +6,7 @@ import numpy as np
 
 from jax_moe.engine.messages import PositionLogprobs, Update
 from jax_moe.engine.request import Request
+from jax_moe.engine.routing_log import RoutingLog
 from jax_moe.engine.runner import StepResult
 from jax_moe.engine.scheduler import ScheduledChunk, Scheduler
 from jax_moe.engine.steps import NOT_FINITE
@@ -15,26 +16,34 @@ from jax_moe.outputs import Logprob
 _FAILED = "error"
 
 
-def process_results(result: StepResult, scheduler: Scheduler) -> list[Update]:
+def process_results(result: StepResult, scheduler: Scheduler, routing_log: RoutingLog | None) -> list[Update]:
     """A request that has finished since the step was launched gets nothing from it."""
     plan = result.plan
     tokens_by_row = result.output.token_ids.T.tolist()
     updates = []
 
-    for row, (request, max_tokens) in enumerate(plan.decodes):
+    for row, (request, max_tokens, _) in enumerate(plan.decodes):
         if request.finish_reason:
             continue
+        pages = request.pages  # Before it may give them up.
         token_ids = _accept(scheduler, request, tokens_by_row[row], max_tokens)
-        if result.output.expert_ids is not None:
-            _keep_routing(request, np.asarray(result.output.expert_ids[: len(token_ids), row]))
+
+        if routing_log is not None:
+            expert_ids = _expert_ids(result)[: len(token_ids), row]
+            if pages:  # A preempted request has none.
+                routing_log.write(pages, request.routed, expert_ids)
+            _keep_routing(request, expert_ids)
         updates.append(_update(request, token_ids, result, row))
 
     for index, chunk in enumerate(plan.chunks):
+        if routing_log is not None:  # Even if its request has finished, since others may have found the chunk.
+            _keep_chunk_routing(chunk, result, index, routing_log)
         if chunk.request.finish_reason:
             continue
-        row = result.layout.decodes + index
-        _keep_chunk_results(chunk, result, index)
+
+        _keep_prompt_logprobs(chunk, result, index)
         if chunk.samples:
+            row = result.layout.decodes + index
             token_ids = _accept(scheduler, chunk.request, tokens_by_row[row], 1)
             updates.append(_update(chunk.request, token_ids, result, row))
     return updates
@@ -69,7 +78,7 @@ def _update(request: Request, token_ids: list[int], result: StepResult, row: int
     return update
 
 
-def _keep_chunk_results(chunk: ScheduledChunk, result: StepResult, index: int) -> None:
+def _keep_prompt_logprobs(chunk: ScheduledChunk, result: StepResult, index: int) -> None:
     """A preempted request passes positions again whose results it has already."""
     request = chunk.request
     end = chunk.start + chunk.length
@@ -81,10 +90,21 @@ def _keep_chunk_results(chunk: ScheduledChunk, result: StepResult, index: int) -
             token = request.tokens[position + 1]
             request.prompt_logprobs.append(_position_logprobs(result.prompt_logprobs, at, token, count))
 
-    if result.output.expert_ids is not None:
-        first = result.layout.decodes + index * result.layout.chunk_size
-        routing = np.asarray(result.output.expert_ids[0, first : first + chunk.length])
-        _keep_routing(request, routing[request.routed - chunk.start :])
+
+def _expert_ids(result: StepResult) -> np.ndarray:
+    """[steps, tokens, layers, top_k]"""
+    return np.asarray(result.output.expert_ids)
+
+
+def _keep_chunk_routing(chunk: ScheduledChunk, result: StepResult, index: int, routing_log: RoutingLog) -> None:
+    request = chunk.request
+    first = result.layout.decodes + index * result.layout.chunk_size
+    routing_log.write(chunk.pages, chunk.start, _expert_ids(result)[0, first : first + chunk.length])
+
+    # That is more than the chunk after a cached prefix, and less after a preemption.
+    end = chunk.start + chunk.length
+    if request.routed < end:
+        _keep_routing(request, routing_log.read(chunk.pages, request.routed, end))
 
 
 def _keep_routing(request: Request, expert_ids: np.ndarray) -> None:

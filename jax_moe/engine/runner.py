@@ -117,6 +117,11 @@ class Runner:
             buffers.set_slots(state.slots)
             buffers.caches = state.caches
             buffers.loop_outputs[bucket, variant.logprobs] = state.output
+
+        # A program of its own, since few decode steps save a snapshot, and the others must not pay for it.
+        saves = [(each.request.slot, each.save) for each in plan.decodes if each.save is not None]
+        if saves:
+            buffers.copy_rings(np.array(saves, np.int32))
         return LaunchedStep(plan, bucket, variant)
 
     def sample(self, step: LaunchedStep, allowed: np.ndarray | None = None) -> StepResult:

@@ -20,12 +20,14 @@ from jax_moe.engine.request import Request
 class ScheduledDecode(NamedTuple):
     request: Request
     max_tokens: int  # That the step may give it.
+    save: int | None  # The snapshot that keeps its window after the step.
 
 
 class ScheduledChunk(NamedTuple):
     """A run of tokens that the host knows: a part of a prompt, or of all that a preempted request had."""
 
     request: Request
+    pages: Sequence[int]  # Its request's, which may have given them up by the time the step's results come.
     start: int
     length: int
     samples: bool  # Whether it ends at the request's last token, and so yields a new one.
@@ -58,13 +60,12 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         """Plan the next step, and count it as run."""
+        self._prefixes.begin_step()
         if request := self._reserve_multi_step():
             return Plan([self._decode(request, self.limits.multi_step)], steps=self.limits.multi_step)
 
         decodes = self._schedule_decodes()
         chunks = self._schedule_chunks()
-        for chunk in chunks:  # Only now: a step restores its snapshots before it saves any.
-            self._prefixes.publish(chunk.request, chunk.start, chunk.length, chunk.save)
         return Plan(decodes, chunks)
 
     def accept(self, request: Request, token_ids: Sequence[int], max_tokens: int) -> list[int]:
@@ -74,14 +75,22 @@ class Scheduler:
             request.computed -= max_tokens - len(token_ids)
 
         known = len(request.tokens)
+        reason = None
         for token in token_ids:
             request.tokens.append(token)
             if token in request.stop_ids:
-                self.finish(request, "stop")
+                reason = "stop"
             elif len(request.tokens) >= request.max_length:
-                self.finish(request, "length")
-            if request.finish_reason:
+                reason = "length"
+            if reason:
                 break
+
+        if len(token_ids) < max_tokens:  # The device is not where the snapshot was planned.
+            self._prefixes.drop_reply_chunk(request)
+        if request.reply_chunk:
+            self._prefixes.publish_reply_chunk(request)
+        if reason:
+            self.finish(request, reason)
         return request.tokens[known:]
 
     def finish(self, request: Request, reason: str) -> None:
@@ -100,9 +109,9 @@ class Scheduler:
             return None
         (request,) = self.running
         end = request.computed + self.limits.multi_step
-        if request.decoding and end < request.max_length and self.pages.grow(request.pages, end):
-            return request
-        return None
+        if not request.decoding or end >= request.max_length or self._prefixes.passes_chunk_end(request.computed, end):
+            return None
+        return request if self.pages.grow(request.pages, end) else None
 
     def _schedule_decodes(self) -> list[ScheduledDecode]:
         decodes = []
@@ -114,7 +123,9 @@ class Scheduler:
     def _decode(self, request: Request, max_tokens: int) -> ScheduledDecode:
         request.computed += max_tokens
         request.pending += max_tokens
-        return ScheduledDecode(request, max_tokens)
+        ends_chunk = request.computed % self.limits.chunk_size == 0
+        save = self._prefixes.plan_reply_chunk(request) if ends_chunk else None
+        return ScheduledDecode(request, max_tokens, save)
 
     def _make_room(self, request: Request) -> bool:
         """Find a page for the request's next token. Returns false if that preempted the request itself."""
@@ -145,13 +156,13 @@ class Scheduler:
     def _next_chunk(self, request: Request, restore: int | None) -> ScheduledChunk:
         start = request.computed
         length = min(self.limits.chunk_size, len(request.tokens) - start)
-        save = self._prefixes.take_snapshot(request, start, length)
+        save = self._prefixes.publish_chunk(request, start, length)
 
         request.computed += length
         if request.computed == len(request.tokens):
             request.decoding = True
             request.pending += 1
-        return ScheduledChunk(request, start, length, request.decoding, restore, save)
+        return ScheduledChunk(request, request.pages, start, length, request.decoding, restore, save)
 
     def _admit(self) -> CachedPrefix | None:
         """Start the oldest waiting request, if there is room for it. Returns what it found in the prefix cache."""
@@ -177,7 +188,9 @@ class Scheduler:
         self.running.remove(request)
         self.pages.release(request.pages)
         self.free_slots.append(request.slot)
+        self._prefixes.drop_reply_chunk(request)
 
+        request.pages = []
         request.slot = None
         request.computed = 0
         request.decoding = False

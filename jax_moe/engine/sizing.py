@@ -45,8 +45,7 @@ def choose_limits(model: Model, options: EngineOptions) -> Limits:
     if options.max_model_len and limits.context < options.max_model_len:
         raise ValueError(f"max_model_len is {options.max_model_len}, but the KV cache holds {limits.context} tokens")
 
-    # A cached prefix has no routing to return.
-    if options.enable_prefix_caching and not options.enable_return_routed_experts:
+    if options.enable_prefix_caching:
         context_is_chosen = bool(options.max_model_len or options.kv_cache_bytes)
         limits = _with_prefix_caching(limits, spec, budget, context_is_chosen)
 
@@ -71,7 +70,7 @@ def _wanted_limits(model: Model, options: EngineOptions) -> Limits:
     slots = options.max_num_seqs or defaults.slots
     widest_window = max(window or 1 for window in config.windows)
     chunk_size = options.block_size * ceil_div(widest_window, options.block_size)
-    step_by_step = options.enforce_eager or options.enable_return_routed_experts or model.mesh is not None
+    step_by_step = options.enforce_eager or model.mesh is not None
     return Limits(
         slots=slots,
         pages=slots * ceil_div(context, options.block_size),

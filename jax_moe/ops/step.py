@@ -26,7 +26,7 @@ class RowGroup:
     pages: jax.Array  # [rows, pages]: the sequence's pages in the other layers.
     width: int = field(metadata={"static": True})
     # For the prefix cache, [rows] each, with NO_RING for none.
-    restore: jax.Array | None = None  # A snapshot to copy to the row's slot first.
+    restore: jax.Array | None = None  # A snapshot to copy to the row's slot first. An earlier row may have saved it.
     save: jax.Array | None = None  # A snapshot that keeps the window at the row's end.
     # Whether the tokens may be taken back. The cache then keeps only those that are passed to its `commit`.
     tentative: bool = field(default=False, metadata={"static": True})

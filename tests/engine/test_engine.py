@@ -14,7 +14,7 @@ from jax_moe.engine import offline, programs, sizing
 from jax_moe.engine.messages import NewRequest, Update
 from jax_moe.sampling_params import SamplerTier, SamplerVariant
 from jax_moe.text.encoder import Prompt
-from tests.support.checkpoints import SMALL, greedy_of, logits_of, tokens
+from tests.support.checkpoints import SMALL, greedy_of, logits_of, routing_of, tokens
 from tests.support.engines import GREEDY, PAGE_BYTES, PROMPTS, RING_BYTES, drain, engine_of, like, run
 
 ONE_AT_A_TIME = SMALL | {"max_num_seqs": 2, "max_num_batched_tokens": 8}
@@ -56,6 +56,43 @@ def test_a_prefix_hit_equals_a_cold_run(narrow, engine, shared):
     (hit,) = run(engine, [prompt], GREEDY)
     assert hit.cached_tokens == min(shared, 39) // 8 * 8
     assert hit.token_ids == greedy_of(narrow.oracle, prompt, 20)
+
+
+@pytest.mark.parametrize("name", ["engine", "multi_step"])
+def test_the_next_turn_finds_the_last_reply(narrow, name, request):
+    engine = request.getfixturevalue(name)
+    prompt = tokens(5, seed=300).tolist()
+    (reply,) = run(engine, [prompt], GREEDY)
+
+    next_turn = [*prompt, *reply.token_ids, 1, 2]
+    (hit,) = run(engine, [next_turn], GREEDY)
+    assert hit.cached_tokens == 24
+    assert hit.token_ids == greedy_of(narrow.oracle, next_turn, 20)
+
+
+def test_one_step_computes_a_prompt_once_for_all_its_completions(narrow, engine):
+    prompt = tokens(10, seed=301).tolist()
+    first, second = run(engine, [prompt, prompt], GREEDY)
+    assert (first.cached_tokens, second.cached_tokens) == (0, 8)
+    assert first.token_ids == second.token_ids == greedy_of(narrow.oracle, prompt, 20)
+
+
+def test_a_cached_prefix_has_its_routing(narrow, narrow_model):
+    engine = engine_of(narrow_model, **SMALL, enable_return_routed_experts=True)
+    prompt = tokens(10, seed=302).tolist()
+
+    # Its first request is gone before the step's results come.
+    aborted = engine.add(prompt, GREEDY)
+    engine.step()
+    engine.abort(aborted)
+    (reply,) = run(engine, [prompt], GREEDY)
+
+    next_turn = [*prompt, *reply.token_ids, 1]
+    (hit,) = run(engine, [next_turn], like(GREEDY, max_tokens=1))
+    assert (reply.cached_tokens, hit.cached_tokens) == (8, 24)
+    np.testing.assert_array_equal(
+        np.concatenate(hit.routed_experts), routing_of(narrow.oracle, np.array([next_turn]))[0]
+    )
 
 
 def test_a_prefix_hit_at_the_published_window(tiny, model):

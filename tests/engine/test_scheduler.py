@@ -52,14 +52,16 @@ class Device:
     def run(self, plan):
         """Returns the arguments of each `accept`."""
         assert len(plan.chunks) <= self.limits.chunks
-        self.rings |= {each.request.slot: self.rings[each.restore] for each in plan.chunks if each.restore is not None}
-        saves = [chunk.save for chunk in plan.chunks if chunk.save is not None]
+        saves = [each.save for each in [*plan.decodes, *plan.chunks] if each.save is not None]
         assert len(set(saves)) == len(saves)
+        # The real device saves all the chunks' snapshots before it restores any.
+        for index, chunk in enumerate(plan.chunks):
+            assert chunk.restore is None or chunk.restore not in [later.save for later in plan.chunks[index:]]
 
         results = []
-        for request, max_tokens in plan.decodes:
+        for request, max_tokens, _ in plan.decodes:
             sampled = []
-            for _ in range(self.random.randint(1, max_tokens)):
+            for _ in range(self.random.choice([max_tokens, self.random.randint(1, max_tokens)])):
                 self.write(request, self.lengths[request.slot], [self.next_tokens[request.slot]])
                 sampled.append(self.sample(request))
             results.append((request, sampled, max_tokens))
@@ -67,10 +69,15 @@ class Device:
         for chunk in plan.chunks:
             tokens = chunk.request.tokens[chunk.start : chunk.start + chunk.length]
             assert 0 < len(tokens) == chunk.length <= self.limits.chunk_size
+            if chunk.restore is not None:
+                self.rings[chunk.request.slot] = self.rings[chunk.restore]
             self.write(chunk.request, chunk.start, tokens)
             self.rings[chunk.save] = self.rings[chunk.request.slot]
             if chunk.samples:
                 results.append((chunk.request, [self.sample(chunk.request)], 1))
+
+        for request, _, save in plan.decodes:
+            self.rings[save] = self.rings[request.slot]
         return results
 
     def write(self, request, start, tokens):
@@ -95,9 +102,11 @@ class Arrival(NamedTuple):
     shared: int  # How much of its prompt all prompts have.
     max_tokens: int
     patience: int | None  # Steps until it is aborted.
+    continues: int | None  # The request whose prompt and reply its prompt begins with.
 
 
-arrivals = st.builds(Arrival, *(st.integers(1, most) for most in (30, 23, 23, 24)), st.none() | st.integers(0, 12))
+maybe = st.none() | st.integers(0, 12)
+arrivals = st.builds(Arrival, *(st.integers(1, most) for most in (30, 23, 23, 24)), maybe, maybe)
 sizes = st.fixed_dictionaries(
     {
         "slots": st.integers(1, 5),
@@ -110,7 +119,7 @@ sizes = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(st.lists(arrivals, min_size=1, max_size=14), sizes)
 def test_random_arrivals_and_aborts(arrivals, sizes):
     limits = Limits(**sizes, page_size=4, context=CONTEXT, caches_prefixes=sizes["snapshots"] > 0)
@@ -122,7 +131,10 @@ def test_random_arrivals_and_aborts(arrivals, sizes):
 
     for now in itertools.count():
         for arrival in (each for each in arrivals if each.time == now):
-            prompt = [*range(50, 50 + arrival.shared), *[len(requests) + 100] * arrival.length][: arrival.length]
+            shared = range(50, 50 + arrival.shared)
+            if requests and arrival.continues is not None:
+                shared = alone(requests[arrival.continues % len(requests)])
+            prompt = [*shared, *[len(requests) + 100] * arrival.length][: arrival.length]
             requests.append(request_of(prompt, arrival.max_tokens))
             scheduler.add(requests[-1])
             if arrival.patience is not None:
@@ -155,13 +167,13 @@ def test_random_arrivals_and_aborts(arrivals, sizes):
 
 
 def test_requests_share_the_pages_of_a_common_prefix():
-    limits = Limits(slots=2, pages=5, page_size=4, chunk_size=4, chunks=4, context=16, caches_prefixes=True)
+    limits = Limits(slots=2, pages=5, page_size=4, chunk_size=4, chunks=5, context=16, caches_prefixes=True)
     scheduler = Scheduler(limits)
     first, second = (request_of([7] * 12 + [last]) for last in (1, 2))
-    for request in (first, second):
-        scheduler.add(request)
-        plan = scheduler.schedule()
-    assert [(chunk.start, chunk.length) for chunk in plan.chunks] == [(12, 1)]
+    scheduler.add(first)
+    scheduler.add(second)
+    plan = scheduler.schedule()
+    assert [(chunk.start, chunk.length) for chunk in plan.chunks] == [(0, 4), (4, 4), (8, 4), (12, 1), (12, 1)]
     assert first.pages[:3] == second.pages[:3] and first.pages[3] != second.pages[3]
 
 

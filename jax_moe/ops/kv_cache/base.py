@@ -23,6 +23,10 @@ class LayerCache(abc.ABC):
     def commit(self, rows: RowGroup, accepted: jax.Array) -> Self:
         """Keep the first `accepted` [rows] tokens of the last step's tentative rows, and take back the rest."""
 
+    @abc.abstractmethod
+    def copy_rings(self, sources: jax.Array, targets: jax.Array) -> Self:
+        """Save or restore snapshots. A target of NO_RING is left out."""
+
 
 class GroupInputs(NamedTuple):
     rows: RowGroup

@@ -26,6 +26,9 @@ class PagedCache(LayerCache):
     def commit(self, rows: RowGroup, accepted: jax.Array) -> "PagedCache":
         return self  # Nothing past a sequence's length is read, and its next tokens overwrite it.
 
+    def copy_rings(self, sources: jax.Array, targets: jax.Array) -> "PagedCache":
+        return self  # It has none.
+
     def _write(self, kv: KV, step: StepInputs) -> "PagedCache":
         size = pool.page_size(self.pages)
         tables = [jnp.take_along_axis(rows.pages, rows.positions // size, axis=1, mode="clip") for rows in step.groups]

@@ -37,13 +37,13 @@ class WindowCache(LayerCache):
         pasts = {}
         for index, group in enumerate(groups):
             if _reads_before_writing(group.rows):
-                cache = cache._restore_snapshots(group.rows)
+                cache = cache._save_snapshots(group)._restore_snapshots(group.rows)
                 pasts[index] = cache._window_before(group)
         if pasts:  # Read the rings before they are overwritten, or XLA would copy them.
             pasts, kv, cache = jax.lax.optimization_barrier((pasts, kv, cache))
 
         for group in groups:
-            cache = cache._save_snapshots(group)._stage(group)
+            cache = cache._stage(group)
         cache = cache._write(kv, step)
 
         outs = []
@@ -59,6 +59,11 @@ class WindowCache(LayerCache):
         staged = pool.read(self.staged, rows.slot[:, None], jnp.arange(rows.width))
         kept = dataclasses.replace(rows, count=accepted, tentative=False)
         return self._with_rings(pool.write(self.rings, self._ring_of(kept), kept.positions % self.window, staged))
+
+    def copy_rings(self, sources: jax.Array, targets: jax.Array) -> "WindowCache":
+        # Read before anything is written, or XLA would copy all the rings.
+        rings, copies = jax.lax.optimization_barrier((self.rings, self.rings[sources]))
+        return self._with_rings(rings.at[targets].set(copies, mode="drop"))
 
     def _with_rings(self, rings: Pool) -> "WindowCache":
         return dataclasses.replace(self, rings=rings)
@@ -88,10 +93,7 @@ class WindowCache(LayerCache):
     def _restore_snapshots(self, rows: RowGroup) -> "WindowCache":
         if rows.restore is None:
             return self
-        # Read before anything is written, or XLA would copy the rings.
-        rings, snapshots = jax.lax.optimization_barrier((self.rings, self.rings[rows.restore]))
-        slot = jnp.where(rows.restore == NO_RING, NO_RING, rows.slot)
-        return self._with_rings(rings.at[slot].set(snapshots, mode="drop"))
+        return self.copy_rings(rows.restore, jnp.where(rows.restore == NO_RING, NO_RING, rows.slot))
 
     def _save_snapshots(self, group: GroupInputs) -> "WindowCache":
         """A row that is saved is full."""
