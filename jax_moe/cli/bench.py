@@ -240,16 +240,22 @@ def _rows(args: argparse.Namespace, mesh: "Mesh | None", peer_speeds: Mapping[st
     from jax_moe.distributed import memory
     from jax_moe.tools.bench import engine, exchange, hardware, layer, seeded, training
 
-    memory.share_device()
-    process.keep_compiled_code()
-    process.allow_many_connections()
-
     if chosen := args.only or args.suite:
         suites = [chosen]
     else:
         suites = ["engine", "exchange"] if mesh else ["layer", "engine"]
     if "exchange" in suites and (mesh is None or mesh.size == 1):
         raise ValueError("the exchange suite needs --data-parallel-size 2 or more")
+
+    options = flags.engine_options(args)
+    runs_engine = "engine" in suites or "profile" in suites
+    process.keep_compiled_code()
+    process.allow_many_connections()
+    if runs_engine:  # As `serve` does, so that the KV cache is as large as a server's.
+        memory.share_device_with_engine(options.gpu_memory_utilization)
+    else:
+        memory.share_device()
+
     profiles = args.profile or "profile" in suites
     if profiles:
         kernel_trace.check_available()
@@ -262,10 +268,10 @@ def _rows(args: argparse.Namespace, mesh: "Mesh | None", peer_speeds: Mapping[st
     if "layer" in suites:
         yield from layer.rows(seeded.config(shape), token_counts, ceilings, args.backend, args.marlin)
 
-    if "engine" in suites or "profile" in suites:
+    if runs_engine:
         settings = engine.Settings(
             cases=_cases(args),
-            options=flags.engine_options(args),
+            options=options,
             times="engine" in suites,
             counts_experts=args.experts_used,
             over_http=args.http,
