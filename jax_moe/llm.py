@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 
 import tokenizers
@@ -21,11 +22,13 @@ from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.encoder import Prompt, PromptEncoder, read_chat_template
 from jax_moe.text.prompts import FORMS
 from jax_moe.textfile import JsonValue
-from jax_moe.validation import is_integer
+from jax_moe.validation import check_integer, is_integer
 
 PromptLike = str | Mapping[str, JsonValue] | Sequence[int]
 Messages = Sequence[Mapping[str, JsonValue]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+_SLEEP_TAGS = ("weights", "kv_cache")
 
 
 class LLM:
@@ -37,6 +40,7 @@ class LLM:
         backend: As for `jax_moe.load`.
         mesh: As for `jax_moe.load`. Each process then has its own requests, and all must make every call.
         exchange: As for `jax_moe.load`.
+        revision: As for `jax_moe.load`.
         seed: Seeds the requests that have no seed of their own. None differs from run to run.
         max_model_len: The most tokens in a request, prompt included. By default, the model's context length or what
             the cache holds, whichever is less.
@@ -52,6 +56,8 @@ class LLM:
         gpu_memory_utilization: The share of the GPU for the weights, the cache and a step. By default, all of JAX's.
         logprobs_mode: "raw_logprobs" are the model's own. "processed_logprobs" are those from which the token was
             drawn, after the penalties, temperature and filters. "raw_logits" and "processed_logits" are not normalised.
+        tensor_parallel_size: Only 1. For several GPUs, give a `mesh`.
+        trust_remote_code: It has no effect, since no code from a checkpoint ever runs.
     """
 
     def __init__(
@@ -75,16 +81,21 @@ class LLM:
         parse_special_tokens: bool = False,
         gpu_memory_utilization: float | None = None,
         logprobs_mode: str = EngineOptions.logprobs_mode,
+        revision: str | None = None,
+        tensor_parallel_size: int = 1,
+        trust_remote_code: bool = False,
     ) -> None:
+        if tensor_parallel_size != 1:
+            raise ValueError("tensor_parallel_size must be 1: for several GPUs, give the mesh of jax_moe.distributed")
         options = EngineOptions.among(locals())
         template = read_chat_template(chat_template)
 
         if not isinstance(model, Model):
             memory.share_device_with_engine(gpu_memory_utilization)
-            model = load(model, dtype, backend, mesh, exchange=exchange)
-        elif dtype is not None or {backend, exchange} != {"auto"} or mesh not in (None, model.mesh):
+            model = load(model, dtype, backend, mesh, exchange=exchange, revision=revision)
+        elif dtype is not None or revision or {backend, exchange} != {"auto"} or mesh not in (None, model.mesh):
             raise ValueError(
-                "a loaded model has its dtype, backend, mesh and exchange already: pass them to jax_moe.load"
+                "a loaded model has its revision, dtype, backend, mesh and exchange already: pass them to jax_moe.load"
             )
 
         self._engine = Engine(model, options, seed)
@@ -144,15 +155,22 @@ class LLM:
         with self._lock:
             self._engine.update_weights(model)
 
-    def sleep(self) -> None:
-        """Free the KV cache, to leave room for training. The weights stay."""
+    def sleep(self, level: int = 1) -> None:
+        """Free the KV cache, to leave room for training. The weights stay, at either of vLLM's levels."""
+        check_integer("level", level, 1, 2)
+        if level == 2:
+            warnings.warn("sleep(level=2) frees only the KV cache: to free the weights, delete the LLM", stacklevel=2)
         with self._lock:
             self._engine.sleep()
 
-    def wake_up(self) -> None:
-        """Allocate the KV cache again."""
-        with self._lock:
-            self._engine.wake_up()
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Allocate the KV cache again, unless `tags` names only "weights", which have stayed."""
+        tags = tags or _SLEEP_TAGS
+        if not set(tags) <= set(_SLEEP_TAGS):
+            raise ValueError(f"tags must be a list of {' and '.join(_SLEEP_TAGS)}, not {tags!r:.80}")
+        if "kv_cache" in tags:
+            with self._lock:
+                self._engine.wake_up()
 
     def _run(
         self, inputs: Sequence[JsonValue], encode: Callable[[JsonValue], Prompt], params: Params, use_tqdm: bool

@@ -82,7 +82,7 @@ class SamplingParams:
         stop_token_ids: Tokens that end the completion, beside the model's own.
         ignore_eos: Go on past the model's own stop tokens.
         max_tokens: None runs to the context length.
-        min_tokens: No stop token is drawn before the completion has this many tokens.
+        min_tokens: Until the completion has this many tokens, no stop token is drawn and no stop string counts.
         logprobs: Return each token's log-probability, and this many likeliest tokens'.
         prompt_logprobs: The same for the prompt's tokens.
         skip_special_tokens: Leave control tokens out of the text.

@@ -67,6 +67,76 @@ def narrow_model(narrow):
 
 
 @pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    """`openai-harmony` on OpenAI's own vocabulary file, as an oracle."""
+    import openai_harmony
+
+    from tests.support.servers import o200k
+
+    folder = tmp_path_factory.mktemp("o200k")
+    (folder / "o200k_base.tiktoken").write_bytes(o200k())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TIKTOKEN_ENCODINGS_BASE", str(folder))
+        return openai_harmony.load_harmony_encoding("HarmonyGptOss")
+
+
+@pytest.fixture(scope="session")
+def harmony_model(tmp_path_factory):
+    """A very small GPT-OSS with the real vocabulary. Its generation config lacks <|call|>, as old copies do."""
+    import jax_moe
+    from tests.support import checkpoints, servers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 201088}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    folder = checkpoints.write_gpt_oss(tmp_path_factory.mktemp("harmony"), **sizes, **heads, eos_token_id=200002).dense
+    servers.write_harmony_tokenizer(folder, servers.o200k())
+    return jax_moe.load(folder)
+
+
+@pytest.fixture(scope="session")
+def harmony_llm(harmony_model):
+    import jax_moe
+    from tests.support.harmony import SIZES
+
+    return jax_moe.LLM(harmony_model, **SIZES)
+
+
+@pytest.fixture(scope="session")
+def harmony_server(harmony_model):
+    import jax_moe
+    from tests.support.harmony import SIZES
+    from tests.support.servers import running
+
+    with running(jax_moe.LLM(harmony_model, **SIZES)._engine) as remote:
+        yield remote
+
+
+@pytest.fixture
+def script(library, monkeypatch):
+    """`script(*replies)` makes a model say those, and then repeat the last. Returns a list that gets prompts."""
+    from jax_moe.engine.scheduler import Scheduler
+
+    accept = Scheduler.accept
+
+    def say(*texts):
+        replies = [library.encode(text + "<|end|>Never said.", allowed_special="all") for text in texts]
+        prompts = []
+
+        def scripted(scheduler, request, token_ids, max_tokens):
+            said = len(request.tokens) - request.prompt_length
+            if not said:
+                prompts.append(list(request.tokens))
+            reply = replies[min(len(prompts), len(replies)) - 1]
+            count = 7 if request.params.logprobs is None else len(token_ids)  # Steps are what takes the time.
+            return accept(scheduler, request, reply[said : said + count], max_tokens)
+
+        monkeypatch.setattr(Scheduler, "accept", scripted)
+        return prompts
+
+    return say
+
+
+@pytest.fixture(scope="session")
 def wide(tmp_path_factory):
     """Four layers of the 20b shape."""
     from jax_moe.tools.bench import seeded

@@ -36,6 +36,7 @@ def load(
     mesh: Mesh | None = None,
     *,
     exchange: str = "auto",
+    revision: str | None = None,
 ) -> Model:
     """Load a checkpoint as a Flax NNX module.
 
@@ -47,11 +48,12 @@ def load(
         mesh: From `jax_moe.distributed.initialize`. Each process reads and holds only its share of the experts, and
             the model takes batches that are sharded over the mesh.
         exchange: How tokens move between ranks: "deepep", "all_to_all", or "auto" for DeepEP wherever it applies.
+        revision: A branch, tag or commit of a hub model.
     """
     if mesh is not None:
         group.axis_of(mesh)
     with ranks_of(mesh).synchronized():
-        checkpoint = Checkpoint(source)
+        checkpoint = Checkpoint(source, revision)
     return build(checkpoint, dtype, backend, mesh, exchange)
 
 

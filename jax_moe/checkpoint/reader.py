@@ -23,9 +23,9 @@ _TIED_TO = {"embedding": "head", "head": "embedding"}
 class Checkpoint:
     """A checkpoint's config and tokenizer. Its weights are not touched, or downloaded, until they are asked for."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(source)
-        self._source = locate(source)
+        self._source = locate(source, revision)
         self.folder = self._source.folder
         self.is_orbax = orbax.has_manifest(self.folder)
 

@@ -31,8 +31,12 @@ class Source:
             _download(self.hub_id, ["*.safetensors"], ignored=[_SUBFOLDERS], revision=commit)
 
 
-def locate(source: str | os.PathLike[str]) -> Source:
+def locate(source: str | os.PathLike[str], revision: str | None = None) -> Source:
     """Find a checkpoint. Of a hub model, this fetches all but the weights, so that input can be checked first."""
+    is_hub_id = isinstance(source, str) and _HUB_ID.fullmatch(source) and not Path(source).exists()
+    if revision not in (None, "main") and not is_hub_id:
+        raise ValueError(f"only a hub model has revisions, so {source} has no {revision!r:.80}")
+
     path = Path(source).expanduser()
     if path.is_dir():
         return Source(_folder_with_config(path))
@@ -41,7 +45,7 @@ def locate(source: str | os.PathLike[str]) -> Source:
 
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
         raise FileNotFoundError(f"{source}: no such folder, and not a hub id such as openai/gpt-oss-20b")
-    snapshot = _download(source, ["*.json", "*.jinja"], ignored=[f"{_SUBFOLDERS}.json"])
+    snapshot = _download(source, ["*.json", "*.jinja"], ignored=[f"{_SUBFOLDERS}.json"], revision=revision)
     return Source(_folder_with_config(snapshot), hub_id=source)
 
 

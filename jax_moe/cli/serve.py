@@ -2,8 +2,10 @@
 
 import argparse
 import ipaddress
+import json
 import logging
 import os
+import re
 import signal
 import socket
 from typing import TYPE_CHECKING
@@ -21,15 +23,21 @@ logger = logging.getLogger(__name__)
 _EXCHANGES = {"deepep_high_throughput": "deepep", "naive": "all_to_all", "allgather_reducescatter": "all_to_all"}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _LAST_PORT = 65535
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="MODEL", help="a folder or a hub id")
     parser.add_argument("--model", help="the same")
+    parser.add_argument("--revision", help="a branch, tag or commit of a hub model")
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     parser.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0 takes a free one")
     parser.add_argument("--api-key", nargs="+", metavar="KEY", help="default: $JAX_MOE_API_KEY or $VLLM_API_KEY")
     parser.add_argument("--served-model-name", nargs="+", metavar="NAME", help="default: MODEL")
+    parser.add_argument("--allowed-origins", nargs="+", default=[], metavar="ORIGIN", help="for CORS; default: none")
+    parser.add_argument(
+        "--response-store-bytes", type=int, default=256 << 20, metavar="N", help="for /v1/responses; default: 256 MiB"
+    )
     parser.add_argument("--max-queued-requests", type=int, default=4096, metavar="N", help="then 429; default: 4096")
     parser.add_argument("--stall-seconds", type=float, default=60, metavar="S", help="a longer step fails /health")
     parser.add_argument(
@@ -47,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--all2all-backend", choices=_EXCHANGES, help="as --exchange; default: $VLLM_ALL2ALL_BACKEND")
     group.add_argument("--tool-call-parser", choices=["openai"])
     group.add_argument("--reasoning-parser", choices=["openai_gptoss"])
+    group.add_argument("--trust-remote-code", action=argparse.BooleanOptionalAction, help="no code ever runs")
     for name in ("enable-expert-parallel", "enable-chunked-prefill", "enable-auto-tool-choice", "async-scheduling"):
         group.add_argument(f"--{name}", action="store_true")
 
@@ -62,6 +71,8 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise ValueError(f"--port must be from 0 to {_LAST_PORT}")
     if args.max_queued_requests < 0:
         raise ValueError("--max-queued-requests must be 0 or more")
+    if args.response_store_bytes < 0:
+        raise ValueError("--response-store-bytes must be 0 or more")
     if not args.stall_seconds > 0:
         raise ValueError("--stall-seconds must be above 0")
     if not args.client_timeout_seconds > 0:
@@ -88,6 +99,22 @@ def _api_keys(args: argparse.Namespace) -> list[str]:
     return keys
 
 
+def _allowed_origins(words: list[str]) -> list[str]:
+    """vLLM takes them as one JSON list."""
+    origins = words
+    if len(words) == 1 and words[0].startswith("["):
+        try:
+            origins = json.loads(words[0])
+        except ValueError as error:
+            raise ValueError(f"--allowed-origins is not a valid JSON list: {error}") from None
+
+    origins = [str(origin).lower().removesuffix("/") for origin in origins]
+    for origin in origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise ValueError(f"--allowed-origins takes * or origins such as http://localhost:3000, not {origin!r}")
+    return origins
+
+
 def _bind(args: argparse.Namespace) -> socket.socket:
     """Before the model loads, so that a port in use is told at once. It refuses connections until we are ready."""
     try:
@@ -112,6 +139,8 @@ async def _serve(args: argparse.Namespace, engine: "Engine", listener: socket.so
     options = ServerOptions(
         names=args.served_model_name or [args.model],
         api_keys=args.api_key,
+        allowed_origins=args.allowed_origins,
+        response_store_bytes=args.response_store_bytes,
         chat_template=args.chat_template,
         parse_special_tokens=args.parse_special_tokens,
         max_queued=args.max_queued_requests,
@@ -140,7 +169,7 @@ def _warm_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
     options = flags.engine_options(args)
     process.keep_compiled_code()
     memory.share_device_with_engine(options.gpu_memory_utilization)
-    model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange)
+    model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange, revision=args.revision)
 
     engine = multi_rank.engine_for(model, options, args.seed)
     engine.warm_up(progress=True)
@@ -174,6 +203,7 @@ def run(args: argparse.Namespace) -> None:
     args.model = args.model or args.source
     args.exchange = _exchange(args)
     args.api_key = _api_keys(args)
+    args.allowed_origins = _allowed_origins(args.allowed_origins)
     args.chat_template = read_chat_template(args.chat_template)
 
     local_ranks = launcher.local_ranks(args)

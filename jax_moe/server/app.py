@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from jax_moe.engine.engine import Engine
+from jax_moe.server.cors import allow_origins
 from jax_moe.server.guard import guard
 from jax_moe.server.routes import Routes
 from jax_moe.server.service import ServerOptions, Service
@@ -22,6 +23,8 @@ async def serving(engine: Engine, options: ServerOptions, listener: socket.socke
     service = Service(engine, options)
     app = web.Application(middlewares=[guard(service)])
     app.add_routes(Routes(service).table())
+    if options.allowed_origins:
+        allow_origins(app, options.allowed_origins)
 
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_DRAIN_SECONDS)
     try:

@@ -2,6 +2,7 @@
 
 from jax_moe.outputs import FunctionCall, ToolCall
 from jax_moe.server.fields import Fields
+from jax_moe.server.other_fields import LABELS
 from jax_moe.text.chat import EFFORTS, ROLES, Role, Tool, ToolChoice
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
@@ -39,8 +40,9 @@ def read_tools(fields: Fields, nested: bool) -> list[Tool]:
         function.choose("strict", [False])
         name = function.require("name", str)
         tools.append(Tool(name, function.take("description", str), function.take("parameters", dict)))
-        function.finish()
-        tool.finish()
+        for level in (function, tool):
+            level.choose("defer_loading", [False])
+            level.finish(LABELS)
 
     fields.take("parallel_tool_calls", bool)  # A reply ends at its first call, which suits both values.
     return tools

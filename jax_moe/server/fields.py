@@ -50,13 +50,16 @@ class Fields:
             self.refuse(name, "is missing")
         return self.take(name, *kinds)
 
-    def choose(self, name: str, allowed: Sequence[JsonValue]) -> JsonValue:
+    def choose(self, name: str, allowed: Sequence[JsonValue], advice: str = "") -> JsonValue:
         """The first is the default. Any other value asks for something that we cannot do."""
         value = self._left.pop(name, allowed[0])
-        if value not in allowed:
-            supported = " or ".join(map(json.dumps, allowed))
-            self.refuse(name, f"= {json.dumps(value):.80} is not supported, only {supported}")
-        return value
+        if value in allowed:
+            return value
+
+        reason = f"= {json.dumps(value):.80} is not supported"
+        if supported := [json.dumps(each) for each in allowed if each is not None]:
+            reason += f", only {' or '.join(supported)}"
+        self.refuse(name, f"{reason}: {advice}" if advice else reason)
 
     def section(self, name: str) -> "Fields":
         return Fields(self._left.pop(name, {}), self._prefix + name)
@@ -69,7 +72,7 @@ class Fields:
         """`ignored` fields cannot change the answer."""
         for name in self._left:
             if name not in ignored:
-                self.refuse(name, "is not supported")
+                self.refuse(name, "is not supported: leave it out")
 
     def refuse(self, name: str, reason: str) -> NoReturn:
         param = f"{self._prefix}{name:.80}"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from jax_moe.server.store import ResponseStore
 from jax_moe.server.worker import Worker
 
 _PREFIX = "jax_moe_"
@@ -12,7 +13,7 @@ _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)
 
 
 class Metrics:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, store: ResponseStore) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
 
@@ -32,6 +33,7 @@ class Metrics:
         self._gauge("kv_cache_usage", "Share of the pages in use", lambda: _cache_usage(worker))
         self._gauge("preemptions", "Times that a completion lost its pages", lambda: worker.status.preemptions)
         self._gauge("device_bytes", "What JAX uses of rank 0's GPU", _device_bytes)
+        self._gauge("response_store_bytes", "What the stored responses take", lambda: store.bytes)
 
     def _counter(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Counter:
         return Counter(_PREFIX + name, meaning, labels, registry=self.registry)

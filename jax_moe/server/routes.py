@@ -3,13 +3,14 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
 
 import prometheus_client
 from aiohttp import web
 
 from jax_moe.server.choices import Choice
+from jax_moe.server.endpoints import tokens
 from jax_moe.server.endpoints.base import Endpoint
 from jax_moe.server.endpoints.chat_completions import ChatCompletions
 from jax_moe.server.endpoints.completions import Completions
@@ -23,6 +24,7 @@ from jax_moe.text.prompts import PromptTooLongError
 from jax_moe.textfile import JsonObject
 
 NewEndpoint = Callable[[Service, Fields], Endpoint]
+TokenRoute = Callable[[Service, Fields], JsonObject]
 
 
 class Routes:
@@ -35,6 +37,10 @@ class Routes:
             web.post("/v1/chat/completions", self._chat_completions),
             web.post("/v1/completions", self._completions),
             web.post("/v1/responses", self._responses),
+            web.get("/v1/responses/{id}", self._stored_response),
+            web.delete("/v1/responses/{id}", self._delete_response),
+            web.post("/tokenize", self._tokenize),
+            web.post("/detokenize", self._detokenize),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._model),
             web.get("/health", self._health),
@@ -65,13 +71,9 @@ class Routes:
         return web.json_response(text=text)
 
     def _prepare(self, new_endpoint: NewEndpoint, body: bytes) -> Endpoint:
-        try:
+        with _as_bad_request():
             endpoint = new_endpoint(self._service, parse_body(body))
             self._service.check(endpoint.prompts, endpoint.params)
-        except PromptTooLongError as error:
-            raise ApiError(str(error), code="context_length_exceeded") from None
-        except ValueError as error:
-            raise ApiError(str(error)) from None
         return endpoint
 
     async def _stream(self, request: web.Request, endpoint: Endpoint, choices: Sequence[Choice]) -> web.StreamResponse:
@@ -95,6 +97,29 @@ class Routes:
             async for choice in updates:
                 await writer.write_events(endpoint.events(choice))
         await writer.write_events(endpoint.closing(choices))
+
+    async def _stored_response(self, request: web.Request) -> web.Response:
+        if request.query.get("stream", "false") != "false":
+            raise ApiError("stream is not supported for a stored response: fetch it whole", param="stream")
+        stored = self._service.store.get(request.match_info["id"])
+        return web.json_response(body=stored.response)
+
+    async def _delete_response(self, request: web.Request) -> web.Response:
+        response_id = request.match_info["id"]
+        self._service.store.delete(response_id)
+        return web.json_response({"id": response_id, "object": "response", "deleted": True})
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        return await self._convert(request, tokens.tokenize)
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        return await self._convert(request, tokens.detokenize)
+
+    async def _convert(self, request: web.Request, route: TokenRoute) -> web.Response:
+        body = await self._service.body_reader.read(request)
+        with _as_bad_request():
+            text = await asyncio.to_thread(lambda: json.dumps(route(self._service, parse_body(body))))
+        return web.json_response(text=text)
 
     async def _models(self, request: web.Request) -> web.Response:
         cards = [self._model_card(name) for name in self._service.options.names]
@@ -121,3 +146,13 @@ class Routes:
     async def _metrics(self, request: web.Request) -> web.Response:
         body = prometheus_client.generate_latest(self._service.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST})
+
+
+@contextmanager
+def _as_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except PromptTooLongError as error:
+        raise ApiError(str(error), code="context_length_exceeded") from None
+    except ValueError as error:
+        raise ApiError(str(error)) from None

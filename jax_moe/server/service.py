@@ -12,6 +12,7 @@ from jax_moe.sampling_params import MAX_CHOICES, SamplingParams
 from jax_moe.server.choices import Choice
 from jax_moe.server.errors import ApiError
 from jax_moe.server.metrics import Metrics
+from jax_moe.server.store import ResponseStore
 from jax_moe.server.transfer import BodyReader
 from jax_moe.server.worker import Submission, Worker
 from jax_moe.text.chat import ChatRequest
@@ -23,9 +24,11 @@ from jax_moe.text.reply import Reply
 class ServerOptions:
     names: Sequence[str]  # Under which the model is served.
     api_keys: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
     chat_template: str | None = None
     parse_special_tokens: bool = False
     max_queued: int = 4096
+    response_store_bytes: int = 256 << 20
     stall_seconds: float = 60  # Of one step of the engine.
     client_timeout_seconds: float = 60  # Of a pause in sending a body, or in reading a response.
 
@@ -37,12 +40,14 @@ class Service:
         self.options = options
         self.tokenizer = engine.tokenizer
         self.context = engine.limits.context
+        self.vocab_size = engine.config.vocab_size
         self.encoder = PromptEncoder(self.tokenizer, self.context, options.chat_template, options.parse_special_tokens)
         self.encoder.chat_format.load()
 
         self.body_reader = BodyReader(options.client_timeout_seconds)
         self.worker = Worker(engine)
-        self.metrics = Metrics(self.worker)
+        self.store = ResponseStore(options.response_store_bytes)
+        self.metrics = Metrics(self.worker, self.store)
         self._check_prompt = engine.check
         self._capacity = engine.limits.slots * engine.ranks.size + options.max_queued
 
@@ -54,15 +59,21 @@ class Service:
             raise ApiError(message, 404, param="model", code="model_not_found")
         return name
 
-    def chat_prompt(self, request: ChatRequest) -> Prompt:
+    def chat_prompt(self, request: ChatRequest, max_tokens: int = 0) -> Prompt:
+        """Where every chat request meets the model's format. `max_tokens` is as for `PromptEncoder.chat`."""
         if not request.messages:
             raise ApiError("messages must be a list of at least one message", param="messages")
-        if not self.encoder.chat_format.reasons_and_calls_tools:
+
+        chat_format = self.encoder.chat_format
+        if not chat_format.reasons_and_calls_tools:
             if request.offered_tools:
                 raise ApiError("tools need GPT-OSS's harmony format")
             if request.effort:
                 raise ApiError("a reasoning effort needs GPT-OSS's harmony format")
-        return self.encoder.chat(request)
+        if unknown := chat_format.unknown_variables(request):
+            message = f"harmony has no variable {min(unknown)!r:.80}: leave it out of chat_template_kwargs"
+            raise ApiError(message, param="chat_template_kwargs")
+        return self.encoder.chat(request, max_tokens)
 
     def check(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         most = min(MAX_CHOICES, self._capacity)

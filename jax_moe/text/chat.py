@@ -1,5 +1,6 @@
 """A conversation as typed records, and how they are read from messages in the form of OpenAI's chat API."""
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,11 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None  # Of the call that a tool's message answers.
     as_given: Mapping[str, object] | None = None  # For a chat template, which may read fields of its own.
+
+    def fields(self) -> JsonObject:
+        """In the form of OpenAI's chat API, without those that are empty."""
+        given = dataclasses.asdict(dataclasses.replace(self, as_given=None))
+        return {name: value for name, value in given.items() if value or name == "content"}
 
 
 @dataclass(frozen=True)

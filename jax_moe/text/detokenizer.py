@@ -17,15 +17,17 @@ class Detokenizer:
         self._stops = params.stop or ()
         self._stream = DecodeStream(skip_special_tokens=params.skip_special_tokens)
         self._tokens: list[int] = []
+        self._may_stop = False
         self._released = 0  # Characters.
         self._held_back = max(map(len, self._stops), default=1) - 1  # Characters that could yet begin a stop string.
 
-    def add(self, token: int) -> str:
-        """Returns the text that can now be shown, and will not be taken back."""
+    def add(self, position: int, token: int) -> str:
+        """`position` is in the whole reply. Returns the text that can now be shown, and will not be taken back."""
         if not (self._tokenizer.available and self._params.detokenize):
             return ""
 
         self._tokens.append(token)
+        self._may_stop = position >= self._params.min_tokens
         new_text = self._stream.step(self._tokenizer.library, token) or ""
         self._update(self.text + new_text)
         return self._release(0 if self.stop_string else self._held_back)
@@ -39,10 +41,10 @@ class Detokenizer:
         return self._release(0)
 
     def _update(self, text: str) -> None:
-        """Take a longer text, up to its first stop string."""
+        """Take a longer text, up to the first stop string that ends in its new part."""
         found = []
-        for stop in self._stops:
-            start = text.find(stop, max(0, len(self.text) - len(stop)))
+        for stop in self._stops if self._may_stop else ():
+            start = text.find(stop, max(0, len(self.text) - len(stop) + 1))
             if start >= 0:
                 found.append((start, stop))
 

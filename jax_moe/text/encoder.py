@@ -58,6 +58,7 @@ class PromptEncoder:
         self.parse_special_tokens = parse_special_tokens
         self._tokenizer = tokenizer
         self._context = context
+        self._warnings: set[str] = set()
 
     def encode(self, fields: Mapping[str, JsonValue], /, **variables: JsonValue) -> Prompt:
         """`fields` hold one of the `FORMS`. `variables` are for a chat template."""
@@ -67,33 +68,40 @@ class PromptEncoder:
             prompt = self.chat(read_request(fields["messages"], **variables))
             return prompt._replace(text=self._tokenizer.decode(prompt.token_ids, skip_special_tokens=False))
         if "prompt" in fields:
-            return self._text(fields["prompt"])
+            return self.text(fields["prompt"])
         return Prompt(None, [int(token) for token in fields["prompt_token_ids"]])
 
-    def chat(self, request: ChatRequest) -> Prompt:
-        self._refuse_far_too_long(request.text())
+    def chat(self, request: ChatRequest, max_tokens: int = 0) -> Prompt:
+        """`max_tokens` lets a prompt pass that is longer than the context."""
+        self._refuse_far_too_long(request.text(), max(max_tokens, self._context))
+        for name in self.chat_format.unknown_variables(request):
+            self._warn_once(f"Harmony has no variable {name!r}, so it has no effect; chat_template takes your own")
         return Prompt(None, self.chat_format.render(request), Chat(self.chat_format, request))
 
-    def _text(self, text: str) -> Prompt:
-        self._refuse_far_too_long(text)
+    def text(self, text: str, add_special_tokens: bool = True, max_tokens: int = 0) -> Prompt:
+        """The special tokens are those that the tokenizer puts around a prompt, if any."""
+        self._refuse_far_too_long(text, max(max_tokens, self._context))
         if not self.parse_special_tokens and (control := self._tokenizer.control_pattern.search(text)):
-            logger.warning(
-                "%s in a prompt is plain text; parse_special_tokens (--parse-special-tokens) makes it a control token",
-                control[0],
-            )
+            option = "parse_special_tokens (--parse-special-tokens)"
+            self._warn_once(f"{control[0]} in a prompt is plain text; {option} makes it a control token")
 
-        ids = self._tokenizer.encode(text, whole_prompt=True, parse_control_tokens=self.parse_special_tokens)
-        return Prompt(text, ids)
+        parses = self.parse_special_tokens
+        return Prompt(text, self._tokenizer.encode(text, whole_prompt=add_special_tokens, parse_control_tokens=parses))
 
-    def _refuse_far_too_long(self, text: str) -> None:
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning(message)
+
+    def _refuse_far_too_long(self, text: str, limit: int) -> None:
         """A text that is only a little too long passes, and `check_token_ids` refuses it."""
         count = 0
         for start in range(0, len(text) - _COUNTED_AT_ONCE, _COUNTED_AT_ONCE):
             piece = text[start : start + _COUNTED_AT_ONCE]
             ids = self._tokenizer.encode(piece, whole_prompt=False, parse_control_tokens=self.parse_special_tokens)
             count += len(ids)
-            if count > _COUNTING_SLACK * self._context:
-                raise PromptTooLongError(f"the prompt has more than {self._context} tokens, and so does not fit")
+            if count > _COUNTING_SLACK * limit:
+                raise PromptTooLongError(f"the prompt has more than {limit} tokens, and so does not fit")
 
 
 def read_chat_template(given: str | os.PathLike[str] | None) -> str | None:

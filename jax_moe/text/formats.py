@@ -16,6 +16,9 @@ class ChatFormat(Protocol):
     def load(self) -> None:
         """Do now what would make the first `render` slow."""
 
+    def unknown_variables(self, request: ChatRequest) -> set[str]:
+        """Those of its template variables that surely have no effect."""
+
     def render(self, request: ChatRequest) -> list[int]:
         """The prompt for the next reply. Users' text never becomes a control token."""
 

@@ -77,7 +77,7 @@ class Reply:
 
     def add(self, position: int, token: int) -> None:
         self._content.positions.append(position)
-        self._content.text += self._detokenizer.add(token)
+        self._content.text += self._detokenizer.add(position, token)
         self.stop_string = self._detokenizer.stop_string
 
     def close(self, is_cut_off: bool) -> None:

@@ -120,6 +120,20 @@ def test_a_hub_id_fetches_one_layout_and_the_weights_last(narrow, monkeypatch):
     assert fetched == [["config.json", "chat_template.jinja"], ["model.safetensors"]]
 
 
+def test_a_revision_reaches_the_hub_and_a_folder_has_none(narrow, monkeypatch):
+    revisions = []
+
+    def download(hub_id, revision, **patterns):
+        revisions.append(revision)
+        return narrow.mxfp4
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    jax_moe.LLM("openai/gpt-oss-20b", revision="v2", max_model_len=64)
+    assert revisions == ["v2", narrow.mxfp4.name]  # The weights come from the commit that the config came from.
+    with pytest.raises(ValueError, match="only a hub model has revisions"):
+        jax_moe.load(narrow.mxfp4, revision="v2")
+
+
 def test_harmony_stops_even_with_an_old_generation_config(narrow, tmp_path):
     folder = copy(narrow.dense, tmp_path / "m", vocab_size=201088, eos_token_id=200002)
     edit_json(folder / "generation_config.json", eos_token_id=[200002, 199999])

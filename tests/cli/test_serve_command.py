@@ -90,6 +90,8 @@ def test_health_fails_once_a_rank_has_died(narrow, tmp_path):
         ("--quantization fp8", "unrecognized arguments: --quantization"),
         ("--all2all-backend deepep_low_latency", "invalid choice: 'deepep_low_latency'"),
         ("--port={port}", "cannot listen on 127.0.0.1, port"),
+        ("--allowed-origins localhost:3000/app", "--allowed-origins takes * or origins"),
+        ('--allowed-origins ["*"] --chat-template=none.jinja', "is neither a file nor Jinja"),
         ("--api-key=", "--api-key is empty"),
     ],
 )

@@ -192,6 +192,24 @@ def test_streamed_pieces_add_up_to_the_text_and_never_show_a_stop_string(tokeniz
     assert shown == completion.reply.parts[0].text == text.split(stop)[0]
 
 
+@pytest.mark.parametrize(
+    ("options", "want"),
+    [
+        ({}, "a"),
+        ({"min_tokens": 2}, "a"),
+        ({"min_tokens": 3}, "abcd"),
+        ({"min_tokens": 6}, "abcdbce"),
+        ({"min_tokens": 7}, "abcdbce"),
+        ({"min_tokens": 3, "include_stop_str_in_output": True}, "abcdbc"),
+    ],
+)
+def test_a_stop_string_counts_only_if_it_ends_after_min_tokens(tokenizer, options, want):
+    params = SamplingParams(stop="bc", **options)
+    completion = Completion(0, [0], params, Reply(tokenizer, params))
+    completion.add(Update(0, tokenizer.encode("abcdbce", whole_prompt=False), "length"))
+    assert completion.reply.parts[0].text == want
+
+
 def test_a_calls_arguments_are_escaped_once(narrow, tmp_path):
     tokenizer = with_template(narrow, tmp_path, "{{ messages[0].tool_calls[0].function.arguments | tojson }}")
     call = {"function": {"name": "f", "arguments": '{"a": "b"}'}}

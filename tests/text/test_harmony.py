@@ -1,210 +1,31 @@
 """GPT-OSS's chat format with its real vocabulary. No trained GPT-OSS runs here, so the model's tokens are scripted."""
 
-import json
-import re
 import sys
-from datetime import date
 
-import openai
 import openai_harmony
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from openai.lib.streaming.chat import ChatCompletionStreamState
-from pydantic import TypeAdapter
 
-from jax_moe import LLM, SamplingParams
+from jax_moe import SamplingParams
 from jax_moe.cli import main
 from jax_moe.engine import multi_rank
 from jax_moe.text.chat import ChatRequest, read_messages, read_tools
 from jax_moe.text.harmony import HarmonyFormat, HarmonyReply
-from tests.support.checkpoints import write_gpt_oss
-from tests.support.servers import o200k, running, write_harmony_tokenizer
+from tests.support.harmony import ANSWER, THOUGHT, expected
 
-WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
-ARGUMENTS, RESULT = '{"city": "Zürich"}', '{"sky": "\\"clear\\""}'
-THOUGHT = "<|channel|>analysis<|message|>Ask the tool.<|end|><|start|>assistant"
-CALLING = f"{THOUGHT}<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}<|call|>"
-ANSWER = "<|channel|>analysis<|message|>It is clear. Done.<|end|><|start|>assistant<|channel|>final<|message|>"
-ANSWER += "Clear ☀️ skies. Done.<|return|>"
-SYSTEM = (
-    "<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\nKnowledge cutoff: 2024-06\n"
-    "Current date: {date}\n\nReasoning: {effort}\n\n"
-    "# Valid channels: analysis, commentary, final. Channel must be included for every message."
-)
-AFTER_THE_CALL = (
-    "\nCalls to these tools must go to the commentary channel: 'functions'.<|end|>"
-    "<|start|>developer<|message|># Instructions\n\nBe brief.\n\n# Tools\n\n## functions\n\nnamespace functions {\n\n"
-    "type weather = (_: {\ncity?: string,\n}) => any;\n\n} // namespace functions<|end|>"
-    f"<|start|>user<|message|>Weather?<|end|><|start|>assistant{THOUGHT}"
-    f" to=functions.weather<|channel|>commentary <|constrain|>json<|message|>{ARGUMENTS}<|call|>"
-    f"<|start|>functions.weather to=assistant<|channel|>commentary<|message|>{RESULT}<|end|><|start|>assistant"
-)
+NEXT = "<|end|><|start|>assistant"
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    """The oracle, on OpenAI's own file."""
-    folder = tmp_path_factory.mktemp("o200k")
-    (folder / "o200k_base.tiktoken").write_bytes(o200k())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TIKTOKEN_ENCODINGS_BASE", str(folder))
-        return openai_harmony.load_harmony_encoding("HarmonyGptOss")
-
-
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "head_dim": 16,
-    }
-    # Its generation config lacks <|call|>, as old copies do.
-    folder = write_gpt_oss(
-        tmp_path_factory.mktemp("harmony"), **sizes, vocab_size=201088, num_hidden_layers=1, eos_token_id=200002
-    ).dense
-    write_harmony_tokenizer(folder, o200k())
-    return LLM(folder, max_model_len=512, max_num_seqs=1, max_num_batched_tokens=128)._engine
+def engine(harmony_llm):
+    return harmony_llm._engine
 
 
 @pytest.fixture(scope="module")
 def render(engine):
     harmony = HarmonyFormat(engine.tokenizer)
     return lambda messages, tools=None: harmony.render(ChatRequest(read_messages(messages), read_tools(tools)))
-
-
-@pytest.fixture(scope="module")
-def server(engine):
-    with running(engine) as remote:
-        yield remote
-
-
-@pytest.fixture
-def script(engine, library, monkeypatch):
-    """`script(text)` makes the model say that. It returns a list that gets each prompt."""
-    accept = engine.scheduler.accept
-
-    def say(text):
-        ids, prompts = library.encode(text + "<|end|>Never said.", allowed_special="all"), []
-
-        def scripted(request, token_ids, max_tokens):
-            said = len(request.tokens) - request.prompt_length
-            if not said:
-                prompts.append(list(request.tokens))
-            return accept(request, ids[said : said + len(token_ids)], max_tokens)
-
-        monkeypatch.setattr(engine.scheduler, "accept", scripted)
-        return prompts
-
-    return say
-
-
-def expected(library, rest, effort="medium"):
-    return library.encode(SYSTEM.format(date=date.today(), effort=effort) + rest, allowed_special="all")
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_tool_round_trip_in_chat_completions(server, script, library, stream):
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Weather?"}]
-    options = {
-        "model": "m",
-        "messages": messages,
-        "tools": [{"type": "function", "function": WEATHER}],
-        "reasoning_effort": "high",
-    }
-
-    def ask():
-        if not stream:
-            return openai.types.chat.ChatCompletion.model_validate(
-                server.send("/v1/chat/completions", options)[1]
-            ).choices[0]
-        state = ChatCompletionStreamState()
-        for chunk in server.client.chat.completions.create(**options, stream=True):
-            state.handle_chunk(type(chunk).model_validate(chunk.to_dict()))
-        return state.get_final_completion().choices[0]
-
-    script(CALLING)
-    choice = ask()
-    (call,) = choice.message.tool_calls
-    assert (choice.finish_reason, choice.message.reasoning, choice.message.content) == (
-        "tool_calls",
-        "Ask the tool.",
-        None,
-    )
-    assert (call.function.name, call.function.arguments) == ("weather", ARGUMENTS)
-
-    messages += [choice.message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
-    prompts, choice = script(ANSWER), ask()
-    assert prompts == [expected(library, AFTER_THE_CALL, "high")]
-    assert (choice.finish_reason, choice.message.content) == ("stop", "Clear ☀️ skies. Done.")
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_tool_round_trip_in_responses(server, script, library, stream):
-    items = [{"role": "user", "content": "Weather?"}]
-    options = {"model": "m", "input": items, "instructions": "Be brief.", "tools": [{"type": "function", **WEATHER}]}
-    options["reasoning"] = {"effort": "low"}
-
-    def ask():
-        if not stream:
-            return openai.types.responses.Response.model_validate(server.client.responses.create(**options).to_dict())
-        for line in re.findall(
-            "^data: (.*)", server.send("/v1/responses", json.loads(json.dumps(options)) | {"stream": True})[1], re.M
-        ):
-            TypeAdapter(openai.types.responses.ResponseStreamEvent).validate_json(line)
-        with server.client.responses.stream(**options) as events:
-            deltas = "".join(event.delta for event in events if event.type.endswith(".delta"))
-            response = events.get_final_response()
-        assert deltas == "".join(getattr(item, "arguments", None) or item.content[0].text for item in response.output)
-        return response
-
-    script(CALLING)
-    thought, call = ask().output
-    assert (thought.content[0].text, call.name, call.arguments) == ("Ask the tool.", "weather", ARGUMENTS)
-
-    items += [
-        thought.to_dict(),
-        call.to_dict(),
-        {"type": "function_call_output", "call_id": call.call_id, "output": RESULT},
-    ]
-    prompts, response = script(ANSWER), ask()
-    assert prompts[0] == expected(library, AFTER_THE_CALL, "low")
-    assert (response.status, response.output_text) == ("completed", "Clear ☀️ skies. Done.")
-    assert response.usage.output_tokens_details.reasoning_tokens == len(library.encode("It is clear. Done."))
-
-
-def test_a_stop_string_cuts_only_the_final_content(server, script):
-    script(ANSWER)
-    messages = [{"role": "user", "content": "Weather?"}]
-    (choice,) = server.client.chat.completions.create(model="m", messages=messages, stop=" Done").choices
-    assert (choice.message.reasoning, choice.message.content) == ("It is clear. Done.", "Clear ☀️ skies.")
-
-
-def test_a_reply_cut_off_anywhere_is_the_text_so_far(server, script, library):
-    script(ANSWER)
-    for count in range(1, len(library.encode(ANSWER, allowed_special="all"))):
-        body = {"messages": [{"role": "user", "content": "?"}], "max_tokens": count}
-        message = server.send("/v1/chat/completions", body)[1]["choices"][0]["message"]
-        assert "It is clear. Done.".startswith(message.get("reasoning", ""))
-        assert "Clear ☀️ skies. Done.".startswith(message["content"].rstrip("\ufffd"))
-    assert message["content"] == "Clear ☀️ skies. Done."
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_text_offsets_count_the_characters_of_the_text(server, script, stream):
-    script("<|start|> 🦩 dann<|return|>")
-    options = {"model": "m", "prompt": "Ein 🦩 fliegt 龘 heute", "echo": True, "logprobs": 0, "stream": stream}
-    result = server.client.completions.create(**options)
-    choices = [chunk.choices[0] for chunk in result] if stream else result.choices
-
-    text = "".join(choice.text for choice in choices)
-    offsets = {}
-    for choice in choices:
-        offsets.update(zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True))
-    assert text == "Ein 🦩 fliegt 龘 heute 🦩 dann"
-    assert [offsets[token] for token in (" heute", "<|start|>", " dann", "<|return|>")] == [14, 20, 22, len(text)]
 
 
 def test_on_a_terminal_the_reasoning_is_apart_from_the_answer(engine, script, monkeypatch, capsys):
@@ -216,8 +37,8 @@ def test_on_a_terminal_the_reasoning_is_apart_from_the_answer(engine, script, mo
     assert out == "Clear ☀️ skies. Done.\n" and "It is clear. Done.\n" in err
 
 
-def parts_of(engine, ids, is_cut_off=False):
-    reply = HarmonyReply(engine.tokenizer, SamplingParams(), has_tools=True)
+def parts_of(engine, ids, is_cut_off=False, has_tools=True):
+    reply = HarmonyReply(engine.tokenizer, SamplingParams(), has_tools=has_tools)
     for position, token in enumerate(ids):
         reply.add(position, token)
     reply.close(is_cut_off)
@@ -235,6 +56,14 @@ def parts_of(engine, ids, is_cut_off=False):
         ("<|channel|>analysis<|message|>a<|channel|>final<|message|>b", [("reasoning", "a"), ("content", "b")]),
         ("<|message|>a<|message|>b<|end|><|end|><|start|><|start|>", [("content", "ab")]),
         ("<|channel|>commentary<|message|>One moment.<|end|>", [("content", "One moment.")]),
+        ('{"url": "/bus?from=Ely&to=York"}', [("content", '{"url": "/bus?from=Ely&to=York"}')]),
+        ("Use move(to=home).", [("content", "Use move(to=home).")]),
+        ("<|channel|>final Set to=functions.f first.", [("content", "Set to=functions.f first.")]),
+        (f"<|channel|>??{NEXT}<|channel|>final<|message|>4", [("content", "4")]),
+        (f"<|channel|>Some words.{NEXT}<|channel|>final<|message|>4", [("content", "4")]),
+        (f"<|channel|>notes<|message|>Hm.{NEXT} to=functions.f<|channel|>commentary<|message|>{{}}", [("f", "{}")]),
+        ("<|channel|>commentary to=functions.f<|message|><|call|>", [("f", "{}")]),
+        ("<|channel|>commentary to=functions.f<|call|>", [("f", "{}")]),
     ],
 )
 def test_replies_that_are_not_quite_right(engine, library, text, want):
@@ -250,6 +79,22 @@ def test_replies_that_are_not_quite_right(engine, library, text, want):
 )
 def test_replies_that_are_cut_off(engine, library, text, want):
     assert parts_of(engine, library.encode(text, allowed_special="all"), is_cut_off=True) == want
+
+
+@pytest.mark.parametrize(
+    "header", [" to=functions.x<|channel|>commentary json", "<|channel|>commentary to=functions.x <|constrain|>json"]
+)
+def test_a_calls_header_that_is_cut_off_anywhere_is_no_content(engine, library, header):
+    thought = library.encode(THOUGHT, allowed_special="all")
+    ids = library.encode(header, allowed_special="all")
+    for count in range(len(ids) + 1):
+        assert parts_of(engine, ids[:count], is_cut_off=True) == []
+        assert parts_of(engine, thought + ids[:count], is_cut_off=True) == [("reasoning", "Ask the tool.")]
+
+
+def test_without_tools_a_reply_has_no_call(engine, library):
+    ids = library.encode("<|channel|>analysis to=browser.search code<|message|>{}<|call|>", allowed_special="all")
+    assert parts_of(engine, ids, has_tools=False) == [("reasoning", "{}")]
 
 
 texts = st.text(max_size=30) | st.sampled_from(["<|start|>", "<|call|><|end|>", " to=functions.f", "\n\n", "\\1"])

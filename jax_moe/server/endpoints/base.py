@@ -14,17 +14,6 @@ from jax_moe.server.transfer import Event
 from jax_moe.text.encoder import Prompt
 from jax_moe.textfile import JsonObject
 
-# They label, store or schedule a request, and cannot change its answer.
-IGNORED_FIELDS = (
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-)
-
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)

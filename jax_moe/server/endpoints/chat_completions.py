@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from jax_moe.server import conversation
 from jax_moe.server.choices import Choice
 from jax_moe.server.endpoints import logprobs
-from jax_moe.server.endpoints.base import IGNORED_FIELDS, ChunkedEndpoint, new_id
+from jax_moe.server.endpoints.base import ChunkedEndpoint, new_id
 from jax_moe.server.fields import Fields
+from jax_moe.server.other_fields import LABELS, finish_request
 from jax_moe.server.sampling import read_sampling_params
 from jax_moe.server.service import Service
 from jax_moe.server.transfer import Event
@@ -16,8 +17,14 @@ from jax_moe.textfile import JsonObject
 
 
 def read_chat_request(fields: Fields) -> ChatRequest:
+    fields.choose("add_special_tokens", [False], "the chat format writes them")
+    variables = fields.take("chat_template_kwargs", dict, default={})
+    effort_variable = Fields({"reasoning_effort": variables.pop("reasoning_effort", None)}, "chat_template_kwargs")
+    efforts = [conversation.read_effort(each, "reasoning_effort") for each in (fields, effort_variable)]
+
     return ChatRequest(
-        effort=conversation.read_effort(fields, "reasoning_effort"),
+        effort=next(filter(None, efforts), None),
+        template_variables=variables,
         tools=conversation.read_tools(fields, nested=True),
         tool_choice=conversation.read_tool_choice(fields),
         messages=[_read_message(message) for message in fields.sections("messages")],
@@ -44,7 +51,8 @@ def _read_message(fields: Fields) -> Message:
         tool_calls=tuple(calls),
         tool_call_id=fields.take("tool_call_id", str),
     )
-    fields.finish(ignored=["annotations", "parsed"])
+    fields.choose("refusal", [""], "send it as content")
+    fields.finish(ignored=[*LABELS, "annotations", "parsed"])
     return message
 
 
@@ -68,13 +76,12 @@ class ChatCompletions(ChunkedEndpoint):
             n=fields.take("n", int, default=1),
             max_tokens=fields.take("max_completion_tokens", int, default=max_tokens),
             logprobs=top_logprobs if with_logprobs else None,
+            skip_special_tokens=fields.take("skip_special_tokens", bool, default=True),
         )
 
         fields.choose("response_format", [{"type": "text"}])
-        fields.choose("modalities", [["text"]])
-        fields.choose("verbosity", ["medium"])
         request = read_chat_request(fields)
-        fields.finish(IGNORED_FIELDS)
+        finish_request(fields)
         self.prompts = [service.chat_prompt(request)]
 
     def full_response(self, choices: Sequence[Choice]) -> JsonObject:

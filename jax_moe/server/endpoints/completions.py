@@ -6,8 +6,9 @@ from jax_moe.engine.messages import PositionLogprobs
 from jax_moe.sampling_params import MAX_CHOICES
 from jax_moe.server.choices import Choice, Usage
 from jax_moe.server.endpoints import logprobs
-from jax_moe.server.endpoints.base import IGNORED_FIELDS, ChunkedEndpoint
+from jax_moe.server.endpoints.base import ChunkedEndpoint
 from jax_moe.server.fields import Fields
+from jax_moe.server.other_fields import finish_request
 from jax_moe.server.sampling import read_sampling_params
 from jax_moe.server.service import Service
 from jax_moe.server.transfer import Event
@@ -42,15 +43,17 @@ class Completions(ChunkedEndpoint):
             skip_special_tokens=fields.take("skip_special_tokens", bool, default=True),
         )
 
-        fields.choose("best_of", [n])
-        fields.choose("suffix", [""])
+        fields.choose("best_of", [n], "ask for that many with n, and choose by their logprobs")
+        fields.choose("response_format", [{"type": "text"}])
+        add_special_tokens = fields.take("add_special_tokens", bool, default=True)
         given = _read_prompts(fields)
-        fields.finish(IGNORED_FIELDS)
-        self.prompts = [self._encode(prompt) for prompt in given]
+        finish_request(fields)
+        self.prompts = [self._encode(prompt, add_special_tokens) for prompt in given]
 
-    def _encode(self, prompt: JsonValue) -> Prompt:
-        form = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-        return self.service.encoder.encode({form: prompt})
+    def _encode(self, prompt: JsonValue, add_special_tokens: bool) -> Prompt:
+        if isinstance(prompt, str):
+            return self.service.encoder.text(prompt, add_special_tokens)
+        return self.service.encoder.encode({"prompt_token_ids": prompt})
 
     def usage(self, choices: Sequence[Choice]) -> Usage:
         usage = Usage.of(choices)

@@ -12,6 +12,8 @@ from jax_moe.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from jax_moe.text.harmony.renderer import Renderer
 
+_TEMPLATE_VARIABLES = ("model_identity", "builtin_tools")  # Of the published template, beside the effort.
+
 
 class HarmonyFormat:
     reasons_and_calls_tools = True
@@ -30,6 +32,9 @@ class HarmonyFormat:
     def load(self) -> None:
         if self._given_render is None:
             _ = self._renderer
+
+    def unknown_variables(self, request: ChatRequest) -> set[str]:
+        return set() if self._given_render else request.template_variables.keys() - _TEMPLATE_VARIABLES
 
     def render(self, request: ChatRequest) -> list[int]:
         render = self._given_render or self._renderer.render

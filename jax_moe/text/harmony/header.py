@@ -14,7 +14,7 @@ _CONTROL = re.compile(r"<\|\w+\|>")
 
 # What a header is made of. Whatever follows the last of these pieces is text.
 _PIECES = re.compile(
-    r"""(?: \s*<\|channel\|> \s*(?:analysis|commentary|final)?
+    r"""(?: \s*<\|channel\|> \s*(?:final | (?:analysis|commentary) (?:\s+(?:json|code)\b)?)?
           | \s*<\|constrain\|> \s*\w*
           | \s*to=[\w.-]+ (?:\s+(?:json|code)\b)?
         )*""",

@@ -3,7 +3,6 @@
 import base64
 import itertools
 import json
-import logging
 import os
 import re
 import secrets
@@ -21,12 +20,9 @@ from jax_moe.text.harmony.schemas import SchemaSimplifier
 from jax_moe.text.harmony.tokens import END, FIRST_CONTROL, START
 from jax_moe.text.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
-
 _VOCABULARY_FOLDER = "TIKTOKEN_ENCODINGS_BASE"
 _ENVIRONMENT_LOCK = threading.Lock()
 _INSTRUCTING_ROLES = ("system", "developer")
-_TEMPLATE_VARIABLES = ("model_identity", "builtin_tools")  # Of the published template, beside the effort.
 _BUILTIN_TOOLS = ("browser", "python")
 _NAME = re.compile(r"[\w.-]{1,128}")
 _WORD = re.compile(r"\S+|\s+")
@@ -46,9 +42,6 @@ class Renderer:
             ) from None
 
     def render(self, request: ChatRequest) -> list[int]:
-        for name in request.template_variables.keys() - _TEMPLATE_VARIABLES:
-            logger.warning("Harmony has no variable %r, so it has no effect; chat_template takes your own", name)
-
         placeholders = _Placeholders()
         conversation = library.Conversation.from_messages(list(_messages(request, placeholders)))
 

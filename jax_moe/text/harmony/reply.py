@@ -34,6 +34,7 @@ class HarmonyReply:
         self._has_tools = has_tools
         self._tracker = DeltaTracker()
 
+        self._position = 0  # Of the latest token.
         self._header: list[int] = []
         self._body: Detokenizer | None = None  # Of the last part, while that is open.
         self._stray_texts: list[str] = []
@@ -42,6 +43,7 @@ class HarmonyReply:
             self._open_part(_ANSWER)
 
     def add(self, position: int, token: int) -> None:
+        self._position = position
         if token in (START, END, RETURN, CALL):
             self._end_message(is_cut_off=False)
             self._header = [START] if token == START else []
@@ -112,7 +114,7 @@ class HarmonyReply:
 
     def _add_text(self, token: int) -> None:
         assert self._body is not None
-        self.parts[-1].text += self._body.add(token)
+        self.parts[-1].text += self._body.add(self._position, token)
         self.stop_string = self._body.stop_string
 
     def _close_part(self, is_cut_off: bool) -> None:

@@ -32,6 +32,9 @@ class TemplateFormat:
         if self._tokenizer.available:
             self._tokenizer.encode("", whole_prompt=False)
 
+    def unknown_variables(self, request: ChatRequest) -> set[str]:
+        return set()
+
     def render(self, request: ChatRequest) -> list[int]:
         self._tokenizer.require()
         rendered = self._continued(request) if request.continue_final_message else self._rendered(request)
@@ -127,7 +130,7 @@ def _tool_fields(tool: Tool) -> object:
 def _message_fields(message: Message) -> JsonObject:
     fields: JsonObject
     if message.as_given is None:
-        fields = {name: value for name, value in dataclasses.asdict(message).items() if value}
+        fields = message.fields()
     else:
         fields = {name: value for name, value in message.as_given.items() if value is not None}
 

@@ -1,16 +1,19 @@
-"""One request for a response. Nothing is stored, so it brings its whole conversation."""
+"""One request for a response."""
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sequence
 
 from jax_moe.server.choices import Choice, Usage
 from jax_moe.server.endpoints.base import Endpoint
+from jax_moe.server.endpoints.responses import history
 from jax_moe.server.endpoints.responses.items import ItemEvent, OutputItem
-from jax_moe.server.endpoints.responses.request import read_request
+from jax_moe.server.endpoints.responses.request import read_item, read_request
 from jax_moe.server.errors import ApiError
 from jax_moe.server.fields import Fields
 from jax_moe.server.service import Service
+from jax_moe.server.store import StoredResponse
 from jax_moe.server.transfer import Event
 from jax_moe.text.chat import Message, Tool
 from jax_moe.text.reply import Part
@@ -20,7 +23,7 @@ from jax_moe.textfile import JsonObject
 class Responses(Endpoint):
     def __init__(self, service: Service, fields: Fields) -> None:
         super().__init__(service, fields, "resp_")
-        self._request = read_request(fields)
+        self._request = read_request(fields, service.store)
         self._items: list[OutputItem] = []
         self._sequence_numbers = itertools.count()
 
@@ -34,9 +37,13 @@ class Responses(Endpoint):
         (choice,) = choices
         for part in choice.reply.parts:
             self._add_item(part, choice)
-        return self._finished_response(choice)
+
+        response = self._finished_response(choice)
+        self._store(response)
+        return response
 
     def opening(self) -> Iterator[Event]:
+        self.service.store.leave_out(self.id, "it is still running, or it failed, or its client hung up")
         yield self._event("created", {"response": self._response("in_progress")})
         yield self._event("in_progress", {"response": self._response("in_progress")})
 
@@ -52,12 +59,25 @@ class Responses(Endpoint):
         (choice,) = choices
         yield from self._close_last_item()
         response = self._finished_response(choice)
+        self._store(response)
         yield self._event(response["status"], {"response": response})
 
     def failure(self, error: ApiError) -> Event:
         response = self._response("failed")
         response["error"] = {"code": "server_error", "message": str(error)}
         return self._event("failed", {"response": response})
+
+    def _store(self, response: JsonObject) -> None:
+        """Before the client learns that it has finished. One that does not fit says so, in its `store`."""
+        store = self.service.store
+        if not self._request.store:
+            store.leave_out(self.id, "its request set store to false")
+            return
+
+        messages = list(self._request.chat.messages)
+        for item in response["output"]:  # Read as if the client had sent them back.
+            history.append_item(messages, read_item(Fields(item)))
+        response["store"] = store.put(self.id, StoredResponse(json.dumps(response).encode(), history.to_json(messages)))
 
     def _add_item(self, part: Part, choice: Choice) -> None:
         self._items.append(OutputItem(len(self._items), part, choice, self.service.tokenizer))
@@ -89,11 +109,12 @@ class Responses(Endpoint):
             "max_output_tokens": self.params.max_tokens,
             "metadata": request.metadata,
             "parallel_tool_calls": False,
+            "previous_response_id": request.previous_response_id,
             "reasoning": {"effort": request.chat.effort, "summary": None},
-            "store": False,
+            "store": request.store,
             "temperature": self.params.temperature,
-            "tool_choice": "auto",
-            "tools": [_tool_fields(tool) for tool in request.chat.offered_tools],
+            "tool_choice": request.chat.tool_choice,
+            "tools": [_tool_fields(tool) for tool in request.chat.tools],
             "top_p": self.params.top_p,
         }
 

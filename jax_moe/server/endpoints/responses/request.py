@@ -1,13 +1,14 @@
 """Reading a request for a response."""
 
-import dataclasses
 from dataclasses import dataclass
 
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.server import conversation
-from jax_moe.server.endpoints.base import IGNORED_FIELDS
+from jax_moe.server.endpoints.responses import history
 from jax_moe.server.fields import Fields
+from jax_moe.server.other_fields import finish_request
 from jax_moe.server.sampling import read_sampling_params
+from jax_moe.server.store import ResponseStore
 from jax_moe.text.chat import ChatRequest, Message
 from jax_moe.textfile import JsonObject
 
@@ -18,12 +19,14 @@ _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
 @dataclass(frozen=True, kw_only=True)
 class ResponseRequest:
     instructions: str | None
-    chat: ChatRequest  # Its messages are the input alone.
+    previous_response_id: str | None
+    chat: ChatRequest  # Its messages are the conversation so far, without the instructions.
     params: SamplingParams
     metadata: JsonObject
+    store: bool
 
 
-def read_request(fields: Fields) -> ResponseRequest:
+def read_request(fields: Fields, store: ResponseStore) -> ResponseRequest:
     params = _read_params(fields)
 
     reasoning = fields.section("reasoning")
@@ -32,25 +35,31 @@ def read_request(fields: Fields) -> ResponseRequest:
 
     text = fields.section("text")
     text.choose("format", [{"type": "text"}])
-    text.choose("verbosity", ["medium"])
+    text.choose("verbosity", ["medium"], "ask for a length in the instructions")
     text.finish()
 
-    fields.choose("truncation", ["disabled"])
-    fields.choose("background", [False])
+    previous_id = fields.take("previous_response_id", str)
+    messages = [] if previous_id is None else history.conversation_of(store, previous_id)
+    for item in _read_input(fields):
+        history.append_item(messages, item)
+    if not messages:
+        fields.refuse("input", "is missing")
 
     chat = ChatRequest(
         tools=conversation.read_tools(fields, nested=False),
         tool_choice=conversation.read_tool_choice(fields),
         effort=effort,
-        messages=_read_input(fields),
+        messages=messages,
     )
     request = ResponseRequest(
         instructions=fields.take("instructions", str),
+        previous_response_id=previous_id,
         chat=chat,
         params=params,
         metadata=fields.take("metadata", dict, default={}),
+        store=fields.take("store", bool, default=True),
     )
-    fields.finish(IGNORED_FIELDS)
+    finish_request(fields)
     return request
 
 
@@ -68,16 +77,10 @@ def _read_params(fields: Fields) -> SamplingParams:
 def _read_input(fields: Fields) -> list[Message]:
     if fields.is_text("input"):
         return [Message("user", fields.take("input", str))]
-
-    messages: list[Message] = []
-    for item in fields.sections("input"):
-        append_item(messages, _read_item(item))
-    if not messages:
-        fields.refuse("input", "is missing")
-    return messages
+    return [read_item(item) for item in fields.sections("input")]
 
 
-def _read_item(item: Fields) -> Message:
+def read_item(item: Fields) -> Message:
     kind = item.choose("type", _ITEM_TYPES)
     if kind == "message":
         return Message(conversation.read_role(item), conversation.read_text(item, "content"))
@@ -88,25 +91,3 @@ def _read_item(item: Fields) -> Message:
     if kind == "function_call":
         return Message("assistant", tool_calls=(conversation.read_call(call_id, item),))
     return Message("tool", conversation.read_text(item, "output"), tool_call_id=call_id)
-
-
-def append_item(messages: list[Message], item: Message) -> None:
-    """One reply's reasoning, text and calls are separate items, in that order. Together they are one message."""
-    if not messages or not _continues(messages[-1], item):
-        messages.append(item)
-        return
-
-    reply = messages[-1]
-    messages[-1] = dataclasses.replace(
-        reply,
-        reasoning="\n".join(text for text in (reply.reasoning, item.reasoning) if text),
-        content=reply.content or item.content,
-        tool_calls=reply.tool_calls + item.tool_calls,
-    )
-
-
-def _continues(reply: Message, item: Message) -> bool:
-    if reply.role != "assistant" or item.role != "assistant":
-        return False
-    has_only_reasoned = not reply.content and not reply.tool_calls
-    return has_only_reasoned or bool(item.tool_calls)
