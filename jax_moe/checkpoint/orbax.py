@@ -6,7 +6,11 @@ weights/GROUP/      an Orbax checkpoint (Zarr 3 in OCDBT) for each layer and tab
 """
 
 import json
-from collections.abc import Mapping
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -26,6 +30,7 @@ WEIGHTS = "weights"
 _DTYPE_NAMES = {dtype.name: name for name, dtype in DTYPES.items()}
 _CHUNK_BYTES = 32 << 20  # A rank reads whole chunks.
 _WRITE_BUFFER_GB = 2
+_OS_ERROR = re.compile(r"os_error_code='(\d+)'")  # In TensorStore's messages.
 
 
 def has_manifest(folder: Path) -> bool:
@@ -53,7 +58,7 @@ class OrbaxTensors(Tensors):
                 raise _damaged(path, error) from None
 
     def _add_group(self, path: Path) -> None:
-        database = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path.absolute()}/"}}
+        database = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path.resolve()}/"}}
         keys = tensorstore.KvStore.open(database).result().list().result()
 
         for key in keys:
@@ -86,5 +91,24 @@ def write_group(path: Path, tensors: Mapping[str, Array]) -> None:
     chunking = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
 
     handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False, save_concurrent_gb=_WRITE_BUFFER_GB)
-    with ocp.Checkpointer(handler) as checkpointer:
-        checkpointer.save(path.absolute(), args=ocp.args.PyTreeSave(tree, chunking))
+
+    path.parent.mkdir(exist_ok=True)
+    try:
+        with _plain_name(path.parent) as parent, ocp.Checkpointer(handler) as writer:
+            writer.save(parent / path.name, args=ocp.args.PyTreeSave(tree, chunking))
+    except ValueError as error:
+        code = _OS_ERROR.search(str(error))
+        if code is None:
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+
+
+@contextmanager
+def _plain_name(folder: Path) -> Iterator[Path]:
+    """A link to the folder. Orbax reads `[a]` in a path as a pattern, and `/s3/a` or `/hf/a` as a URL."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if "[" in scratch:
+            raise ValueError(f"Orbax cannot write by way of {scratch}: set TMPDIR to a path without brackets")
+        link = Path(scratch) / WEIGHTS
+        link.symlink_to(folder.resolve())
+        yield link

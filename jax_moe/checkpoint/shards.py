@@ -1,6 +1,8 @@
 """Hugging Face's safetensors files, and the index that lists them."""
 
 import json
+import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ WEIGHTS_SETTING = "transformers_weights"  # With it, a config names its own file
 
 _SINGLE_FILE = "model.safetensors"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_OS_ERROR = re.compile(r"\(os error (\d+)\)")  # In the library's messages.
 _LENGTH_BYTES = 8  # A file is the length of its header, the header in JSON, and then the tensors' bytes.
 
 
@@ -106,7 +109,20 @@ def shard_name(number: int, count: int) -> str:
 
 
 def write_shard(path: Path, tensors: dict[str, np.ndarray]) -> None:
-    save_file(tensors, path, metadata={"format": "pt"})
+    # The library renames a private temporary file over this one, whose mode is the one that the umask asks for.
+    path.touch()
+    mode = path.stat().st_mode
+
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        code = _OS_ERROR.search(str(error))
+        if code is None:
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+
+    if path.stat().st_mode != mode:  # Some mounts have one mode for all files, and refuse chmod.
+        path.chmod(mode)
 
 
 def index_text(weight_map: dict[str, str], total_bytes: int) -> str:
