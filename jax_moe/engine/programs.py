@@ -23,13 +23,10 @@ from jax_moe.engine.steps import Caches, Hidden, LoopState, Sampler, SlotState, 
 from jax_moe.model import Model
 from jax_moe.model.linear import Linear
 from jax_moe.ops.logprobs import TokenLogprobs
-from jax_moe.sampling_params import SamplerTier
 
 Module = TypeVar("Module")
 
 _WITHOUT_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
-# The filters' loops end on a value on the device. Outside a CUDA graph, the host would have to wait for it.
-_LOOPS_IN_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
 
 
 def decode_options() -> dict[str, object]:
@@ -97,10 +94,6 @@ def forward(decoding: bool, eager: bool) -> Wrapped:
     )
 
 
-def _sampler_options(tier: SamplerTier) -> dict[str, object]:
-    return dict(_LOOPS_IN_GRAPHS) if tier >= SamplerTier.FILTERED else {}
-
-
 def _sample(
     layout: Layout,
     sampler: Sampler,
@@ -114,15 +107,7 @@ def _sample(
     return steps.sample(sampler, head.module(), unpack(packed, layout), hidden, slots, allowed)
 
 
-@functools.cache
-def sample(tier: SamplerTier) -> Wrapped:
-    return jax.jit(
-        _sample,
-        static_argnames=("layout", "sampler"),
-        donate_argnames=("slots", "into"),
-        keep_unused=True,
-        compiler_options=_sampler_options(tier) or None,
-    )
+sample = jax.jit(_sample, static_argnames=("layout", "sampler"), donate_argnames=("slots", "into"), keep_unused=True)
 
 
 def _multi_step(layout: Layout, sampler: Sampler, model: Flat[Model], packed: jax.Array, state: LoopState) -> LoopState:
@@ -130,10 +115,9 @@ def _multi_step(layout: Layout, sampler: Sampler, model: Flat[Model], packed: ja
 
 
 @functools.cache
-def multi_step(tier: SamplerTier) -> Wrapped:
-    options = decode_options() | _sampler_options(tier)
+def multi_step() -> Wrapped:
     return jax.jit(
-        _multi_step, static_argnames=("layout", "sampler"), donate_argnames="state", compiler_options=options
+        _multi_step, static_argnames=("layout", "sampler"), donate_argnames="state", compiler_options=decode_options()
     )
 
 

@@ -167,15 +167,13 @@ class Runner:
         allowed = buffers.allowed(layout.rows, token_sets) if variant.tier == SamplerTier.FULL else None
         inputs = (self._head, buffers.batch, buffers.hidden[bucket], buffers.slots(variant.tier), allowed)
         into = buffers.outputs[bucket, variant.logprobs]
-        return Call(programs.sample(variant.tier), (layout, self._sampler(variant), *inputs, into))
+        return Call(programs.sample, (layout, self._sampler(variant), *inputs, into))
 
     def _multi_step_call(self, bucket: Bucket, variant: SamplerVariant) -> Call:
         buffers = self._buffers
         layout = Layout.of(bucket, self._limits)
         state = LoopState(buffers.slots(variant.tier), buffers.caches, buffers.loop_outputs[bucket, variant.logprobs])
-        return Call(
-            programs.multi_step(variant.tier), (layout, self._sampler(variant), self._model, buffers.batch, state)
-        )
+        return Call(programs.multi_step(), (layout, self._sampler(variant), self._model, buffers.batch, state))
 
     def _score_call(self, plan: Plan, bucket: Bucket) -> Call:
         targets = batch.following_tokens(plan, Layout.of(bucket, self._limits))
