@@ -17,7 +17,7 @@ _ENGINE_SHARE = 0.95  # In a lone process that only generates. Torch then has ne
 _CONTEXT_SHARE = 0.04  # What each further process on the same card takes beside its part.
 _SETTING = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USER_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", _SETTING)
-_GPU_SPARE = 0.05  # Of what is free: the allocator cannot fill every gap.
+_GPU_SPARE = 0.03  # Of what is free: the allocator cannot fill every gap.
 _GPU_GRAIN = 1 << 26  # The cache's size is compiled in, so a few bytes more at the next start must not change it.
 _CPU_CACHE = 1 << 30  # The host's memory is shared with other programs, so the default stays small.
 
@@ -76,18 +76,19 @@ def check_fits(name: str, weight_bytes: int) -> float:
     return free
 
 
-def cache_budget(working_bytes: int, utilization: float | None) -> int:
-    """Bytes for the KV cache, leaving `working_bytes` for a step's temporaries."""
-    if jax.default_backend() == "cpu":
-        if utilization is not None:
-            logger.warning("gpu_memory_utilization does nothing on a CPU: kv_cache_bytes sets the cache's size")
-        return min(_CPU_CACHE, psutil.virtual_memory().available // 2)
+def cache_bytes_on_cpu(utilization: float | None) -> int:
+    if utilization is not None:
+        logger.warning("gpu_memory_utilization does nothing on a CPU: kv_cache_bytes sets the cache's size")
+    return min(_CPU_CACHE, psutil.virtual_memory().available // 2)
 
+
+def free_for_engine(utilization: float | None) -> int:
+    """The GPU's bytes that are left for the KV cache and for a step's temporaries."""
     if (free := _free_on_gpu()) is None:
         raise ValueError("JAX's allocator does not report its free memory: pass kv_cache_bytes")
     if utilization is not None:
         free -= _bytes_above(utilization)
-    return int(free * (1 - _GPU_SPARE)) // _GPU_GRAIN * _GPU_GRAIN - working_bytes
+    return int(free * (1 - _GPU_SPARE)) // _GPU_GRAIN * _GPU_GRAIN
 
 
 def _bytes_above(utilization: float) -> int:

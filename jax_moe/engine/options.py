@@ -18,8 +18,10 @@ class EngineOptions:
     """Each option that has a help text is also a flag."""
 
     max_model_len: int | None = _option(None, "most tokens in a request, prompt included; default: what fits")
-    max_num_seqs: int | None = _option(None, "requests that run at once; default: 512 on a GPU, 16 on a CPU")
-    max_num_batched_tokens: int | None = _option(None, "prompt tokens in a step; default: 4096 on a GPU, 512 on a CPU")
+    max_num_seqs: int | None = _option(None, "requests that run at once; default: up to 512 on a GPU, 16 on a CPU")
+    max_num_batched_tokens: int | None = _option(
+        None, "prompt tokens in a step; default: up to 16384 on a GPU, or 4096 in a server; 512 on a CPU"
+    )
     kv_cache_bytes: int | None = _option(None, "default: what JAX has free on a GPU, up to 1 GiB on a CPU")
     gpu_memory_utilization: float | None = _option(
         None, "JAX's share of a GPU; default: 0.95, or 0.9 for each of several"
@@ -31,6 +33,7 @@ class EngineOptions:
     logprobs_mode: str = _option(
         "raw_logprobs", "raw_logprobs (default), raw_logits, processed_logprobs or processed_logits"
     )
+    favours_latency: bool = False  # A server's: a long prefill step would hold up every reply that is being streamed.
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_bytes"):

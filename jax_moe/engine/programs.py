@@ -27,11 +27,13 @@ from jax_moe.ops.logprobs import TokenLogprobs
 Module = TypeVar("Module")
 
 _WITHOUT_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
+# cuBLAS's own choice of a kernel is as good as XLA's search, which doubles the time to compile and copies the head.
+_UNTUNED: dict[str, object] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def decode_options() -> dict[str, object]:
     """A decode step has many tiny kernels: let independent ones run at once, and add none to sum up a split product."""
-    options: dict[str, object] = {"xla_gpu_experimental_force_split_k": 1}
+    options = _UNTUNED | {"xla_gpu_experimental_force_split_k": 1}
     # On compute capability 10.x, an older cuBLAS can corrupt the data of kernels that run beside it.
     if not on_gpu() or card().capability[0] != 10 or cublas_version() >= (13, 2):
         options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
@@ -84,13 +86,13 @@ def _forward(
 @functools.cache
 def forward(decoding: bool, eager: bool) -> Wrapped:
     """An eager step runs the same kernels as a captured one, so that it rounds alike."""
-    options = (decode_options() if decoding else {}) | (_WITHOUT_GRAPHS if eager else {})
+    options = (decode_options() if decoding else _UNTUNED) | (_WITHOUT_GRAPHS if eager else {})
     return jax.jit(
         _forward,
         static_argnames="layout",
         donate_argnames=("caches", "into"),
         keep_unused=True,
-        compiler_options=options or None,
+        compiler_options=options,
     )
 
 
@@ -107,7 +109,13 @@ def _sample(
     return steps.sample(sampler, head.module(), unpack(packed, layout), hidden, slots, allowed)
 
 
-sample = jax.jit(_sample, static_argnames=("layout", "sampler"), donate_argnames=("slots", "into"), keep_unused=True)
+sample = jax.jit(
+    _sample,
+    static_argnames=("layout", "sampler"),
+    donate_argnames=("slots", "into"),
+    keep_unused=True,
+    compiler_options=_UNTUNED,
+)
 
 
 def _multi_step(layout: Layout, sampler: Sampler, model: Flat[Model], packed: jax.Array, state: LoopState) -> LoopState:
@@ -121,7 +129,7 @@ def multi_step() -> Wrapped:
     )
 
 
-@jax.jit
+@functools.partial(jax.jit, compiler_options=_UNTUNED)
 def score_prompts(head: Flat[Linear], hidden: Hidden, targets: jax.Array) -> TokenLogprobs:
     return steps.score_prompts(head.module(), hidden, targets)
 

@@ -15,10 +15,13 @@ from jax_moe.validation import ceil_div
 
 logger = logging.getLogger(__name__)
 
-_LOGIT_COPIES = 7  # What the sampler holds at its worst, with filters, penalties and logprobs.
-_HEAD_COPIES = 3
+_LOGIT_COPIES = 6  # What the sampler holds at its worst, with filters, penalties and logprobs.
+_HIDDEN_COPIES = 4  # Each bucket keeps its hidden states. Together they are this many times the largest one's.
 _PAGES_PER_SNAPSHOT = 8
 _MAX_SNAPSHOTS = 4096
+_SNAPSHOT_SHARE = 1 / 16  # At most, of a cache whose size the user left to us.
+_PAGE_SHARE = 3 / 4  # At least, of the free memory.
+_SHORT_STEP = 4096  # Prompt tokens, where others wait for a step: a server's clients, or the other ranks.
 
 
 class Defaults(NamedTuple):
@@ -26,20 +29,26 @@ class Defaults(NamedTuple):
     prompt_tokens: int  # In one step.
     multi_step: int
 
+    def halved(self) -> "Defaults":
+        return self._replace(slots=self.slots // 2, prompt_tokens=self.prompt_tokens // 2)
+
 
 DEFAULTS = {
     # Launching a lone request's step takes the host longer than a GPU needs for it.
-    "gpu": Defaults(slots=512, prompt_tokens=4096, multi_step=4),
+    "gpu": Defaults(slots=512, prompt_tokens=16384, multi_step=4),
     "cpu": Defaults(slots=16, prompt_tokens=512, multi_step=1),
 }
 
 
 def choose_limits(model: Model, options: EngineOptions) -> Limits:
     spec = CacheSpec(model.config, model.dtype, options.block_size)
-    limits = _wanted_limits(model, options)
-    budget = options.kv_cache_bytes or memory.cache_budget(
-        _working_bytes(model, limits), options.gpu_memory_utilization
-    )
+    defaults = DEFAULTS[jax.default_backend()]
+
+    if options.kv_cache_bytes:
+        limits = _wanted_limits(model, options, defaults)
+        budget = options.kv_cache_bytes
+    else:
+        limits, budget = _divide_memory(model, options, spec, defaults)
 
     limits = _fit_pages(limits, spec, budget)
     if options.max_model_len and limits.context < options.max_model_len:
@@ -50,22 +59,44 @@ def choose_limits(model: Model, options: EngineOptions) -> Limits:
         limits = _with_prefix_caching(limits, spec, budget, context_is_chosen)
 
     logger.info(
-        "The KV cache holds %d tokens in %.1f GB; a request can have %d",
+        "The KV cache holds %d tokens in %.1f GB; a request can have %d, and %d can run at once",
         limits.pages * limits.page_size,
         spec.bytes(limits.pages, limits.rings) / 1e9,
         limits.context,
+        limits.slots,
     )
     return limits
 
 
-def _wanted_limits(model: Model, options: EngineOptions) -> Limits:
+def _divide_memory(model: Model, options: EngineOptions, spec: CacheSpec, defaults: Defaults) -> tuple[Limits, int]:
+    """The limits, and the cache's bytes. Slots and long steps take memory from the pages, so a tight GPU has fewer."""
+    limits = _wanted_limits(model, options, defaults)
+    if jax.default_backend() == "cpu":
+        return limits, memory.cache_bytes_on_cpu(options.gpu_memory_utilization)
+
+    free = memory.free_for_engine(options.gpu_memory_utilization)
+
+    def is_tight(limits: Limits) -> bool:
+        return free - _working_bytes(model, limits) - spec.bytes(0, limits.rings) < _PAGE_SHARE * free
+
+    # The ranks of a mesh must choose alike, whatever each has free.
+    while model.mesh is None and is_tight(limits) and defaults.slots > DEFAULTS["cpu"].slots:
+        defaults = defaults.halved()
+        limits = _wanted_limits(model, options, defaults)
+    return limits, free - _working_bytes(model, limits)
+
+
+def _wanted_limits(model: Model, options: EngineOptions, defaults: Defaults) -> Limits:
     """As if memory were no object."""
     config = model.config
-    defaults = DEFAULTS[jax.default_backend()]
 
     context = options.max_model_len or config.context_length
     if context > config.context_length:
         raise ValueError(f"max_model_len {context} is more than the model's context length of {config.context_length}")
+
+    prompt_tokens = defaults.prompt_tokens
+    if options.favours_latency or model.mesh is not None:
+        prompt_tokens = min(prompt_tokens, _SHORT_STEP)
 
     slots = options.max_num_seqs or defaults.slots
     widest_window = max(window or 1 for window in config.windows)
@@ -76,21 +107,23 @@ def _wanted_limits(model: Model, options: EngineOptions) -> Limits:
         pages=slots * ceil_div(context, options.block_size),
         page_size=options.block_size,
         chunk_size=chunk_size,
-        chunks=max(1, (options.max_num_batched_tokens or defaults.prompt_tokens) // chunk_size),
+        chunks=max(1, (options.max_num_batched_tokens or prompt_tokens) // chunk_size),
         context=context,
         multi_step=1 if step_by_step else defaults.multi_step,
     )
 
 
 def _working_bytes(model: Model, limits: Limits) -> int:
-    """A generous estimate of a step's temporaries, and of what XLA takes to time its kernels on a copy of the head."""
+    """A generous estimate of what a step holds beside the cache. The sampler reuses the forward pass's temporaries."""
     config = model.config
+    tokens = limits.slots + limits.chunks * limits.chunk_size
     per_token = 3 * sum(config.qkv_sizes) + config.top_k * (config.hidden_size + config.intermediate_size)
-    logits = max(limits.slots + limits.chunks, limits.chunk_size) * config.vocab_size
-    step = 4 * (limits.chunks * limits.chunk_size * per_token + _LOGIT_COPIES * logits)
+    forward = tokens * per_token * model.dtype.itemsize
 
-    head = config.vocab_size * config.hidden_size * model.dtype.itemsize
-    return max(step, _HEAD_COPIES * head)
+    rows = max(limits.slots + limits.chunks, limits.chunk_size)
+    logits = rows * config.vocab_size * 4
+    hidden = tokens * config.hidden_size * model.dtype.itemsize
+    return max(forward + logits, _LOGIT_COPIES * logits) + _HIDDEN_COPIES * hidden
 
 
 def _fit_pages(limits: Limits, spec: CacheSpec, budget: int) -> Limits:
@@ -118,7 +151,7 @@ def _with_prefix_caching(limits: Limits, spec: CacheSpec, budget: int, context_i
     if context_is_chosen:
         spare = budget - spec.bytes(limits.table_width, limits.slots)
     else:
-        spare = (budget - spec.bytes(0, limits.slots)) // 4
+        spare = int(_SNAPSHOT_SHARE * (budget - spec.bytes(0, limits.slots)))
     wanted = max(4 * limits.chunks, limits.pages // _PAGES_PER_SNAPSHOT)
     snapshots = min(wanted, _MAX_SNAPSHOTS, spare // ring)
 

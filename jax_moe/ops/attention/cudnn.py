@@ -85,10 +85,27 @@ def causal(q: jax.Array, kv: KV, window: int | None) -> Partial:
 
 def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Partial:
     both, tables = as_separate_pages(pool, pages)
-    part = _attend(q, KV(both, both), fused.MaskType.PADDING, lengths=jnp.maximum(lengths, 1), tables=tables)
+    queries, heads = q.shape[1:3]
+
+    # No mask tells the queries apart, so heads that share keys can pass for more queries. cuDNN is faster with more.
+    group = heads // both.shape[2] if queries > 1 else 1
+    folded = _heads_as_queries(q, group)
+    part = _attend(folded, KV(both, both), fused.MaskType.PADDING, lengths=jnp.maximum(lengths, 1), tables=tables)
+    part = Partial(_queries_as_heads(part.out, group), _queries_as_heads(part.lse, group))
 
     has_keys = lengths[:, None, None] > 0
     return Partial(jnp.where(has_keys[..., None], part.out, 0), jnp.where(has_keys, part.lse, EMPTY_LSE))
+
+
+def _heads_as_queries(x: jax.Array, group: int) -> jax.Array:
+    """From [rows, queries, heads, ...] to [rows, queries * group, heads / group, ...]."""
+    rows, queries, _, *rest = x.shape
+    return x.reshape(rows, queries, -1, group, *rest).swapaxes(2, 3).reshape(rows, queries * group, -1, *rest)
+
+
+def _queries_as_heads(x: jax.Array, group: int) -> jax.Array:
+    rows, _, kv_heads, *rest = x.shape
+    return x.reshape(rows, -1, group, kv_heads, *rest).swapaxes(2, 3).reshape(rows, -1, kv_heads * group, *rest)
 
 
 def uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:

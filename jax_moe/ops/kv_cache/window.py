@@ -125,10 +125,15 @@ class WindowCache(LayerCache):
 
         # Only a row's first queries reach back into the window before it.
         reaching = min(self.window, rows.width)
-        key = jnp.arange(self.window)
-        mask = (key > jnp.arange(reaching)[:, None]) & (key >= self.window - rows.start[:, None, None])
-        back = kernels.masked(q[:, :reaching], past, mask)
+        key = jnp.arange(-self.window, reaching)  # Counted from the row's start.
+        distance = jnp.arange(reaching)[:, None] - key
+        mask = (distance >= 0) & (distance < self.window) & (key >= -rows.start[:, None, None])
 
+        if rows.width <= self.window:  # As the engine's chunks are. One call is faster than two and their merge.
+            both = jax.tree.map(lambda before, own: jnp.concatenate([before, own], axis=1), past, kv)
+            return merge([kernels.masked(q, both, mask)], sinks).out.astype(q.dtype)
+
+        back = kernels.masked(q[:, :reaching], past, mask[..., : self.window])
         others = ((0, 0), (0, rows.width - reaching), (0, 0))
         back = Partial(jnp.pad(back.out, (*others, (0, 0))), jnp.pad(back.lse, others, constant_values=EMPTY_LSE))
         return merge([kernels.causal(q, kv, self.window), back], sinks).out.astype(q.dtype)
