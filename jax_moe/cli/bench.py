@@ -247,11 +247,12 @@ def _rows(args: argparse.Namespace, mesh: "Mesh | None", peer_speeds: Mapping[st
     if "exchange" in suites and (mesh is None or mesh.size == 1):
         raise ValueError("the exchange suite needs --data-parallel-size 2 or more")
 
-    options = flags.engine_options(args)
+    as_server = args.http or "mixed" in args.cases
+    options = dataclasses.replace(flags.engine_options(args), favours_latency=as_server)
     runs_engine = "engine" in suites or "profile" in suites
     process.keep_compiled_code()
     process.allow_many_connections()
-    if runs_engine:  # As `serve` does, so that the KV cache is as large as a server's.
+    if runs_engine:  # As `LLM` and `serve` do, so that the KV cache is as large as theirs.
         memory.share_device_with_engine(options.gpu_memory_utilization)
     else:
         memory.share_device()

@@ -1,6 +1,7 @@
 """Serve a model through OpenAI's API. The flags are vLLM's, where we have the feature."""
 
 import argparse
+import dataclasses
 import ipaddress
 import json
 import logging
@@ -166,7 +167,7 @@ def _warm_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
     from jax_moe.distributed import memory
     from jax_moe.engine import multi_rank
 
-    options = flags.engine_options(args)
+    options = dataclasses.replace(flags.engine_options(args), favours_latency=True)
     process.keep_compiled_code()
     memory.share_device_with_engine(options.gpu_memory_utilization)
     model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange, revision=args.revision)

@@ -1,0 +1,59 @@
+"""How a GPU's memory is divided, for the published shapes. Only the number of free bytes is a stand-in."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jax_moe.distributed import memory
+from jax_moe.engine.options import EngineOptions
+from jax_moe.engine.sizing import choose_limits
+from jax_moe.tools.bench import seeded
+
+# What an 80 GB card has left beside the weights.
+FREE = {"20b": 65_000_000_000, "120b": 14_500_000_000}
+# A key and a value of 8 heads of 64 in bfloat16, in half of the layers.
+TOKEN_BYTES = {"20b": 12 * 2048, "120b": 18 * 2048}
+
+
+@pytest.fixture
+def limits_for(monkeypatch):
+    def limits_for(shape, free=None, mesh=None, **options):
+        model = SimpleNamespace(config=seeded.config(shape), dtype=jnp.dtype(jnp.bfloat16), mesh=mesh)
+        with monkeypatch.context() as patch:
+            patch.setattr(jax, "default_backend", lambda: "gpu")
+            patch.setattr(memory, "free_for_engine", lambda utilization: free or FREE[shape])
+            return choose_limits(model, EngineOptions(**options))
+
+    return limits_for
+
+
+def sizes(limits):
+    return limits.slots, limits.chunks * limits.chunk_size
+
+
+@pytest.mark.parametrize(("shape", "want"), [("20b", (512, 16384)), ("120b", (256, 8192))])
+def test_the_pages_get_most_of_the_memory(limits_for, shape, want):
+    limits = limits_for(shape)
+
+    assert sizes(limits) == want
+    assert limits.context == 131072
+    assert limits.pages * 128 * TOKEN_BYTES[shape] > 0.72 * FREE[shape]
+    assert (limits.pages + limits.rings) * 128 * TOKEN_BYTES[shape] < FREE[shape] - 1e9
+
+
+def test_a_small_card_runs_fewer_requests_at_once(limits_for):
+    assert limits_for("20b", free=1_500_000_000).slots == 32
+
+
+def test_what_the_user_chose_is_kept(limits_for):
+    assert sizes(limits_for("120b", max_num_seqs=400, max_num_batched_tokens=16384)) == (400, 16384)
+
+
+def test_a_server_takes_short_steps(limits_for):
+    assert sizes(limits_for("20b", favours_latency=True)) == (512, 4096)
+
+
+def test_ranks_choose_alike_whatever_each_has_free(limits_for):
+    assert {sizes(limits_for("120b", free, mesh=object())) for free in (10**10, 6 * 10**10)} == {(512, 4096)}
