@@ -44,7 +44,7 @@ def test_the_pages_get_most_of_the_memory(limits_for, shape, want):
 
 
 def test_a_small_card_runs_fewer_requests_at_once(limits_for):
-    assert limits_for("20b", free=1_500_000_000).slots == 32
+    assert limits_for("20b", free=1_500_000_000).slots == 16
 
 
 def test_what_the_user_chose_is_kept(limits_for):
