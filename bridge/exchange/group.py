@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from bridge.exchange import rendezvous
+from bridge.exchange.store import open_store
 from bridge.interop import nvml
 from bridge.interop.device import card_uuid, on_gpu, torch_device
 
@@ -52,15 +53,7 @@ def _start_torch() -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", address.interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={address.interface}")
 
-    # Rank 0 opens the store's socket itself: given only a port, the store would listen on every interface.
-    is_master = rendezvous.rank() == 0
-    listener = address.listen() if is_master else None
-    own_endpoint = listener.getsockname()[:2] if listener else ()
-    host, port = rendezvous.share("store", own_endpoint)[0]
-
-    descriptor = listener.detach() if listener else None
-    store = dist.TCPStore(host, port, rendezvous.ranks(), is_master, master_listen_fd=descriptor)
-    dist.init_process_group("gloo", store=store, rank=rendezvous.rank(), world_size=rendezvous.ranks())
+    dist.init_process_group("gloo", store=open_store(address), rank=rendezvous.rank(), world_size=rendezvous.ranks())
 
 
 def _new_group(backend: str, timeout: timedelta) -> dist.ProcessGroup:

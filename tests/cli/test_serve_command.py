@@ -16,7 +16,7 @@ import pytest
 import jax_moe
 from jax_moe.cli import main
 from tests.support.checkpoints import greedy_of, ids_of, logits_of, tokens
-from tests.support.processes import environment
+from tests.support.processes import environment, noise
 from tests.support.servers import Remote, eventually
 
 VLLM = "--tensor_parallel_size 1 --data-parallel-size 2 --enable-expert-parallel --no-enable-prefix-caching"
@@ -71,6 +71,7 @@ def test_vllms_command_on_two_ranks_and_then_sigterm(narrow, narrow_model, tmp_p
         assert [len(each["token_ids"]) for each in long.result()] == [300, 300]
         assert process.wait(60) == 0, (tmp_path / "log").read_text()
         assert not any(rank.is_running() for rank in ranks)
+    assert not noise((tmp_path / "log").read_text())
 
 
 def test_health_fails_once_a_rank_has_died(narrow, tmp_path):

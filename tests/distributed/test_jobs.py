@@ -13,11 +13,23 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import RETURN, copy, greedy_of, tokens
-from tests.support.processes import ROOT, environment, free_port, job, on_loopback, python, slurm
+from tests.support.processes import ROOT, environment, free_port, job, noise, on_loopback, python, slurm
 
 ENGINE = ["--max-num-seqs", "1", "--max-model-len", "128", "--temperature", "0"]
 REPORT = "print('ready', mesh.size, jax.process_index(), everyone().all_gather(jax.process_index()), flush=True)"
 START = "import jax, jax_moe, sys, torch.distributed as dist\nfrom jax_moe.distributed.ranks import everyone\n"
+
+
+# Torch's TCPStore asks DNS about its peer, so a file stands in for it here. This checks where the ranks would connect.
+APART = """import os, socket
+os.getpid = lambda: 0  # As on another host, the others find no such process.
+def connect(host, port, size, is_master, master_listen_fd):
+    socket.create_connection((host, port))
+    print("over TCP")
+    return dist.FileStore(sys.argv[1], size)
+dist.TCPStore = connect
+"""
+START_TORCH = "dist.init_process_group('gloo', f'file://{sys.argv[1]}', world_size=2, rank=%d)"
 
 
 def ways_to_start(port, rank):
@@ -36,19 +48,22 @@ def ways_to_start(port, rank):
         "slurm": (found, slurm(port, rank)),
         "open mpi": (found, local | {f"OMPI_{name}": value for name, value in ompi.items()}),
         "jax first": (f"jax.distributed.initialize({explicit}); jax.devices(); {found}", local),
-        "torch first": (f"dist.init_process_group('gloo'); {found}", torchrun),
+        "torch first": (f"{START_TORCH % rank}; {found}", torchrun),
+        "on two hosts": (APART + found, slurm(port, rank)),
     }
 
 
 @pytest.mark.parametrize("way", ways_to_start(0, 0))
-def test_ways_to_start(way):
+def test_ways_to_start(way, tmp_path):
     port = free_port()
     codes, logs = job(
         2,
-        lambda rank: ["-c", f"{START}{ways_to_start(port, rank)[way][0]}\n{REPORT}"],
+        lambda rank: ["-c", f"{START}{ways_to_start(port, rank)[way][0]}\n{REPORT}", tmp_path / "store"],
         lambda rank: {name: str(value) for name, value in ways_to_start(port, rank)[way][1].items()},
     )
     assert codes == [0, 0] and all(f"ready 2 {rank} [0, 1]" in log for rank, log in enumerate(logs)), logs
+    assert all(("over TCP" in log) == (way == "on two hosts") for log in logs)
+    assert not any("c10d" in log for log in logs), logs
 
 
 class Started(Exception):
@@ -153,6 +168,7 @@ def test_results_come_back_in_input_order(command, narrow):
     prompts, counts = [tokens(length, seed=length).tolist() for length in range(1, 15)], range(15, 1, -1)
     result = python(*command(prompts, counts), "--json", "--data-parallel-size", 2)
     assert result.returncode == 0, result.stderr
+    assert not noise(result.stderr)
     want = [greedy_of(narrow.oracle, *pair) for pair in zip(prompts, counts, strict=True)]
     want = [ids[: ids.index(RETURN) + 1] if RETURN in ids else ids for ids in want]
     assert [json.loads(line)["token_ids"] for line in result.stdout.splitlines()] == want

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+PROGRESS = ("The experts run on", "Ranks exchange tokens", "The KV cache holds", "Serving", "Letting the running")
 
 
 def environment(**changes):
@@ -28,6 +29,11 @@ def script(code, *args, **options):
     result = python("-c", textwrap.dedent(code), *args, **options)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
+
+
+def noise(log):
+    """The lines that are not our own progress."""
+    return [line for line in log.splitlines() if not line.startswith(PROGRESS)]
 
 
 def free_port():
