@@ -1,6 +1,8 @@
 """A checkpoint, in whichever layout and format it is."""
 
 import dataclasses
+import hashlib
+import json
 import os
 from collections.abc import Collection
 
@@ -17,6 +19,7 @@ from jax_moe.text.tokenizer import Tokenizer
 
 GENERATION_CONFIG = "generation_config.json"
 SEEDED_MARK = "jax_moe_seeded"  # In the config of a checkpoint that was made for a benchmark.
+_FINGERPRINT_LENGTH = 16
 _TIED_TO = {"embedding": "head", "head": "embedding"}
 
 
@@ -49,6 +52,14 @@ class Checkpoint:
 
         specs = tensor_specs(self.config, self.layout.is_packed(tensors.stored))
         return Weights({spec: self._recipe(spec, tensors.stored) for spec in specs}, tensors)
+
+    def fingerprint(self) -> str:
+        """Tells a fine-tuned model from its base, wherever either is kept. Files of results store it."""
+        settings = [self.config_file.values, self.tokenizer.digest, sorted(self.tokenizer.stop_ids)]
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        for sample in self.weights().samples():
+            digest.update(sample.tobytes())
+        return digest.hexdigest()[:_FINGERPRINT_LENGTH]
 
     def _recipe(self, spec: TensorSpec, stored: Collection[str]) -> Recipe:
         recipe = self.layout.recipe(spec)

@@ -1,5 +1,7 @@
 """A checkpoint's weights as the tensors of the canonical table."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +44,13 @@ class Weights:
         parts = [self._tensors.to_host(name) for name in recipe.parts]
         tensor = np.asarray(recipe.join(parts))
         return tensor if parts else tensor.astype(np.float32)
+
+    def samples(self) -> Iterator[np.ndarray]:
+        """Every stored vector, and the first row of every larger tensor."""
+        for recipe in self._recipes.values():
+            for name, shape in recipe.parts.items():
+                rows = shape[0] if len(shape) == 1 else 1
+                yield self._tensors.read_rows(name, slice(0, rows))
 
 
 def _dtype_in_model(spec: TensorSpec, dtype: jnp.dtype) -> jnp.dtype:

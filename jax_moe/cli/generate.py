@@ -17,6 +17,7 @@ from jax_moe.text import prompts
 from jax_moe.text.encoder import Prompt, PromptEncoder, read_chat_template
 from jax_moe.text.harmony import speaks_harmony
 from jax_moe.text.tokenizer import Tokenizer
+from jax_moe.textfile import JsonObject
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from jax_moe.checkpoint.reader import Checkpoint
 
 logger = logging.getLogger(__name__)
+
+_FLAGS_OF_A_RESULT = ("max_tokens", "temperature", "top_k", "top_p", "seed", "parse_special_tokens")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -124,27 +127,38 @@ def run(args: argparse.Namespace) -> None:
         return
 
     with launcher.joined(args) as mesh:
-        if not launcher.leads(mesh):
-            _answer(args, mesh, items=[], file=None)
+        leads = launcher.leads(mesh)
+        items = _read_inputs(args) if leads else []
+
+        from jax_moe.checkpoint.reader import Checkpoint
+
+        process.keep_compiled_code()
+        checkpoint = Checkpoint(args.model)
+        if args.output is None or not leads:
+            _answer(args, mesh, checkpoint, items, file=None)
             return
 
-        items = _read_inputs(args)
-        if args.output is None:
-            _answer(args, mesh, items, file=None)
-            return
-
-        with closing(ResultFile(args.output, items, args.resume)) as file:
-            _answer(args, mesh, items, file)
+        with closing(ResultFile(args.output, items, args.resume, lambda: _settings(args, checkpoint))) as file:
+            _answer(args, mesh, checkpoint, items, file)
             file.sort()
 
 
-def _answer(args: argparse.Namespace, mesh: "Mesh | None", items: list[Input], file: ResultFile | None) -> None:
+def _settings(args: argparse.Namespace, checkpoint: "Checkpoint") -> JsonObject:
+    """What `--resume` compares, by flag. The engine's flags are left free, so that a run can go on with less memory."""
+    template = read_chat_template(args.chat_template)
+    digests = {"model": checkpoint.fingerprint(), "chat_template": template and inputs.digest_of(template)}
+    return digests | {name: getattr(args, name) for name in _FLAGS_OF_A_RESULT}
+
+
+def _answer(
+    args: argparse.Namespace,
+    mesh: "Mesh | None",
+    checkpoint: "Checkpoint",
+    items: list[Input],
+    file: ResultFile | None,
+) -> None:
     from tqdm.auto import tqdm
 
-    from jax_moe.checkpoint.reader import Checkpoint
-
-    process.keep_compiled_code()
-    checkpoint = Checkpoint(args.model)
     printer = _choose_printer(args, len(items), checkpoint.tokenizer)
 
     saved = file.saved if file else {}

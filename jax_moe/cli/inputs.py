@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text import prompts
-from jax_moe.textfile import JsonObject, encoding_of, parse_object
+from jax_moe.textfile import JsonObject, JsonValue, encoding_of, parse_object
 from jax_moe.validation import is_integer
 
 MAX_LINE = 64 << 20
@@ -29,8 +29,12 @@ class Input(NamedTuple):
     @property
     def digest(self) -> str:
         """Tells whether a saved result answers this very input."""
-        text = json.dumps(self.fields, sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_LENGTH]
+        return digest_of(self.fields)
+
+
+def digest_of(value: JsonValue) -> str:
+    text = json.dumps(value, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def read(path: Path, defaults: SamplingParams) -> list[Input]:

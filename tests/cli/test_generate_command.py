@@ -1,19 +1,23 @@
 import io
 import json
+import resource
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from jax_moe import LLM, SamplingParams
 from jax_moe.checkpoint import loading
 from jax_moe.cli import main
-from tests.support.checkpoints import greedy_of, tokens
-from tests.support.processes import environment, python
+from tests.support.checkpoints import copy, edit_json, greedy_of, tokens
+from tests.support.processes import ROOT, environment, python
 
 PROMPTS = [tokens(length, seed=length).tolist() for length in (30, 2, 11)]
 LINES = [{"prompt_token_ids": ids, "id": f"r{i}", "max_tokens": 9 - 3 * i} for i, ids in enumerate(PROMPTS)]
+RELEASED_LINE = (ROOT / "tests/fixtures/version-1-results.jsonl").read_text()  # It answers LINES[0].
 ENGINE = ["--max-num-seqs", "4", "--max-model-len", "256", "--temperature", "0"]
 
 
@@ -154,6 +158,80 @@ def test_results_are_never_overwritten(generate, tmp_path):
         out.write_text(content)
         assert message in generate("--output", out, *flags, text=jsonl(lines), status=1)
         assert out.read_text() == content
+
+
+def test_resume_names_the_flags_that_differ(generate, tmp_path):
+    out = tmp_path / "out.jsonl"
+    generate("--output", out, text=jsonl(LINES[:1]))
+    saved = out.read_text()
+    for flags, message in [
+        (["--temperature", 0.5, "--top-k", 3], "--temperature was 0.0 and is now 0.5; --top-k was 0 and is now 3"),
+        (["--top-p", 0.5], "--top-p was 1.0"),
+        (["--max-tokens", 5], "--max-tokens was 1024"),
+        (["--seed", 0], "--seed was None"),
+        (["--chat-template", "{{ messages }}"], "--chat-template was None"),
+        (["--parse-special-tokens"], "--parse-special-tokens was False"),
+    ]:
+        assert message in generate("--output", out, "--resume", *flags, text=jsonl(LINES), status=1)
+        assert out.read_text() == saved
+
+
+def test_resume_knows_a_model_by_its_contents(generate, narrow, tmp_path):
+    """It may move. But training any one tensor, as an adapter does, makes it another model."""
+    out = tmp_path / "out.jsonl"
+    generate("--output", out, text=jsonl(LINES[:1]), model=narrow.mxfp4)
+    moved = copy(narrow.mxfp4, tmp_path / "moved")
+
+    def resume(status):
+        return generate("--output", out, "--resume", text=jsonl(LINES[:1]), model=moved, status=status)
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(moved / "model.safetensors").items()}
+    for name in tensors:
+        save_file(tensors | {name: tensors[name] + 1}, moved / "model.safetensors")
+        assert "--model was" in resume(status=1), name
+
+    save_file(tensors, moved / "model.safetensors")
+    resume(status=0)
+    edit_json(moved / "config.json", sliding_window=7)
+    assert "--model was" in resume(status=1)
+
+
+def test_a_file_of_the_first_release_resumes(generate, want, tmp_path):
+    out = tmp_path / "out.jsonl"
+    out.write_text(RELEASED_LINE)
+    generate("--output", out, "--resume", text=jsonl(LINES))
+    assert out.read_text().startswith(RELEASED_LINE)
+    assert [result["token_ids"] for result in parsed(out.read_text())][1:] == want[1:]
+
+
+@contextmanager
+def files_of_at_most(size):
+    """Longer writes fail, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_names_the_file_and_loses_nothing(generate, tmp_path):
+    out = tmp_path / "out.jsonl"
+    generate("--output", out, text=jsonl(LINES))
+    first, second, third = out.read_text().splitlines(keepends=True)
+    resume = ["--output", out, "--resume", "--input", tmp_path / "in.jsonl"]
+
+    out.write_text(third)
+    with files_of_at_most(len(third) + 20):
+        assert f"cannot write {out}: File too large" in generate(*resume, status=1)
+    generate(*resume)
+    assert out.read_text() == first + second + third
+
+    out.write_text(third + second + first)
+    with files_of_at_most(20):
+        assert f"cannot sort the complete results in {out}: File too large" in generate(*resume, status=1)
+    assert out.read_text() == third + second + first
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
 
 
 def test_resume_after_a_real_kill(generate, narrow, tmp_path):
