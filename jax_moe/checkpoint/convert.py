@@ -1,6 +1,6 @@
 """Rewriting a checkpoint in the other format. No value changes."""
 
-from pathlib import Path
+import os
 from typing import Literal
 
 import numpy as np
@@ -11,26 +11,27 @@ from jax_moe.checkpoint.architectures.base import Architecture, Layout
 from jax_moe.checkpoint.canonical import TensorSpec, in_groups
 from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.checkpoint.reader import GENERATION_CONFIG, Checkpoint
-from jax_moe.checkpoint.staging import staged
+from jax_moe.checkpoint.staging import Stage, staged
 from jax_moe.checkpoint.weights import Weights
 from jax_moe.distributed.ranks import SingleRank
 
 _COPIED_FILES = (GENERATION_CONFIG, "special_tokens_map.json")
 
 
-def convert(source: str, target: Path, to: Literal["orbax", "safetensors"] | None) -> None:
+def convert(source: str, target: str | os.PathLike[str], to: Literal["orbax", "safetensors"] | None) -> None:
     """By default, to the format that `source` is not in."""
     checkpoint = Checkpoint(source)
     if to is None:
         to = "safetensors" if checkpoint.is_orbax else "orbax"
 
-    with staged(target, SingleRank()) as folder:
+    with staged(target, SingleRank()) as stage:
+        folder = stage.folder
         weights = checkpoint.weights()
         layout = _layout_to_write(checkpoint, weights.packed)
         if to == "orbax":
-            _write_orbax(folder, weights)
+            _write_orbax(stage, weights)
         else:
-            _write_safetensors(folder, weights, layout)
+            _write_safetensors(stage, weights, layout)
 
         for name in _COPIED_FILES:
             if (checkpoint.folder / name).is_file():
@@ -49,13 +50,14 @@ def _layout_to_write(checkpoint: Checkpoint, packed: bool) -> Layout:
     return layout_of(ConfigFile(checkpoint.config_file.path, values))
 
 
-def _write_orbax(folder: Path, weights: Weights) -> None:
+def _write_orbax(stage: Stage, weights: Weights) -> None:
     for group, specs in writing.each_group(weights.specs, show_progress=True):
-        orbax.write_group(folder / orbax.WEIGHTS / group, {spec.name: weights.as_stored(spec) for spec in specs})
-    (folder / orbax.MANIFEST).write_text(orbax.MANIFEST_TEXT)
+        orbax.write_group(stage.folder / orbax.WEIGHTS / group, {spec.name: weights.as_stored(spec) for spec in specs})
+        stage.flush()
+    (stage.folder / orbax.MANIFEST).write_text(orbax.MANIFEST_TEXT)
 
 
-def _write_safetensors(folder: Path, weights: Weights, layout: Layout) -> None:
+def _write_safetensors(stage: Stage, weights: Weights, layout: Layout) -> None:
     """One shard for each group."""
     specs = weights.specs
     if layout.ties_embeddings and _head_is_embedding(weights):
@@ -71,11 +73,12 @@ def _write_safetensors(folder: Path, weights: Weights, layout: Layout) -> None:
             shard |= _parts_of(spec, weights, layout)
 
         file_name = shards.shard_name(number, shard_count)
-        shards.write_shard(folder / file_name, shard)
+        shards.write_shard(stage.folder / file_name, shard)
+        stage.flush()
         weight_map |= dict.fromkeys(shard, file_name)
         total_bytes += sum(array.nbytes for array in shard.values())
 
-    (folder / shards.INDEX).write_text(shards.index_text(weight_map, total_bytes))
+    (stage.folder / shards.INDEX).write_text(shards.index_text(weight_map, total_bytes))
 
 
 def _head_is_embedding(weights: Weights) -> bool:

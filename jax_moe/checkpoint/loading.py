@@ -41,7 +41,7 @@ def load(
     """Load a checkpoint as a Flax NNX module.
 
     Args:
-        source: A folder, or a Hugging Face hub id.
+        source: A folder, a Hugging Face hub id, or a URL such as `gs://bucket/run`.
         dtype: bfloat16 or float32. The default is the fast one: bfloat16 on a GPU, float32 on a CPU. MXFP4 experts
             stay packed in either.
         backend: What runs the experts: "ogs" (`matmul_ogs`), "torch", or "auto" for the device's default.

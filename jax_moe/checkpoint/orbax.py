@@ -83,18 +83,21 @@ def _damaged(path: Path, error: ValueError) -> ValueError:
     return ValueError(f"{path} is damaged or cut off: {reason}")
 
 
-def write_group(path: Path, tensors: Mapping[str, Array]) -> None:
-    """With global arrays, every process calls this and writes its own shards."""
+def write_group(path: Path, tensors: Mapping[str, Array], alone: bool = False) -> None:
+    """With global arrays, every process calls this and writes its own shards. Or rank 0 writes `alone`."""
     import orbax.checkpoint as ocp  # Slow to import, and loading does without it.
 
     tree = traverse_util.unflatten_dict(tensors, sep=".")
     chunking = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
 
-    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False, save_concurrent_gb=_WRITE_BUFFER_GB)
+    writers = ocp.options.MultiprocessingOptions(active_processes={0} if alone else None)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_zarr3=True, use_compression=False, save_concurrent_gb=_WRITE_BUFFER_GB, multiprocessing_options=writers
+    )
 
     path.parent.mkdir(exist_ok=True)
     try:
-        with _plain_name(path.parent) as parent, ocp.Checkpointer(handler) as writer:
+        with _plain_name(path.parent) as parent, ocp.Checkpointer(handler, multiprocessing_options=writers) as writer:
             writer.save(parent / path.name, args=ocp.args.PyTreeSave(tree, chunking))
     except ValueError as error:
         code = _OS_ERROR.search(str(error))

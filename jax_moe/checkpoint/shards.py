@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -77,16 +78,23 @@ def _shards_of(folder: Path, config_file: ConfigFile) -> list[Path]:
     if (folder / INDEX).is_file():
         return _shards_in_index(folder, folder / INDEX)
 
-    for name in _PICKLES:
-        if (folder / name).is_file():
-            raise ValueError(f"{folder} has its weights in {name}; pickled weights are never read")
+    names = sorted(path.name for path in folder.iterdir())
+    refuse_pickles(folder, names)
 
     # Dot files are the resource forks that macOS leaves in archives.
-    names = sorted(path.name for path in folder.iterdir())
     paths = [folder / name for name in names if name.endswith(".safetensors") and not name.startswith(".")]
     if not paths:
         raise FileNotFoundError(f"{folder} has no .safetensors file; pickled weights are never read")
     return paths
+
+
+def refuse_pickles(where: object, names: Collection[str]) -> None:
+    """Refuse a folder with these files if `transformers` would take its weights from a pickle."""
+    if _SINGLE_FILE in names or INDEX in names:
+        return
+    for name in _PICKLES:
+        if name in names:
+            raise ValueError(f"{where} has its weights in {name}; pickled weights are never read")
 
 
 def _shards_in_index(folder: Path, path: Path) -> list[Path]:

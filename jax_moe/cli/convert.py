@@ -3,12 +3,11 @@
 import argparse
 import logging
 import sys
-from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a folder or a hub id")
-    parser.add_argument("target", type=Path, metavar="TARGET", help="a folder that does not exist yet")
+    parser.add_argument("source", metavar="SOURCE", help="a folder, a hub id, or a URL such as gs://bucket/model")
+    parser.add_argument("target", metavar="TARGET", help="a folder or a URL that does not exist yet")
     parser.add_argument("--to", choices=("orbax", "safetensors"), help="default: the one that SOURCE is not")
 
 

@@ -31,7 +31,7 @@ _FLAGS_OF_A_RESULT = ("max_tokens", "temperature", "top_k", "top_p", "seed", "pa
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="one chat message")
-    parser.add_argument("--model", required=True, help="a folder or a hub id")
+    parser.add_argument("--model", required=True, help="a folder, a hub id or a URL")
     parser.add_argument("--input", type=Path, metavar="F.jsonl", help="lines of prompt, prompt_token_ids or messages")
     parser.add_argument("--output", type=Path, metavar="F.jsonl", help="save each result as it finishes")
     parser.add_argument("--resume", action="store_true", help="skip the inputs that --output already answers")

@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from bridge.exchange import group
 from jax_moe.distributed.watchdog import Watchdog
@@ -38,6 +39,10 @@ class Ranks(abc.ABC):
     @abc.abstractmethod
     def all_gather(self, value: JsonValue) -> list[JsonValue]:
         """Every rank's value. It travels as JSON, so a tuple may come back as a list."""
+
+    @abc.abstractmethod
+    def concatenate(self, rows: np.ndarray) -> np.ndarray:
+        """Every rank's rows, in the order of the ranks."""
 
     @abc.abstractmethod
     def synchronized(self) -> AbstractContextManager[None]:
@@ -66,6 +71,9 @@ class SingleRank(Ranks):
 
     def all_gather(self, value: JsonValue) -> list[JsonValue]:
         return [value]
+
+    def concatenate(self, rows: np.ndarray) -> np.ndarray:
+        return rows
 
     def synchronized(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -113,6 +121,10 @@ class JobRanks(Ranks):
     def all_gather(self, value: JsonValue) -> list[JsonValue]:
         data = b"" if value is None else json.dumps(value).encode()
         return [json.loads(part or b"null") for part in self._gather_bytes(data)]
+
+    def concatenate(self, rows: np.ndarray) -> np.ndarray:
+        data = b"".join(self._gather_bytes(rows.tobytes()))
+        return np.frombuffer(data, rows.dtype).reshape(-1, *rows.shape[1:])
 
     @contextmanager
     def synchronized(self) -> Iterator[None]:
