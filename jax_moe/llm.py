@@ -35,7 +35,7 @@ class LLM:
     """A model with a KV cache and a scheduler.
 
     Args:
-        model: A folder, a hub id, or a model from `jax_moe.load`, whose weights are shared.
+        model: A folder, a hub id, a URL, or a model from `jax_moe.load`, whose weights are shared.
         dtype: As for `jax_moe.load`.
         backend: As for `jax_moe.load`.
         mesh: As for `jax_moe.load`. Each process then has its own requests, and all must make every call.

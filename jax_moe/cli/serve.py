@@ -28,7 +28,7 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", nargs="?", metavar="MODEL", help="a folder or a hub id")
+    parser.add_argument("source", nargs="?", metavar="MODEL", help="a folder, a hub id or a URL")
     parser.add_argument("--model", help="the same")
     parser.add_argument("--revision", help="a branch, tag or commit of a hub model")
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
