@@ -108,10 +108,10 @@ def test_input_lines(narrow, tmp_path):
 
 def test_a_file_of_results(tmp_path):
     path, items = tmp_path / "out.jsonl", [inputs.checked("line", LINE, SamplingParams())]
-    result = {"id": 1, "text": "a", "token_ids": [64], "finish_reason": "length"}
+    result = {"id": 1, "text": "a", "token_ids": [64], "finish_reason": "length", "settings": {"top_k": 0}}
     path.write_text(json.dumps({"version": 1, "index": 0, "input_digest": items[0].digest} | result))
 
     def read():
-        ResultFile(path, items, resume=True).close()
+        ResultFile(path, items, resume=True, settings=lambda: {"top_k": 0}).close()
 
     survives(path, damaged(path.read_bytes()), read)
