@@ -8,11 +8,17 @@ if TYPE_CHECKING:
     from jax_moe.checkpoint.loading import load
     from jax_moe.checkpoint.saving import save
     from jax_moe.llm import LLM
-    from jax_moe.sampling_params import SamplingParams
+    from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
 
-__all__ = ["LLM", "SamplingParams", "distributed", "load", "save"]
+__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams", "distributed", "load", "save"]
 
-_HOMES = {"LLM": "llm", "SamplingParams": "sampling_params", "load": "checkpoint.loading", "save": "checkpoint.saving"}
+_HOMES = {
+    "LLM": "llm",
+    "SamplingParams": "sampling_params",
+    "StructuredOutputsParams": "sampling_params",
+    "load": "checkpoint.loading",
+    "save": "checkpoint.saving",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,17 +6,20 @@ find it in `COLUMNS`, and `ops/sampling.py` reads it by its name.
 
 import dataclasses
 import enum
+import json
 import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jax_moe.textfile import JsonObject, parse_object
 from jax_moe.validation import check_integer, check_number
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 1024
 MAX_BIASES = 1024
+MAX_GRAMMAR_LENGTH = 1 << 18  # Characters.
 _LARGEST_BIAS = 100
 GREEDY_BELOW = 1e-5  # A smaller temperature would overflow the logits.
 
@@ -63,6 +66,64 @@ def _column(default: float, least: float, most: float, tier: SamplerTier, off: t
 
 
 @dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form that an answer must have. Give exactly one.
+
+    Attributes:
+        json: A JSON schema, or its text.
+        regex: A regular expression, which the whole answer matches.
+        choice: The answers to choose from.
+        grammar: In Lark or in GBNF.
+        json_object: Any JSON object.
+    """
+
+    json: str | JsonObject | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        if len(given) != 1:
+            raise ValueError(f"structured_outputs needs exactly one of {', '.join(vars(self))}")
+        (name,) = given
+        value = getattr(self, name)
+
+        # As text or a tuple, it cannot change after it was checked, and it is the key of its compiled grammar.
+        if name == "json":
+            value = _schema_text(value)
+        elif name == "choice":
+            if not isinstance(value, list | tuple) or not value or not all(isinstance(each, str) for each in value):
+                raise ValueError(f"choice must be a list of at least one string, not {value!r:.80}")
+            value = tuple(value)
+        elif not isinstance(value, bool if name == "json_object" else str):
+            raise ValueError(f"{name} cannot be {value!r:.80}")
+        object.__setattr__(self, name, value)
+
+        if (length := len(str(value))) > MAX_GRAMMAR_LENGTH:
+            raise ValueError(f"the schema or grammar has {length} characters, over the limit of {MAX_GRAMMAR_LENGTH}")
+
+    @property
+    def schema(self) -> JsonObject | None:
+        """If it asks for JSON."""
+        if self.json_object:
+            return {"type": "object"}
+        return json.loads(self.json) if isinstance(self.json, str) else None
+
+
+def _schema_text(schema: object) -> str:
+    if isinstance(schema, str):
+        schema = parse_object(schema, "the JSON schema")
+    if not isinstance(schema, dict):
+        raise ValueError(f"json must be a JSON schema, as a dict or as text, not {schema!r:.80}")
+    try:
+        return json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"the JSON schema is not JSON: {error}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """Names and defaults follow vLLM's.
 
@@ -88,6 +149,7 @@ class SamplingParams:
         skip_special_tokens: Leave control tokens out of the text.
         include_stop_str_in_output: Keep the stop string, or the stop token, in the text.
         detokenize: Off, the result has tokens but no text.
+        structured_outputs: The form that the answer must have. In a chat, GPT-OSS's reasoning stays free.
     """
 
     n: int = 1
@@ -110,6 +172,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     detokenize: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         for name, column in COLUMNS.items():
@@ -142,6 +205,14 @@ class SamplingParams:
 
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", _checked_biases(self.logit_bias) or None)
+
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise ValueError(f"structured_outputs must be StructuredOutputsParams, not {self.structured_outputs!r:.80}")
+        if self.structured_outputs and self.min_tokens:
+            raise ValueError(
+                "min_tokens cannot go with structured output, strict tools or a tool_choice: "
+                "the grammar decides where the completion may end"
+            )
 
     @property
     def penalised(self) -> bool:
@@ -176,7 +247,7 @@ class SamplerVariant(NamedTuple):
     @classmethod
     def of(cls, params: SamplingParams) -> "SamplerVariant":
         tiers = {column.tier for name, column in COLUMNS.items() if getattr(params, name) not in column.off}
-        if params.logit_bias:
+        if params.logit_bias or params.structured_outputs:
             tiers.add(SamplerTier.FULL)
         if params.temperature < GREEDY_BELOW:  # No filter changes the likeliest token.
             tiers -= {SamplerTier.PLAIN, SamplerTier.FILTERED}

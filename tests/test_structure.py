@@ -37,6 +37,7 @@ HOMES = {
     "jax.experimental.buffer_callback": ["bridge.interop.custom_call"],
     "jax._src": ["bridge.exchange.rendezvous", "jax_moe.ops.attention.cudnn"],
     "openai_harmony": ["jax_moe.text"],
+    "llguidance": ["jax_moe.text", "jax_moe.engine.constraints"],
 }
 HOST_ONLY = ["jax_moe.cli", "jax_moe.text.prompts", "jax_moe.engine.scheduler"]
 

@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import socket
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from jax_moe.cli import flags, launcher, process
@@ -174,6 +175,8 @@ def _warm_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
 
     engine = multi_rank.engine_for(model, options, args.seed)
     engine.warm_up(progress=True)
+    with suppress(ValueError):  # Then a request that needs a grammar gets the error.
+        engine.constraints.grammars.load()
     process.freeze_heap()
     return engine
 

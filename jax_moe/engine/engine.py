@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import jax
 
 from jax_moe.distributed.ranks import ranks_of
+from jax_moe.engine.constraints import Constraints
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.messages import NewRequest, Status, Update
 from jax_moe.engine.options import EngineOptions
@@ -20,6 +21,7 @@ from jax_moe.engine.sizing import choose_limits
 from jax_moe.engine.workload import ANY_WORKLOAD, Workload
 from jax_moe.model import Model, adapters, sharding
 from jax_moe.sampling_params import SamplerVariant, SamplingParams
+from jax_moe.text.matcher import Grammars
 from jax_moe.text.prompts import check_token_ids
 
 
@@ -44,6 +46,7 @@ class Engine:
 
         self.runner = Runner(weights, self.limits, options)
         self.scheduler = Scheduler(self.limits)
+        self.constraints = Constraints(Grammars(self.tokenizer, self.config.vocab_size))
         self.idle = True  # Whether the last step found no work on any rank, and no request has come since.
         self._requests: dict[int, Request] = {}
         self._routing_log = RoutingLog(self.config, self.limits) if options.enable_return_routed_experts else None
@@ -61,6 +64,8 @@ class Engine:
             raise ValueError(f"logit_bias has the token id {token}, but the vocabulary has {self.config.vocab_size}")
         if params.stop and not self.tokenizer.available:
             raise ValueError("stop strings need a tokenizer, and the checkpoint has none")
+        if params.structured_outputs:
+            self.constraints.grammars.compile(params.structured_outputs).result()
 
     def add(self, prompt: Sequence[int], params: SamplingParams, choice: int = 0) -> int:
         """Queue one completion of a prompt that has passed `check`. Returns the id that its updates will have."""
@@ -73,11 +78,15 @@ class Engine:
     def submit(self, new: NewRequest) -> None:
         request = Request(new, self.limits.context, self.tokenizer.stop_ids)
         self._requests[request.id] = request
-        self.scheduler.add(request)
+        if new.params.structured_outputs:
+            self.constraints.add(request, new.params.structured_outputs)
+        else:
+            self.scheduler.add(request)
 
     def abort(self, request_id: int) -> None:
         """No more updates come for it. Harmless for a request that has finished."""
-        if request := self._requests.pop(request_id, None):
+        request = self._requests.pop(request_id, None)
+        if request and not self.constraints.compiling.pop(request, None):
             self.scheduler.finish(request, "abort")
 
     def step(self) -> list[Update]:
@@ -87,15 +96,23 @@ class Engine:
         """
         try:
             with jax.set_mesh(None):  # The caller's mesh would make the engine's arrays global.
+                self._admit_compiled()
                 launched = self._schedule_and_forward()
                 # While the device runs the forward pass, the host learns every token that comes before this step's.
                 updates = self._process_pending()
-                self._pending = self.runner.sample(launched) if launched else None
+                self._pending = self.runner.sample(launched, self.constraints.masks(launched)) if launched else None
             return updates
         except BaseException as error:
             self.ranks.abort(error)
             self._drop_everything()
             raise
+
+    def _admit_compiled(self) -> None:
+        if self.constraints.compiling:
+            # Other ranks may have work, which they cannot do without this one.
+            is_idle = self.ranks.size == 1 and len(self.constraints.compiling) == len(self._requests)
+            for request in self.constraints.take_compiled(is_idle):
+                self.scheduler.add(request)
 
     def _schedule_and_forward(self) -> LaunchedStep | None:
         busy = bool(self._requests or self._pending)
@@ -125,7 +142,7 @@ class Engine:
     def status(self) -> Status:
         return Status(
             running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting),
+            waiting=self._waiting,
             used_pages=self.limits.pages - self.scheduler.pages.free,
             pages=self.limits.pages,
             preemptions=self.scheduler.preemptions,
@@ -134,7 +151,11 @@ class Engine:
     @property
     def wants_requests(self) -> bool:
         """A short queue is enough to fill a step, and keeps memory flat however many prompts there are."""
-        return len(self.scheduler.waiting) < self.limits.chunks
+        return self._waiting < self.limits.chunks
+
+    @property
+    def _waiting(self) -> int:
+        return len(self.scheduler.waiting) + len(self.constraints.compiling)
 
     def workload(self, prompts: Sequence[tuple[int, SamplingParams]]) -> Workload:
         """What one rank may get of prompts with these lengths and settings."""
@@ -180,6 +201,7 @@ class Engine:
 
     def _drop_requests(self) -> None:
         self.scheduler = Scheduler(self.limits)
+        self.constraints.compiling.clear()
         self._requests.clear()
         self._pending = None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jax_moe.outputs import Logprob
-from jax_moe.sampling_params import SamplingParams
+from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,7 +29,10 @@ class NewRequest:
 
     @classmethod
     def from_json(cls, fields: Json) -> "NewRequest":
-        return cls(fields["request_id"], fields["prompt"], SamplingParams(**fields["params"]), fields["seed"])
+        options = dict(fields["params"])
+        if structured := options["structured_outputs"]:
+            options["structured_outputs"] = StructuredOutputsParams(**structured)
+        return cls(fields["request_id"], fields["prompt"], SamplingParams(**options), fields["seed"])
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Update:
     token_ids: list[int]
     finish_reason: str | None = None  # "stop" or "length", in its last update.
     error: str | None = None  # Why it has failed. That ends it too.
+    is_bad_request: bool = False  # Whether the error lies in the request, and not in the model.
     logprobs: list[PositionLogprobs] = field(default_factory=list)  # One for each token, if it asked for them.
     prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)  # From the prompt's second token on.
     cached_tokens: int = 0  # Of the prompt, from the prefix cache.
@@ -55,6 +59,7 @@ class Update:
         self.routed_experts += later.routed_experts
         self.finish_reason = later.finish_reason
         self.error = later.error
+        self.is_bad_request = later.is_bad_request
 
     def to_json(self) -> Json:
         """Without the routing, which only a rank's own `LLM` returns."""

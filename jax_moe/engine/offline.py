@@ -66,7 +66,8 @@ class _Run:
         for update in self._engine.step():
             index, completion = self._live[update.request_id]
             if update.error:
-                error = FloatingPointError(f"{self._jobs[index].name}: {update.error}")
+                kind = ValueError if update.is_bad_request else FloatingPointError
+                error = kind(f"{self._jobs[index].name}: {update.error}")
                 self._engine.ranks.abort(error)
                 raise error
 

@@ -8,6 +8,8 @@ from jax_moe.sampling_params import COLUMNS, SamplerVariant
 if TYPE_CHECKING:
     import numpy as np
 
+    from jax_moe.text.matcher import Matcher
+
 _LARGEST_OPTION = 1e30  # Within float32.
 
 
@@ -32,6 +34,8 @@ class Request:
         self.max_length = min(context, self.prompt_length + (params.max_tokens or context))
         self.stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
         self.finish_reason: str | None = None
+        self.matcher: Matcher | None = None  # Once its grammar has compiled, if it has one.
+        self.grammar_error: str | None = None
 
         # The scheduler's. While steps are in flight, the first two are upper bounds.
         self.computed = 0  # Positions whose keys and values are in the cache.

@@ -51,6 +51,9 @@ def process_results(result: StepResult, scheduler: Scheduler, routing_log: Routi
 
 def _accept(scheduler: Scheduler, request: Request, token_ids: list[int], max_tokens: int) -> list[int]:
     """A token that is not finite fails its request, unless the request has ended before it."""
+    if request.grammar_error:
+        scheduler.finish(request, _FAILED)
+        return []
     if NOT_FINITE not in token_ids:
         return scheduler.accept(request, token_ids, max_tokens)
     accepted = scheduler.accept(request, token_ids[: token_ids.index(NOT_FINITE)], max_tokens)
@@ -59,6 +62,8 @@ def _accept(scheduler: Scheduler, request: Request, token_ids: list[int], max_to
 
 
 def _update(request: Request, token_ids: list[int], result: StepResult, row: int) -> Update:
+    if request.grammar_error:
+        return Update(request.id, [], error=request.grammar_error, is_bad_request=True)
     if request.finish_reason == _FAILED:
         return Update(request.id, [], error="the logits are not finite: the model's weights hold NaN, or overflow")
     update = Update(request.id, token_ids, request.finish_reason)

@@ -108,6 +108,8 @@ class Scheduler:
         if self.limits.multi_step == 1 or self.waiting or len(self.running) != 1:
             return None
         (request,) = self.running
+        if request.matcher:  # Each of its tokens needs a mask from the host.
+            return None
         end = request.computed + self.limits.multi_step
         if not request.decoding or end >= request.max_length or self._prefixes.passes_chunk_end(request.computed, end):
             return None

@@ -116,7 +116,7 @@ class Service:
             if submission not in unfinished:  # The engine had run ahead of a stop string.
                 continue
             if update.error:
-                raise ApiError(update.error, 500)
+                raise ApiError(update.error, 400 if update.is_bad_request else 500)
 
             choice = unfinished[submission]
             self._advance(choice, update, time.monotonic() - start)

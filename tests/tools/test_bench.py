@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import numpy as np
@@ -8,10 +9,12 @@ import jax_moe
 from bridge.tools import kernel_trace
 from bridge.tools.kernel_trace import Kernel
 from jax_moe.cli import main
-from jax_moe.tools.bench import floor, layer, parts, peer, plot, profile, startup, timing
+from jax_moe.engine.options import EngineOptions
+from jax_moe.tools.bench import engines, floor, layer, parts, peer, plot, profile, seeded, startup, timing
 from jax_moe.tools.bench.cases import CASES, Case
 from jax_moe.tools.bench.hardware import Ceilings
 from jax_moe.tools.bench.timing import Arrival, Run
+from tests.support.engines import drain
 from tests.support.reference import Layer, worst_row_error
 
 # Each kernel's name and microseconds. The GPU is idle for one more after each.
@@ -63,6 +66,18 @@ def test_the_command_reports_every_row(capsys, monkeypatch, tmp_path):
     assert min(one_layer["jax_moe_us"], one_layer["pure_jax_us"], one_layer["floor_us"]) > 0
     assert one_layer["marlin_us"] is None
     assert (decode["experts_used"], decode["weights"], prefill["case"]) == (4, "seeded", "prefill")
+
+
+def test_the_structured_case_keeps_to_its_schema_without_a_tokenizer(tmp_path):
+    seeded.write(tmp_path, "tiny")
+    case = CASES["decode-32-structured"]._replace(requests=1, prompt=20, new_tokens=100)
+    options = EngineOptions(max_num_seqs=1, max_num_batched_tokens=128, max_model_len=128)
+    engine = engines.Engines(jax_moe.load(tmp_path), options, [case]).warm(case)
+
+    engines.submit(engine, case, "timed")
+    (reply,) = drain(engine)
+    text = engine.constraints.grammars.tokenizer.decode(reply.token_ids, skip_special_tokens=False)
+    assert re.match(r'\[\s*\{\s*"name"\s*:\s*".*"kind"', text, re.DOTALL) and len(reply.token_ids) == 100
 
 
 def test_a_case_that_fails_loses_no_other_row(capsys, monkeypatch):

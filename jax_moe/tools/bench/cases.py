@@ -24,6 +24,7 @@ class Case(NamedTuple):
     top_p: float = 1.0
     logprobs: int | None = None
     routed_experts: bool = False
+    structured: bool = False  # Whether every request is under a JSON schema.
     whole_call: bool = False  # Whether the prompts' time counts against the new tokens.
 
     @property
@@ -61,6 +62,7 @@ CASES = {
     "decode-32": Case(32, 900, 512),
     "decode-32-sampled": Case(32, 900, 512, temperature=1.0),
     "decode-32-top-p": Case(32, 900, 512, temperature=1.0, top_p=0.95),
+    "decode-32-structured": Case(32, 900, 512, temperature=1.0, structured=True),
     "decode-256": Case(256, 256, 192),
     "decode-256-sampled": Case(256, 256, 192, temperature=1.0),
     "decode-256-top-p": Case(256, 256, 192, temperature=1.0, top_p=0.95),

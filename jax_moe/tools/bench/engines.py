@@ -13,6 +13,8 @@ from jax_moe.engine.workload import Workload
 from jax_moe.model import Model
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.encoder import Prompt
+from jax_moe.text.matcher import Grammars
+from jax_moe.tools.bench import structured
 from jax_moe.tools.bench.cases import Case
 from jax_moe.tools.bench.timing import Arrival, Run
 
@@ -72,9 +74,24 @@ class Engines:
         return self._routing
 
 
+def _params(engine: Engine, case: Case) -> SamplingParams:
+    if not case.structured:
+        return SamplingParams(**case.sampling)
+
+    vocab_size = engine.config.vocab_size
+    constraints = engine.constraints
+    if not constraints.grammars.tokenizer.available:
+        # Only for the masks. As in the other cases, the tokens are not turned into text.
+        constraints.grammars = Grammars(structured.seeded_tokenizer(vocab_size, engine.tokenizer.stop_ids), vocab_size)
+    constraints.grammars.compile(structured.RECORDS).result()
+
+    bias = None if engine.tokenizer.available else structured.closing_bias(constraints.grammars.tokenizer, vocab_size)
+    return SamplingParams(**case.sampling, structured_outputs=structured.RECORDS, logit_bias=bias)
+
+
 def _workload(engine: Engine, cases: Sequence[Case]) -> Workload:
     """Of cases that run one after another."""
-    workloads = [engine.workload([(case.prompt, SamplingParams(**case.sampling))] * case.requests) for case in cases]
+    workloads = [engine.workload([(case.prompt, _params(engine, case))] * case.requests) for case in cases]
     return Workload(
         requests=max(workload.requests for workload in workloads),
         chunks=max(workload.chunks for workload in workloads),
@@ -84,13 +101,13 @@ def _workload(engine: Engine, cases: Sequence[Case]) -> Workload:
 
 def submit(engine: Engine, case: Case, run: str) -> list[int]:
     """Queue the case's requests, for a caller that steps the engine itself. Returns their ids."""
-    params = SamplingParams(**case.sampling)
+    params = _params(engine, case)
     return [engine.add(prompt, params) for prompt in case.prompts(engine.config.vocab_size, run, engine.ranks.rank)]
 
 
 def generate(engine: Engine, case: Case, run: str) -> Run:
     """Run the case as `LLM.generate` does."""
-    params = SamplingParams(**case.sampling)
+    params = _params(engine, case)
     prompts = case.prompts(engine.config.vocab_size, run, engine.ranks.rank)
     jobs = [offline.Job("a prompt", Prompt(None, prompt), params) for prompt in prompts]
     arrivals = []

@@ -55,6 +55,8 @@ def rows(checkpoint: str, cases: Mapping[str, Case], arguments: JsonObject) -> I
     logger.info("vLLM took %.0f s to start", time.perf_counter() - start)
 
     def rows_of(name: str, case: Case) -> Iterator[PeerRow]:
+        if case.structured:
+            raise ValueError("the peer runs without a tokenizer, so it cannot follow a schema")
         if case.routed_experts and not llm.model_config.enable_return_routed_experts:
             logger.warning("vLLM runs %s without the routed experts: pass enable_return_routed_experts to it", name)
         speed = _measure(llm, case)
