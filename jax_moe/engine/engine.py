@@ -173,12 +173,20 @@ class Engine:
 
         variants = sorted(workload.variants)
         with jax.set_mesh(None):
-            # Loading a sampler can evict the graphs, so the last round only captures.
-            for round_of_variants in (variants, variants[:1]):
-                for bucket in buckets:
-                    for variant in variants if bucket.steps > 1 else round_of_variants:
-                        self.runner.collect(self.runner.sample(self.runner.forward(Plan(), bucket, variant)))
+            # Loading a program can evict the others' graphs, so all samplers are loaded before the last round.
+            for bucket in buckets:
+                self._run_on_padding(bucket, variants)
+            for bucket in buckets:
+                self._run_on_padding(bucket, variants if bucket.steps > 1 else variants[:1])
         self.runner.precompiled |= workload == ANY_WORKLOAD
+
+    def _run_on_padding(self, bucket: Bucket, variants: Sequence[SamplerVariant]) -> None:
+        launched = None
+        for variant in variants:
+            # A single step's samplers can all follow one forward pass.
+            if launched is None or bucket.steps > 1:
+                launched = self.runner.forward(Plan(), bucket, variant)
+            self.runner.collect(self.runner.sample(launched._replace(variant=variant)))
 
     def _compile(self, buckets: list[Bucket], workload: Workload, progress: bool) -> None:
         # Together, since a rank that launched while another compiled could run into DeepEP's timeout.

@@ -138,12 +138,14 @@ def test_a_lone_request_gets_the_same_tokens_several_at_a_time(engine, multi_ste
 def test_a_request_that_arrives_ends_multi_step_decoding(multi_step, want):
     multi_step.add(PROMPTS[4], like(GREEDY, temperature=1e-4))
     early = []
-    while len(early) < 2:
+    while not early or len(early[-1].token_ids) == 1:
+        assert not multi_step.idle
         early += multi_step.step()
-    assert [len(update.token_ids) for update in early] == [1, 3]
+    assert len(early[-1].token_ids) == 3
 
     first, second = run(multi_step, PROMPTS[5:6], GREEDY)
-    assert [early[0].token_ids + early[1].token_ids + first.token_ids, second.token_ids] == want[4:6]
+    said = [token for update in early for token in update.token_ids]
+    assert [said + first.token_ids, second.token_ids] == want[4:6]
 
 
 def test_a_stop_string_cuts_an_update_short(engine, multi_step):

@@ -1,7 +1,5 @@
 """What the engine samples on a GPU, against one pass of the model over the same tokens."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +7,6 @@ import pytest
 
 import jax_moe
 from jax_moe import LLM, SamplingParams
-from jax_moe.engine.engine import Engine
-from jax_moe.engine.options import EngineOptions
-from jax_moe.engine.sizing import choose_limits
 from jax_moe.model import transformer
 from jax_moe.ops.step import StepInputs
 from tests.support.checkpoints import tokens
@@ -73,9 +68,7 @@ def logits_with_routing(model, ids, routing):
 
 
 def test_every_token_of_multi_step_decoding_is_the_likeliest(model):
-    """Logprobs or returned routing would turn it off, so the test asks for no logprobs and sets the limits itself."""
-    options = EngineOptions(max_model_len=512, max_num_seqs=1, enable_return_routed_experts=True)
-    engine = Engine(model, options, 0, dataclasses.replace(choose_limits(model, options), multi_step=4))
+    engine = engine_of(model, max_model_len=512, max_num_seqs=1, enable_return_routed_experts=True)
     prompt = tokens(100, vocab=model.config.vocab_size).tolist()
     engine.add(prompt, SamplingParams(max_tokens=201, temperature=0, ignore_eos=True))
 

@@ -40,6 +40,18 @@ class PagedCache(LayerCache):
         kernels = kernels_for(q.dtype)
         if rows.width == 1:  # Its own key is in the pages already.
             parts = [kernels.paged(q, self.pages, rows.pages, rows.end)]
+        elif rows.tentative:
+            return self._attend_token_by_token(group, sinks)
         else:
             parts = [kernels.causal(q, kv, None), kernels.paged(q, self.pages, rows.pages, rows.start)]
         return merge(parts, sinks).out.astype(q.dtype)
+
+    def _attend_token_by_token(self, group: GroupInputs, sinks: jax.Array) -> jax.Array:
+        """For a few tokens in the middle of a page. Only with one query does cuDNN ignore NaN past the end."""
+        rows, q, _ = group
+        queries = q.reshape(rows.size, 1, *q.shape[2:])
+        pages = rows.pages.repeat(rows.width, axis=0)
+        lengths = jnp.where(rows.valid, rows.positions + 1, 0).reshape(-1)
+
+        part = kernels_for(q.dtype).paged(queries, self.pages, pages, lengths)
+        return merge([part], sinks).out.astype(q.dtype).reshape(q.shape)
