@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from bridge.interop import WritableArray
 from jax_moe.engine import programs, rules
 from jax_moe.engine.batch import Layout
 from jax_moe.engine.limits import Bucket, Limits
@@ -45,7 +46,7 @@ class Buffers:
 
         # The full tier's. They are allocated when it is first used.
         self._rules: Uploader | None = None
-        self._allowed: dict[int, Uploader] = {}  # By the number of rows.
+        self._allowed: dict[int, WritableArray] = {}  # By the number of rows.
         self._restricted: set[int] = set()  # Those of them that do not allow every token.
 
         self.hidden: dict[Bucket, Hidden] = {}
@@ -74,15 +75,15 @@ class Buffers:
         self._slots = self._slots._replace(rules=programs.set_row(request.slot, row, self._slots.rules))
 
     def allowed(self, rows: int, token_sets: np.ndarray | None) -> jax.Array:
-        """The tokens that each row may draw: those of `token_sets`, or all."""
-        uploader = self._allowed[rows]
+        """The tokens that each row may draw: those of `token_sets`, or all. No sampler may still be running."""
+        allowed = self._allowed[rows]
         if token_sets is not None:
             self._restricted.add(rows)
-            uploader.upload(token_sets)
+            allowed.write(token_sets)
         elif rows in self._restricted:
             self._restricted.remove(rows)
-            uploader.upload(np.full(uploader.latest.shape, edits.ALL_TOKENS, np.int32))
-        return uploader.latest
+            allowed.write(np.full(allowed.array.shape, edits.ALL_TOKENS, np.int32))
+        return allowed.array
 
     def slots(self, tier: SamplerTier = SamplerTier.GREEDY) -> SlotState:
         """With the counts and rules only for the tier that reads them."""
@@ -121,7 +122,7 @@ class Buffers:
             )
         if rows not in self._allowed:
             everything = np.full((rows, edits.set_words(vocab)), edits.ALL_TOKENS, np.int32)
-            self._allowed[rows] = Uploader(everything, self._device)
+            self._allowed[rows] = WritableArray(everything, self._device)
 
     def _empty_output(self, steps: int, layout: Layout, with_logprobs: bool) -> StepOutput:
         config = self._spec.config

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from bridge.spec import MoeSpec
-from bridge.tools.compile_check import KIB, TARGETS, compile_layer, token_counts
+from bridge.tools.compile_check import TARGETS, compile_layer, token_counts
 from jax_moe.cli import main
 from jax_moe.tools import compile_check
 
@@ -35,7 +35,8 @@ def with_triton(test):
 def test_blackwells_short_tiles_compile(capability, tokens):
     compiled = compile_layer(TARGETS[capability], LAYER, [tokens])
     assert compiled.kernels == 5  # Two to sort, two products, and the sum.
-    assert 48 * KIB < compiled.most_shared_bytes <= TARGETS[capability].shared_bytes
+    packed_tile = 128 * 128 // 2  # The least that a product can hold.
+    assert packed_tile < compiled.most_shared_bytes <= TARGETS[capability].shared_bytes
 
 
 @with_triton

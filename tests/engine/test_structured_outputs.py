@@ -58,6 +58,7 @@ def test_greedy_takes_the_likeliest_token_that_is_allowed(narrow, engine):
         ({"grammar": 'root ::= "n=" digit digit\ndigit ::= [0-9]'}, "n=[0-9]{2}"),
     ],
 )
+@pytest.mark.any_device
 def test_each_kind_of_grammar(engine, structured, pattern):
     for seed in range(3):
         (update,) = run(engine, [PROMPTS[0]], under(seed, **structured))
