@@ -8,8 +8,9 @@ from jax.typing import ArrayLike
 from jax_moe.config import ModelConfig
 
 
-def is_concrete(*arrays: jax.Array) -> bool:
-    return all(not isinstance(array, jax.core.Tracer) and array.is_fully_addressable for array in arrays)
+def is_concrete(*arrays: jax.Array | None) -> bool:
+    given = [array for array in arrays if array is not None]
+    return all(not isinstance(array, jax.core.Tracer) and array.is_fully_addressable for array in given)
 
 
 def _is_integer(array: jax.Array) -> bool:
@@ -49,7 +50,18 @@ def _check_values(config: ModelConfig, tokens: np.ndarray, lengths: np.ndarray) 
         raise ValueError(f"token id {outside[0]} is outside the vocabulary of {config.vocab_size}")
 
 
-def checked_routing(config: ModelConfig, expert_ids: ArrayLike, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+def checked_segments(segment_ids: ArrayLike | None, tokens: jax.Array) -> jax.Array | None:
+    if segment_ids is None:
+        return None
+    segment_ids = jnp.asarray(segment_ids)
+    if segment_ids.shape != tokens.shape or not _is_integer(segment_ids):
+        raise ValueError(f"segment_ids must be integers {list(tokens.shape)}, not {_describe(segment_ids)}")
+    return segment_ids
+
+
+def checked_routing(
+    config: ModelConfig, expert_ids: ArrayLike, tokens: jax.Array, lengths: jax.Array, segment_ids: jax.Array | None
+) -> jax.Array:
     """`expert_ids` as int32 [batch, time - 1, layers, top_k]."""
     expert_ids = jnp.asarray(expert_ids)
     batch, time = tokens.shape
@@ -59,8 +71,11 @@ def checked_routing(config: ModelConfig, expert_ids: ArrayLike, tokens: jax.Arra
     if expert_ids.shape != shape or not _is_integer(expert_ids):
         raise ValueError(f"expert_ids must be integers {list(shape)}, not {_describe(expert_ids)}")
 
-    if is_concrete(expert_ids, lengths):
-        used = np.asarray(expert_ids)[np.arange(1, time) < np.asarray(lengths)[:, None]]
+    if is_concrete(expert_ids, lengths, segment_ids):
+        is_used = np.arange(1, time) < np.asarray(lengths)[:, None]
+        if segment_ids is not None:
+            is_used &= np.diff(segment_ids) == 0
+        used = np.asarray(expert_ids)[is_used]
         if used.size and not 0 <= used.min() <= used.max() < config.num_experts:
             raise ValueError(f"expert_ids must be from 0 to {config.num_experts - 1}, except in padding")
     return expert_ids.astype(jnp.int32)

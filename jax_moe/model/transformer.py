@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jax_moe.config import ModelConfig
 from jax_moe.model import sharding
-from jax_moe.model.checks import checked_routing, checked_tokens, is_concrete
+from jax_moe.model.checks import checked_routing, checked_segments, checked_tokens, is_concrete
 from jax_moe.model.layers import Block
 from jax_moe.model.linear import Linear, RMSNorm, project_to_logits
 from jax_moe.ops.kv_cache import PAGE_SIZE, CacheSpec, LayerCache
@@ -62,24 +62,36 @@ class Model(nnx.Module):
     def dtype(self) -> jnp.dtype:
         return self.embedding.dtype
 
-    def __call__(self, tokens: ArrayLike, lengths: ArrayLike | None = None) -> jax.Array:
-        """Float32 logits [batch, time, vocab] for `tokens` [batch, time], which are padded on the right."""
+    def __call__(
+        self, tokens: ArrayLike, lengths: ArrayLike | None = None, *, segment_ids: ArrayLike | None = None
+    ) -> jax.Array:
+        """Float32 logits [batch, time, vocab] for `tokens` [batch, time], which are padded on the right.
+
+        With `segment_ids` [batch, time], each run of equal ids is an example that sees no other.
+        """
         tokens, lengths = checked_tokens(self.config, tokens, lengths)
-        return _on_each_rank(_logits, self, tokens, lengths)
+        return _on_each_rank(_logits, self, tokens, lengths, checked_segments(segment_ids, tokens))
 
     def logprobs(
-        self, tokens: ArrayLike, lengths: ArrayLike | None = None, expert_ids: ArrayLike | None = None
+        self,
+        tokens: ArrayLike,
+        lengths: ArrayLike | None = None,
+        expert_ids: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
     ) -> jax.Array:
-        """[batch, time - 1]: the log-probability of each token after the first; zero for padding.
+        """[batch, time - 1]: the log-probability of each token after the first.
 
+        It is zero for padding, and for a token that begins another example.
         `expert_ids` [batch, time - 1, layers, top_k] replays a routing, such as generation's `routed_experts`.
         """
         tokens, lengths = checked_tokens(self.config, tokens, lengths)
+        segment_ids = checked_segments(segment_ids, tokens)
         if expert_ids is not None:
-            expert_ids = checked_routing(self.config, expert_ids, tokens, lengths)
+            expert_ids = checked_routing(self.config, expert_ids, tokens, lengths, segment_ids)
         if tokens.shape[1] == 1:
             return jnp.zeros((len(tokens), 0), jnp.float32)
-        return _on_each_rank(_logprobs, self, tokens, lengths, expert_ids)
+        return _on_each_rank(_logprobs, self, tokens, lengths, expert_ids, segment_ids)
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         """An empty cache for `step`, for `batch` sequences of up to `max_length` tokens."""
@@ -152,22 +164,41 @@ def _on_each_rank(function: Callable[..., Result], model: Model, *batch: jax.Arr
     return sharding.on_each_rank(function, model.mesh, model, *batch)
 
 
-def _hidden(model: Model, tokens: jax.Array, lengths: jax.Array, expert_ids: jax.Array | None = None) -> jax.Array:
-    """[batch * time, hidden], for whole sequences."""
-    step = StepInputs.of_sequences(tokens.shape[1], jnp.zeros_like(lengths), lengths)
-    if expert_ids is not None:
-        expert_ids = step.join([expert_ids])
-    return forward(model, tokens.reshape(-1), step, expert_ids=expert_ids).hidden
+def _logits(model: Model, tokens: jax.Array, lengths: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+    time = tokens.shape[1]
+    if segment_ids is None:
+        step = StepInputs.of_sequences(time, jnp.zeros_like(lengths), lengths)
+    else:
+        step = StepInputs.of_examples(segment_ids, jnp.arange(time) < lengths[:, None])
+
+    hidden = forward(model, tokens.reshape(-1), step).hidden
+    return model.head(hidden, dtype=jnp.float32).reshape(*tokens.shape, -1)
 
 
-def _logits(model: Model, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
-    return model.head(_hidden(model, tokens, lengths), dtype=jnp.float32).reshape(*tokens.shape, -1)
+def _is_scored(time: int, lengths: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+    """[batch, time - 1]: whether a token has a next one in its own example."""
+    has_next = jnp.arange(1, time) < lengths[:, None]
+    return has_next if segment_ids is None else has_next & (segment_ids[:, :-1] == segment_ids[:, 1:])
 
 
-def _logprobs(model: Model, tokens: jax.Array, lengths: jax.Array, expert_ids: jax.Array | None) -> jax.Array:
-    hidden = _hidden(model, tokens[:, :-1], jnp.maximum(lengths - 1, 0), expert_ids)
+def _scoring_step(time: int, lengths: jax.Array, segment_ids: jax.Array | None) -> StepInputs:
+    """An example's last token predicts nothing, and a sampler has no routing for it, so it counts as padding."""
+    if segment_ids is not None:
+        return StepInputs.of_examples(segment_ids[:, :-1], _is_scored(time, lengths, segment_ids))
+    counts = jnp.maximum(lengths - 1, 0)
+    return StepInputs.of_sequences(time - 1, jnp.zeros_like(counts), counts)
 
-    is_scored = jnp.arange(1, tokens.shape[1]) < lengths[:, None]
+
+def _logprobs(
+    model: Model, tokens: jax.Array, lengths: jax.Array, expert_ids: jax.Array | None, segment_ids: jax.Array | None
+) -> jax.Array:
+    time = tokens.shape[1]
+    inputs = tokens[:, :-1]
+    step = _scoring_step(time, lengths, segment_ids)
+    replayed = None if expert_ids is None else step.join([expert_ids])
+    hidden = forward(model, inputs.reshape(-1), step, expert_ids=replayed).hidden
+
+    is_scored = _is_scored(time, lengths, segment_ids)
     targets = jnp.where(is_scored, tokens[:, 1:], 0)
     scores = token_logprobs(hidden, functools.partial(model.head, dtype=jnp.float32), targets.reshape(-1))
     return jnp.where(is_scored, scores.reshape(targets.shape), 0)

@@ -58,6 +58,8 @@ class StepInputs:
     groups: tuple[RowGroup, ...]
     positions: jax.Array  # [tokens]
     valid: jax.Array  # [tokens]: false for padding.
+    # [rows, width], if rows hold several examples: the column at which each token's example begins.
+    example_starts: jax.Array | None = None
 
     @classmethod
     def of(cls, groups: Sequence[RowGroup]) -> Self:
@@ -72,6 +74,17 @@ class StepInputs:
         slots = jnp.arange(batch, dtype=jnp.int32)
         pages = jnp.arange(batch * pages_each, dtype=jnp.int32).reshape(batch, pages_each)
         return cls.of([RowGroup(start=start, count=count, slot=slots, pages=pages, width=width)])
+
+    @classmethod
+    def of_examples(cls, segment_ids: jax.Array, valid: jax.Array) -> Self:
+        """Rows in which each run of equal `segment_ids` [rows, width] is a whole sequence. They can have no cache."""
+        rows, width = segment_ids.shape
+        columns = jnp.arange(width, dtype=jnp.int32)
+        begins = segment_ids != jnp.roll(segment_ids, 1, axis=1)
+        starts = jax.lax.cummax(jnp.where(begins, columns, 0), axis=1)
+
+        whole_rows = cls.of_sequences(width, jnp.zeros(rows, jnp.int32), jnp.full(rows, width))
+        return cls(whole_rows.groups, (columns - starts).reshape(-1), valid.reshape(-1), starts)
 
     def split(self, x: jax.Array) -> list[jax.Array]:
         """From [tokens, ...] to [rows, width, ...] for each group."""

@@ -16,7 +16,16 @@ from tests.support.reference import relative_error
 IDS, LENGTHS = tokens(4, 24), [24, 9, 17, 24]
 PROMPTS = [tokens(length, seed=length).tolist() for length in (1, 5, 8, 40, 23, 9)]
 CHECKS = {
-    2: ["loopback_only", "all_to_all", "logits", "generate", "own_shard_map", "gradients", "reinforce"],
+    2: [
+        "loopback_only",
+        "all_to_all",
+        "logits",
+        "generate",
+        "own_shard_map",
+        "gradients",
+        "packed_gradients",
+        "reinforce",
+    ],
     4: ["all_to_all", "logits", "generate", "restore"],
 }
 

@@ -172,6 +172,26 @@ def gradients():
         assert relative_error(shard(got), own(want[name]) if "experts" in name else want[name]) < 1e-4, name
 
 
+def packed_gradients():
+    """The sequences of `gradients`, two in a row."""
+    from tests.support.checkpoints import by_name
+    from tests.support.reference import relative_error
+
+    examples = [row[:length] for row, length in zip(GIVEN["ids"], GIVEN["lengths"], strict=True)]
+    pairs = list(zip(examples[::2], examples[1::2], strict=True))
+    ids = [(first + second + [0] * 48)[:48] for first, second in pairs]
+    lengths = [len(first + second) for first, second in pairs]
+    segment_ids = [np.int32(np.arange(48) >= len(first)) for first, _ in pairs]
+
+    def total(model, ids, lengths, segment_ids):
+        return model.logprobs(ids, lengths, segment_ids=segment_ids).sum()
+
+    model, want = jax_moe.load(GIVEN["dense"], mesh=mesh), np.load(FOLDER / "gradients.npz")
+    ours = by_name(nnx.jit(nnx.grad(total))(model, *map(sharded, (ids, lengths, segment_ids))))
+    for name, got in ours.items():
+        assert relative_error(shard(got), own(want[name]) if "experts" in name else want[name]) < 1e-4, name
+
+
 def own_gradients():
     """On a GPU: each rank's gradients of its own sequences' loss, with no JAX collective."""
     from tests.support.checkpoints import by_name

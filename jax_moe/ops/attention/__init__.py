@@ -28,8 +28,13 @@ class Kernels(Protocol):
     def paged(self, q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Partial:
         """Every query of a row over the first `lengths[row]` positions of that row's pages."""
 
-    def uncached(self, q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
-        """All of attention, for sequences that have no past. The one kernel that has a gradient."""
+    def uncached(
+        self, q: jax.Array, kv: KV, sinks: jax.Array, window: int | None, starts: jax.Array | None
+    ) -> jax.Array:
+        """All of attention, for sequences that have no past. The one kernel that has a gradient.
+
+        With `starts` [rows, queries], a query sees no key before that column.
+        """
 
 
 def kernels_for(dtype: jnp.dtype) -> Kernels:
@@ -40,8 +45,8 @@ def kernels_for(dtype: jnp.dtype) -> Kernels:
 
 @functools.partial(jax.jit, static_argnames="window")
 def attend_uncached(q: jax.Array, kv: KV, sinks: jax.Array, step: StepInputs, window: int | None) -> jax.Array:
-    """Attention for q [tokens, heads, head_dim], where each row of the step is a whole sequence."""
+    """Attention for q [tokens, heads, head_dim], where each row of the step holds whole sequences."""
     (queries,) = step.split(q)
     (keys,) = step.split(kv.keys)
     (values,) = step.split(kv.values)
-    return step.join([kernels_for(q.dtype).uncached(queries, KV(keys, values), sinks, window)])
+    return step.join([kernels_for(q.dtype).uncached(queries, KV(keys, values), sinks, window, step.example_starts)])

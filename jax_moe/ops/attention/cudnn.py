@@ -12,15 +12,22 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from jax_moe.ops.attention.merge import EMPTY_LSE, Partial, merge
+from jax_moe.ops.attention.packing import Spans, tagged
 from jax_moe.ops.pool import KV, Pool, as_separate_pages
 
 _LENGTH_ALIGN = 16  # cuDNN has no kernel for some very short or odd lengths.
 _MASKED_BIAS = -1e4
+_MAX_SPANS = 8
+_MIN_SPAN_WIDTH = 512  # Shorter spans would save less than they cost.
+_MAX_SCRATCH_TOKENS = 2**16  # For spans times tokens. At GPT-OSS's sizes, the backward pass takes 40 KB for each.
 
 
-def _settings(q: jax.Array, mask_type: fused.MaskType, has_bias: bool, window: int | None) -> dict[str, Any]:
+def _settings(
+    q: jax.Array, mask_type: fused.MaskType, has_bias: bool, window: int | None, head_dim: int
+) -> dict[str, Any]:
+    """`head_dim` does not count the columns that `tagged` adds."""
     return {
-        "scale": q.shape[-1] ** -0.5,
+        "scale": head_dim**-0.5,
         "seed": 0,
         "dropout_rate": 0.0,
         "variadic_args": (has_bias, False),
@@ -53,7 +60,7 @@ def _attend(
         unused,  # and of packed keys.
         unused if tables is None else tables.keys[:, None, :, None],
         unused if tables is None else tables.values[:, None, :, None],
-        **_settings(q, mask_type, bias is not None, window),
+        **_settings(q, mask_type, bias is not None, window, q.shape[-1]),
         cudnn_version=fused.check_cudnn_version(),
         return_residual=True,
     )
@@ -108,43 +115,88 @@ def _queries_as_heads(x: jax.Array, group: int) -> jax.Array:
     return x.reshape(rows, -1, group, kv_heads, *rest).swapaxes(2, 3).reshape(rows, -1, kv_heads * group, *rest)
 
 
-def uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
-    return _uncached(_pad(q), jax.tree.map(_pad, kv), sinks, window)[:, : q.shape[1]]
+def uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None, starts: jax.Array | None) -> jax.Array:
+    _, length, _, head_dim = q.shape
+    q = _pad(q)
+    kv = jax.tree.map(_pad, kv)
+
+    spans = None
+    if starts is not None:
+        starts = jnp.pad(starts, ((0, 0), (0, q.shape[1] - length)), mode="edge")
+        q, kv = tagged(q, kv, starts)
+        count = _span_count(len(q), q.shape[1], window)
+        spans = Spans.of(starts, count) if count > 1 else None
+
+    return _uncached(q, kv, sinks, spans, window, head_dim)[:, :length, :, :head_dim]
+
+
+def _can_pack() -> bool:
+    """Earlier releases of JAX misplace the keys of grouped heads, and earlier cards than Hopper have no such kernel."""
+    return jax.__version_info__ >= (0, 11, 2) and fused.check_compute_capability("9.0")
+
+
+def _span_count(rows: int, width: int, window: int | None) -> int:
+    if window is not None or not _can_pack():  # A window skips distant keys already.
+        return 1
+    return min(_MAX_SPANS, width // _MIN_SPAN_WIDTH, _MAX_SCRATCH_TOKENS // (rows * width))
+
+
+def _causal_operands(q: jax.Array, kv: KV, spans: Spans | None) -> tuple[jax.Array, ...]:
+    """After q, k and v come the bias, and two each of lengths, offsets and page tables."""
+    unused = jnp.zeros(0, q.dtype)
+    offsets, lengths = (unused, unused) if spans is None else spans
+    return q, kv.keys, kv.values, unused, lengths, lengths, offsets, offsets, unused, unused
+
+
+def _causal_mask(spans: Spans | None) -> fused.MaskType:
+    return fused.MaskType.CAUSAL if spans is None else fused.MaskType.PADDING_CAUSAL
 
 
 class _Saved(NamedTuple):
     q: jax.Array
     kv: KV
     sinks: jax.Array
+    spans: Spans | None
     out: jax.Array
     lse: jax.Array  # It counts the sink.
 
 
-def _fwd(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> tuple[jax.Array, _Saved]:
-    merged = merge([_attend(q, kv, fused.MaskType.CAUSAL, window=window)], sinks)
+def _fwd(
+    q: jax.Array, kv: KV, sinks: jax.Array, spans: Spans | None, window: int | None, head_dim: int
+) -> tuple[jax.Array, _Saved]:
+    out, lse = fused._dot_product_attention(
+        *_causal_operands(q, kv, spans),
+        **_settings(q, _causal_mask(spans), False, window, head_dim),
+        cudnn_version=fused.check_cudnn_version(),
+        return_residual=True,
+    )
+    lse = lse.swapaxes(1, 2)
+    merged = merge([Partial(out, lse if spans is None else spans.to_rows(lse))], sinks)
     out = merged.out.astype(q.dtype)
-    return out, _Saved(q, kv, sinks, out, merged.lse)
+    return out, _Saved(q, kv, sinks, spans, out, merged.lse)
 
 
-def _bwd(window: int | None, saved: _Saved, d_out: jax.Array) -> tuple[jax.Array, KV, jax.Array]:
+def _bwd(window: int | None, head_dim: int, saved: _Saved, d_out: jax.Array) -> tuple[jax.Array, KV, jax.Array, None]:
     """cuDNN rebuilds the weights from the log-sum-exp. Given the one that counts the sink, its gradients are exact."""
-    q, kv, sinks, out, lse = saved
-    unused = [jnp.zeros(0, q.dtype)] * 7  # The bias, and two each of lengths, offsets and tables.
+    q, kv, sinks, spans, out, lse = saved
+    their_lse = lse if spans is None else spans.from_rows(lse)
     d_q, d_keys, d_values = fused._dot_product_attention_bwd_rule(
-        **_settings(q, fused.MaskType.CAUSAL, False, window),
+        **_settings(q, _causal_mask(spans), False, window, head_dim),
         is_training=True,
         return_residual=False,
-        res=(q, kv.keys, kv.values, *unused, lse.swapaxes(1, 2), out),
+        res=(*_causal_operands(q, kv, spans), their_lse.swapaxes(1, 2), out),
         grad_output=d_out,
     )[:3]
 
     d_sinks = -jnp.exp(sinks - lse) * (out.astype(jnp.float32) * d_out).sum(-1)
-    return d_q, KV(d_keys, d_values), d_sinks.sum((0, 1)).astype(sinks.dtype)
+    return d_q, KV(d_keys, d_values), d_sinks.sum((0, 1)).astype(sinks.dtype), None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
-    return _fwd(q, kv, sinks, window)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _uncached(
+    q: jax.Array, kv: KV, sinks: jax.Array, spans: Spans | None, window: int | None, head_dim: int
+) -> jax.Array:
+    return _fwd(q, kv, sinks, spans, window, head_dim)[0]
 
 
 _uncached.defvjp(_fwd, _bwd)

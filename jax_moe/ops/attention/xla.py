@@ -24,7 +24,7 @@ def masked(q: jax.Array, kv: KV, mask: jax.Array) -> Partial:
     return Partial(out.reshape(q.shape), lse.swapaxes(1, 2).reshape(rows, queries, heads))
 
 
-def causal(q: jax.Array, kv: KV, window: int | None) -> Partial:
+def causal(q: jax.Array, kv: KV, window: int | None, starts: jax.Array | None = None) -> Partial:
     rows, length = q.shape[:2]
     block = min(length, _QUERY_BLOCK)
     padded = jnp.pad(q, ((0, 0), (0, -length % block), (0, 0), (0, 0)))
@@ -34,7 +34,10 @@ def causal(q: jax.Array, kv: KV, window: int | None) -> Partial:
     def attend_block(index: jax.Array) -> Partial:
         distance = index * block + jnp.arange(block)[:, None] - jnp.arange(length)
         mask = (distance >= 0) & (distance < (window or length))
-        return masked(blocks[:, index], kv, mask[None])
+        if starts is None:
+            return masked(blocks[:, index], kv, mask[None])
+        first_keys = starts.take(index * block + jnp.arange(block), axis=1, mode="clip")
+        return masked(blocks[:, index], kv, mask & (jnp.arange(length) >= first_keys[..., None]))
 
     def join_blocks(x: jax.Array) -> jax.Array:
         return x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length]
@@ -54,5 +57,5 @@ def paged(q: jax.Array, pool: Pool, pages: jax.Array, lengths: jax.Array) -> Par
     return jax.lax.fori_loop(0, (jnp.max(lengths) + size - 1) // size, add_page, empty)
 
 
-def uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None) -> jax.Array:
-    return merge([causal(q, kv, window)], sinks).out.astype(q.dtype)
+def uncached(q: jax.Array, kv: KV, sinks: jax.Array, window: int | None, starts: jax.Array | None) -> jax.Array:
+    return merge([causal(q, kv, window, starts)], sinks).out.astype(q.dtype)
