@@ -165,7 +165,12 @@ def test_a_stop_string_cuts_an_update_short(engine, multi_step):
 def test_a_dear_sampler_does_not_outlive_its_request(engine, monkeypatch):
     variants = []
     sample = engine.runner.sample
-    monkeypatch.setattr(engine.runner, "sample", lambda step: variants.append(step.variant) or sample(step))
+
+    def watched(step, allowed):
+        variants.append(step.variant)
+        return sample(step, allowed)
+
+    monkeypatch.setattr(engine.runner, "sample", watched)
 
     engine.add(PROMPTS[1], like(GREEDY, max_tokens=2, logprobs=1))
     run(engine, PROMPTS[1:2], like(GREEDY, max_tokens=4))
@@ -175,9 +180,12 @@ def test_a_dear_sampler_does_not_outlive_its_request(engine, monkeypatch):
 def test_a_step_is_sampled_only_once_the_host_has_the_tokens_before(engine, monkeypatch):
     known = []
     sample = engine.runner.sample
-    monkeypatch.setattr(
-        engine.runner, "sample", lambda step: known.append(len(step.plan.requests[0].tokens)) or sample(step)
-    )
+
+    def watched(step, allowed):
+        known.append(len(step.plan.requests[0].tokens))
+        return sample(step, allowed)
+
+    monkeypatch.setattr(engine.runner, "sample", watched)
     run(engine, [[1, 2]], like(GREEDY, max_tokens=4))
     assert known == [2, 3, 4, 5]
 
