@@ -59,6 +59,26 @@ def checked_segments(segment_ids: ArrayLike | None, tokens: jax.Array) -> jax.Ar
     return segment_ids
 
 
+def checked_temperature(temperature: ArrayLike, tokens: jax.Array) -> jax.Array | None:
+    """float32 [batch], or None if it changes nothing."""
+    if isinstance(temperature, int | float):  # Under `jit` too, this is still a number.
+        _check_positive(np.float32(temperature))
+        if temperature == 1:
+            return None
+
+    temperature = jnp.asarray(temperature, jnp.float32)
+    if temperature.shape not in ((), (len(tokens),)):
+        raise ValueError(f"temperature must be one number or {len(tokens)}, not {_describe(temperature)}")
+    if is_concrete(temperature):
+        _check_positive(np.asarray(temperature))
+    return jnp.broadcast_to(jnp.where(temperature > 0, temperature, jnp.nan), len(tokens))
+
+
+def _check_positive(temperature: np.ndarray | np.float32) -> None:
+    if not np.all((temperature > 0) & np.isfinite(temperature)):
+        raise ValueError(f"temperature must be finite and above 0, not {temperature}")
+
+
 def checked_routing(
     config: ModelConfig, expert_ids: ArrayLike, tokens: jax.Array, lengths: jax.Array, segment_ids: jax.Array | None
 ) -> jax.Array:

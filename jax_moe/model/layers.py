@@ -107,3 +107,11 @@ class Block(nnx.Module):
         x, cache = self.attention(x, step, cache)
         mixed, expert_ids = self.moe(x, step.valid, expert_ids)
         return BlockOutput(x + mixed, cache, expert_ids)
+
+    def with_router_logits(
+        self, x: jax.Array, step: StepInputs, expert_ids: jax.Array | None
+    ) -> tuple[BlockOutput, jax.Array]:
+        """The block without a cache, and its router's logits [tokens, experts]."""
+        x, _ = self.attention(x, step, None)
+        mixed, expert_ids = self.moe(x, step.valid, expert_ids)
+        return BlockOutput(x + mixed, None, expert_ids), self.moe.router(self.moe.norm(x), dtype=jnp.float32)

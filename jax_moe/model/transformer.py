@@ -14,11 +14,11 @@ from jax.typing import ArrayLike
 
 from jax_moe.config import ModelConfig
 from jax_moe.model import sharding
-from jax_moe.model.checks import checked_routing, checked_segments, checked_tokens, is_concrete
+from jax_moe.model.checks import checked_routing, checked_segments, checked_temperature, checked_tokens, is_concrete
 from jax_moe.model.layers import Block
 from jax_moe.model.linear import Linear, RMSNorm, project_to_logits
 from jax_moe.ops.kv_cache import PAGE_SIZE, CacheSpec, LayerCache
-from jax_moe.ops.loss import token_logprobs
+from jax_moe.ops.loss import token_scores
 from jax_moe.ops.step import StepInputs
 from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.validation import ceil_div
@@ -34,6 +34,34 @@ class Cache:
     layers: tuple[LayerCache, ...]
     lengths: jax.Array  # [batch]: the tokens that each sequence has had.
     max_length: int = field(metadata={"static": True})
+
+
+class Scores(NamedTuple):
+    """What `Model.score` knows of each position that predicts a token. Every array is zero at the other positions."""
+
+    logprobs: jax.Array  # float32 [batch, time - 1], of the next token.
+    entropy: jax.Array | None  # float32 [batch, time - 1], of the next token's distribution, in nats.
+    # [batch, time - 1, hidden] each, as in `transformers`: every block's input, and then the head's.
+    hidden_states: tuple[jax.Array, ...] | None
+    router_logits: tuple[jax.Array, ...] | None  # float32 [batch, time - 1, experts] for each block.
+
+
+class _Wanted(NamedTuple):
+    """Which of the `Scores` to compute beside the logprobs."""
+
+    entropy: bool = False
+    hidden_states: bool = False
+    router_logits: bool = False
+
+
+class _Batch(NamedTuple):
+    """The checked arguments of `Model.logprobs`."""
+
+    tokens: jax.Array
+    lengths: jax.Array
+    expert_ids: jax.Array | None
+    segment_ids: jax.Array | None
+    temperatures: jax.Array | None
 
 
 class Model(nnx.Module):
@@ -79,19 +107,34 @@ class Model(nnx.Module):
         expert_ids: ArrayLike | None = None,
         *,
         segment_ids: ArrayLike | None = None,
+        temperature: ArrayLike = 1.0,
     ) -> jax.Array:
         """[batch, time - 1]: the log-probability of each token after the first.
 
         It is zero for padding, and for a token that begins another example.
-        `expert_ids` [batch, time - 1, layers, top_k] replays a routing, such as generation's `routed_experts`.
+
+        Args:
+            expert_ids: [batch, time - 1, layers, top_k]: a routing to replay, such as generation's `routed_experts`.
+            segment_ids: [batch, time]: each run of equal ids is an example that sees no other.
+            temperature: Divides the logits. One number, or one for each row.
         """
-        tokens, lengths = checked_tokens(self.config, tokens, lengths)
-        segment_ids = checked_segments(segment_ids, tokens)
-        if expert_ids is not None:
-            expert_ids = checked_routing(self.config, expert_ids, tokens, lengths, segment_ids)
-        if tokens.shape[1] == 1:
-            return jnp.zeros((len(tokens), 0), jnp.float32)
-        return _on_each_rank(_logprobs, self, tokens, lengths, expert_ids, segment_ids)
+        batch = _checked_batch(self.config, tokens, lengths, expert_ids, segment_ids, temperature)
+        return _score(self, batch, _Wanted()).logprobs
+
+    def score(
+        self,
+        tokens: ArrayLike,
+        lengths: ArrayLike | None = None,
+        expert_ids: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        temperature: ArrayLike = 1.0,
+        output_hidden_states: bool = False,
+        output_router_logits: bool = False,
+    ) -> Scores:
+        """`logprobs`, with each position's entropy from the same pass, and on request what lies inside the model."""
+        batch = _checked_batch(self.config, tokens, lengths, expert_ids, segment_ids, temperature)
+        return _score(self, batch, _Wanted(True, output_hidden_states, output_router_logits))
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         """An empty cache for `step`, for `batch` sequences of up to `max_length` tokens."""
@@ -122,11 +165,14 @@ class Forward(NamedTuple):
     hidden: jax.Array  # [tokens, hidden], ready for the head.
     caches: tuple[LayerCache, ...]  # Empty without a cache.
     expert_ids: jax.Array  # [tokens, layers, top_k]
+    block_inputs: tuple[jax.Array, ...]  # [tokens, hidden] for each block.
+    router_logits: tuple[jax.Array, ...]  # [tokens, experts] for each block, if they were asked for.
 
 
 _cached_block = jax.jit(Block.__call__)  # Traced once for all layers of a kind.
 # A backward pass then keeps only each block's input. The experts are not run again for it.
 _uncached_block = jax.checkpoint(Block.__call__)
+_block_with_router_logits = jax.checkpoint(Block.with_router_logits)
 
 
 def embed(model: Model, tokens: jax.Array, step: StepInputs) -> jax.Array:
@@ -141,22 +187,31 @@ def forward(
     step: StepInputs,
     caches: Sequence[LayerCache] = (),
     expert_ids: jax.Array | None = None,
+    with_router_logits: bool = False,
 ) -> Forward:
     """One rank's pass over flat `tokens`, up to the head. `expert_ids` [tokens, layers, top_k] replays a routing."""
     x = embed(model, tokens, step)
     new_caches = []
     chosen_experts = []
+    block_inputs = []
+    router_logits = []
 
     for layer, block in enumerate(model.blocks):
+        block_inputs.append(x)
         replayed = None if expert_ids is None else expert_ids[:, layer]
         if caches:
             x, cache, chosen = _cached_block(block, x, step, caches[layer], replayed)
             new_caches.append(cache)
+        elif with_router_logits:
+            (x, _, chosen), logits = _block_with_router_logits(block, x, step, replayed)
+            router_logits.append(logits)
         else:
             x, _, chosen = _uncached_block(block, x, step, None, replayed)
         chosen_experts.append(chosen)
 
-    return Forward(model.norm(x), tuple(new_caches), jnp.stack(chosen_experts, axis=1))
+    return Forward(
+        model.norm(x), tuple(new_caches), jnp.stack(chosen_experts, axis=1), tuple(block_inputs), tuple(router_logits)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -175,6 +230,21 @@ def _logits(model: Model, tokens: jax.Array, lengths: jax.Array, segment_ids: ja
     return model.head(hidden, dtype=jnp.float32).reshape(*tokens.shape, -1)
 
 
+def _checked_batch(
+    config: ModelConfig,
+    tokens: ArrayLike,
+    lengths: ArrayLike | None,
+    expert_ids: ArrayLike | None,
+    segment_ids: ArrayLike | None,
+    temperature: ArrayLike,
+) -> _Batch:
+    tokens, lengths = checked_tokens(config, tokens, lengths)
+    segment_ids = checked_segments(segment_ids, tokens)
+    if expert_ids is not None:
+        expert_ids = checked_routing(config, expert_ids, tokens, lengths, segment_ids)
+    return _Batch(tokens, lengths, expert_ids, segment_ids, checked_temperature(temperature, tokens))
+
+
 def _is_scored(time: int, lengths: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
     """[batch, time - 1]: whether a token has a next one in its own example."""
     has_next = jnp.arange(1, time) < lengths[:, None]
@@ -189,19 +259,36 @@ def _scoring_step(time: int, lengths: jax.Array, segment_ids: jax.Array | None) 
     return StepInputs.of_sequences(time - 1, jnp.zeros_like(counts), counts)
 
 
-def _logprobs(
-    model: Model, tokens: jax.Array, lengths: jax.Array, expert_ids: jax.Array | None, segment_ids: jax.Array | None
-) -> jax.Array:
-    time = tokens.shape[1]
-    inputs = tokens[:, :-1]
-    step = _scoring_step(time, lengths, segment_ids)
-    replayed = None if expert_ids is None else step.join([expert_ids])
-    hidden = forward(model, inputs.reshape(-1), step, expert_ids=replayed).hidden
+@functools.partial(jax.jit, static_argnames="wanted")
+def _score(model: Model, batch: _Batch, wanted: _Wanted) -> Scores:
+    if batch.tokens.shape[1] > 1:
+        return sharding.on_each_rank(functools.partial(_score_rows, wanted=wanted), model.mesh, model, batch)
 
-    is_scored = _is_scored(time, lengths, segment_ids)
-    targets = jnp.where(is_scored, tokens[:, 1:], 0)
-    scores = token_logprobs(hidden, functools.partial(model.head, dtype=jnp.float32), targets.reshape(-1))
-    return jnp.where(is_scored, scores.reshape(targets.shape), 0)
+    # A lone token predicts nothing, and no layer takes zero tokens.
+    pairs = _Batch(batch.tokens.repeat(2, axis=1), batch.lengths, None, None, None)
+    shapes = jax.eval_shape(functools.partial(_score, wanted=wanted), model, pairs)
+    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype)[:, :0], shapes)
+
+
+def _score_rows(model: Model, batch: _Batch, wanted: _Wanted) -> Scores:
+    time = batch.tokens.shape[1]
+    inputs = batch.tokens[:, :-1]
+    step = _scoring_step(time, batch.lengths, batch.segment_ids)
+    replayed = None if batch.expert_ids is None else step.join([batch.expert_ids])
+    output = forward(model, inputs.reshape(-1), step, expert_ids=replayed, with_router_logits=wanted.router_logits)
+
+    is_scored = _is_scored(time, batch.lengths, batch.segment_ids)
+    targets = jnp.where(is_scored, batch.tokens[:, 1:], 0)
+    temperatures = None if batch.temperatures is None else batch.temperatures.repeat(time - 1)
+    head = functools.partial(model.head, dtype=jnp.float32)
+    logprobs, entropy = token_scores(output.hidden, head, targets.reshape(-1), temperatures, wanted.entropy)
+
+    def in_rows(flat: jax.Array) -> jax.Array:
+        rows = flat.reshape(*is_scored.shape, *flat.shape[1:])
+        return jnp.where(is_scored if flat.ndim == 1 else is_scored[..., None], rows, 0)
+
+    hidden_states = (*output.block_inputs, output.hidden) if wanted.hidden_states else None
+    return jax.tree.map(in_rows, Scores(logprobs, entropy, hidden_states, output.router_logits or None))
 
 
 def _step(model: Model, tokens: jax.Array, lengths: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:

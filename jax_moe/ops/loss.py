@@ -1,11 +1,17 @@
 """The log-probabilities of given tokens, without ever holding the logits of all positions."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 _CHUNK = 512  # Positions whose logits are held at once.
+
+
+class TokenScores(NamedTuple):
+    logprobs: jax.Array  # [tokens]
+    entropy: jax.Array | None  # [tokens], in nats.
 
 
 def _in_chunks(x: jax.Array) -> jax.Array:
@@ -14,15 +20,32 @@ def _in_chunks(x: jax.Array) -> jax.Array:
     return jnp.pad(x, padding).reshape(-1, size, *x.shape[1:])
 
 
-def token_logprobs(hidden: jax.Array, head: Callable[[jax.Array], jax.Array], targets: jax.Array) -> jax.Array:
-    """[tokens], for `hidden` [tokens, hidden] and `targets` [tokens]. `head` gives float32 logits."""
+def token_scores(
+    hidden: jax.Array,
+    head: Callable[[jax.Array], jax.Array],
+    targets: jax.Array,
+    temperatures: jax.Array | None = None,
+    with_entropy: bool = False,
+) -> TokenScores:
+    """For `hidden` [tokens, hidden], and `targets` and `temperatures` [tokens]. `head` gives float32 logits."""
 
     @jax.checkpoint
-    def score(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
-        states, token_ids = chunk
+    def score(chunk: tuple[jax.Array, jax.Array, jax.Array | None]) -> TokenScores:
+        states, token_ids, factors = chunk
         logits = head(states)
-        chosen = jnp.take_along_axis(logits, token_ids[:, None], axis=1, mode="fill", wrap_negative_indices=False)
-        return chosen[:, 0] - jax.nn.logsumexp(logits, axis=1)
+        if factors is not None:
+            logits *= factors[:, None]
 
-    scores = jax.lax.map(score, (_in_chunks(hidden), _in_chunks(targets)))
-    return scores.reshape(-1)[: len(targets)]
+        chosen = jnp.take_along_axis(logits, token_ids[:, None], axis=1, mode="fill", wrap_negative_indices=False)
+        logprobs = chosen[:, 0] - jax.nn.logsumexp(logits, axis=1)
+        return TokenScores(logprobs, _entropy(logits) if with_entropy else None)
+
+    # Chunks are padded with zeros, by which one may multiply but not divide.
+    factors = None if temperatures is None else 1 / temperatures
+    scores = jax.lax.map(score, jax.tree.map(_in_chunks, (hidden, targets, factors)))
+    return jax.tree.map(lambda chunks: chunks.reshape(-1)[: len(targets)], scores)
+
+
+def _entropy(logits: jax.Array) -> jax.Array:
+    logprobs = jax.nn.log_softmax(logits)
+    return -(jnp.exp(logprobs) * logprobs).sum(axis=1)
