@@ -27,6 +27,7 @@ from jax_moe.validation import check_integer, is_integer
 PromptLike = str | Mapping[str, JsonValue] | Sequence[int]
 Messages = Sequence[Mapping[str, JsonValue]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Encode = Callable[[JsonValue, SamplingParams], Prompt]
 
 _SLEEP_TAGS = ("weights", "kv_cache")
 
@@ -110,8 +111,8 @@ class LLM:
         A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
         """
 
-        def encode(prompt: PromptLike) -> Prompt:
-            return self._encoder.encode(_fields_of(prompt))
+        def encode(prompt: PromptLike, params: SamplingParams) -> Prompt:
+            return self._encoder.encode(_fields_of(prompt), params.structured_outputs)
 
         return self._run(_list_of_prompts(prompts), encode, sampling_params, use_tqdm)
 
@@ -125,6 +126,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, JsonValue] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
+        tool_choice: str | Mapping[str, JsonValue] | None = None,
     ) -> list[RequestOutput]:
         """Reply to one conversation or a list of them. Prompts and replies are those of the server.
 
@@ -132,6 +134,7 @@ class LLM:
             chat_template_kwargs: Variables of the chat template, such as `reasoning_effort`.
             add_generation_prompt: End the prompt with the start of a new reply. None: unless one is continued.
             continue_final_message: Go on with the last message.
+            tool_choice: As in OpenAI's API: "auto", "none", "required", or the function that must be called.
         """
         variables = {
             "tools": tools,
@@ -140,8 +143,9 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
 
-        def encode(conversation: Messages) -> Prompt:
-            return self._encoder.encode({"messages": conversation}, **variables)
+        def encode(conversation: Messages, params: SamplingParams) -> Prompt:
+            fields = {"messages": conversation, "tool_choice": tool_choice}
+            return self._encoder.encode(fields, params.structured_outputs, **variables)
 
         return self._run(_list_of_conversations(messages), encode, sampling_params, use_tqdm)
 
@@ -172,9 +176,7 @@ class LLM:
             with self._lock:
                 self._engine.wake_up()
 
-    def _run(
-        self, inputs: Sequence[JsonValue], encode: Callable[[JsonValue], Prompt], params: Params, use_tqdm: bool
-    ) -> list[RequestOutput]:
+    def _run(self, inputs: Sequence[JsonValue], encode: Encode, params: Params, use_tqdm: bool) -> list[RequestOutput]:
         with self._lock:
             with self._engine.ranks.synchronized():  # Bad input on one rank is an error on all.
                 jobs = self._checked_jobs(inputs, encode, params)
@@ -184,9 +186,7 @@ class LLM:
                 results = dict(iter(bar))
         return [results[index] for index in range(len(jobs))]
 
-    def _checked_jobs(
-        self, inputs: Sequence[JsonValue], encode: Callable[[JsonValue], Prompt], params: Params
-    ) -> list[offline.Job]:
+    def _checked_jobs(self, inputs: Sequence[JsonValue], encode: Encode, params: Params) -> list[offline.Job]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(inputs)
         if len(params) != len(inputs):
@@ -196,11 +196,11 @@ class LLM:
         for index, given in enumerate(inputs):
             name = f"prompt {index}"
             try:
-                prompt = encode(given)
+                prompt = encode(given, params[index])
+                job = offline.Job(name, prompt, prompt.constrained(params[index]))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
 
-            job = offline.Job(name, prompt, params[index])
             offline.check(self._engine, job)
             jobs.append(job)
         return jobs

@@ -94,7 +94,10 @@ def _generate(
 
     template = read_chat_template(args.chat_template)
     encoder = PromptEncoder(checkpoint.tokenizer, checkpoint.config.context_length, template, args.parse_special_tokens)
-    jobs = [offline.Job(item.name, _encode(item, encoder, checkpoint), item.params) for item in todo.values()]
+    jobs = []
+    for item in todo.values():
+        prompt = _encode(item, encoder, checkpoint)
+        jobs.append(offline.Job(item.name, prompt, prompt.constrained(item.params)))
 
     options, indices, ranks = flags.engine_options(args), list(todo), ranks_of(mesh)
     if ranks.all_max(len(jobs)) == (0,):

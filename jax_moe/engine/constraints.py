@@ -31,10 +31,11 @@ class Constraints:
 
         ready = [request for request, future in self.compiling.items() if future.done()]
         for request in ready:
-            try:
-                request.matcher = self.grammars.matcher(self.compiling.pop(request).result())
-            except ValueError as error:
+            compiled = self.compiling.pop(request)
+            if error := compiled.exception():
                 request.grammar_error = str(error)
+            else:
+                request.matcher = self.grammars.matcher(compiled.result())
         return ready
 
     def masks(self, step: LaunchedStep) -> np.ndarray | None:

@@ -64,8 +64,6 @@ class Engine:
             raise ValueError(f"logit_bias has the token id {token}, but the vocabulary has {self.config.vocab_size}")
         if params.stop and not self.tokenizer.available:
             raise ValueError("stop strings need a tokenizer, and the checkpoint has none")
-        if params.structured_outputs:
-            self.constraints.grammars.compile(params.structured_outputs).result()
 
     def add(self, prompt: Sequence[int], params: SamplingParams, choice: int = 0) -> int:
         """Queue one completion of a prompt that has passed `check`. Returns the id that its updates will have."""

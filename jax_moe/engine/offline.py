@@ -10,6 +10,7 @@ from jax_moe.engine.messages import PositionLogprobs
 from jax_moe.outputs import CompletionOutput, RequestOutput
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.encoder import Prompt
+from jax_moe.text.matcher import check_compiled
 from jax_moe.text.tokenizer import Tokenizer
 
 OnTokens = Callable[[int, list[int], str], None]  # Gets a job's index, its new tokens, and the text that they complete.
@@ -24,6 +25,8 @@ class Job(NamedTuple):
 def check(engine: Engine, job: Job) -> None:
     try:
         engine.check(job.prompt.token_ids, job.params)
+        if job.params.structured_outputs:
+            check_compiled(engine.constraints.grammars.compile(job.params.structured_outputs))
     except ValueError as error:
         raise ValueError(f"{job.name}: {error}") from None
 

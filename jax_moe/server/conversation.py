@@ -3,6 +3,7 @@
 from jax_moe.outputs import FunctionCall, ToolCall
 from jax_moe.server.fields import Fields
 from jax_moe.server.other_fields import LABELS
+from jax_moe.text import chat
 from jax_moe.text.chat import EFFORTS, ROLES, Role, Tool, ToolChoice
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
@@ -32,14 +33,14 @@ def read_call(call_id: str, function: Fields) -> ToolCall:
 
 
 def read_tools(fields: Fields, nested: bool) -> list[Tool]:
-    """`nested` tools have their fields under `function`. Nothing constrains the model's tokens, so none is strict."""
+    """`nested` tools have their fields under `function`."""
     tools = []
     for tool in fields.sections("tools"):
         tool.choose("type", ["function"])
         function = tool.section("function") if nested else tool
-        function.choose("strict", [False])
         name = function.require("name", str)
-        tools.append(Tool(name, function.take("description", str), function.take("parameters", dict)))
+        strict = function.take("strict", bool, default=False)
+        tools.append(Tool(name, function.take("description", str), function.take("parameters", dict), strict))
         for level in (function, tool):
             level.choose("defer_loading", [False])
             level.finish(LABELS)
@@ -49,7 +50,7 @@ def read_tools(fields: Fields, nested: bool) -> list[Tool]:
 
 
 def read_tool_choice(fields: Fields) -> ToolChoice:
-    return fields.choose("tool_choice", ["auto", "none"])
+    return chat.read_tool_choice(fields.take("tool_choice", str, dict))
 
 
 def read_effort(fields: Fields, name: str) -> str | None:

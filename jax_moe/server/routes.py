@@ -59,6 +59,8 @@ class Routes:
     async def _generate(self, request: web.Request, new_endpoint: NewEndpoint) -> web.StreamResponse:
         body = await self._service.body_reader.read(request)
         endpoint = await asyncio.to_thread(self._prepare, new_endpoint, body)
+        with _as_bad_request():
+            await self._service.check_grammar(endpoint.params)
 
         with self._service.admit(endpoint.prompts, endpoint.params) as choices:
             if endpoint.streams:

@@ -17,6 +17,7 @@ from jax_moe.server.transfer import BodyReader
 from jax_moe.server.worker import Submission, Worker
 from jax_moe.text.chat import ChatRequest
 from jax_moe.text.encoder import Prompt, PromptEncoder
+from jax_moe.text.matcher import check_compiled
 from jax_moe.text.reply import Reply
 
 
@@ -49,6 +50,7 @@ class Service:
         self.store = ResponseStore(options.response_store_bytes)
         self.metrics = Metrics(self.worker, self.store)
         self._check_prompt = engine.check
+        self._grammars = engine.constraints.grammars
         self._capacity = engine.limits.slots * engine.ranks.size + options.max_queued
 
     def served_name(self, name: str | None) -> str:
@@ -82,6 +84,15 @@ class Service:
 
         for prompt in prompts:
             self._check_prompt(prompt.token_ids, params)
+
+    async def check_grammar(self, params: SamplingParams) -> None:
+        """It waits on the event loop, so that slow grammars take none of the threads that other requests need."""
+        if not params.structured_outputs:
+            return
+        compiling = self._grammars.compile(params.structured_outputs)
+        # Other requests may share it, so a client that hangs up must not cancel it.
+        await asyncio.shield(asyncio.gather(asyncio.wrap_future(compiling), return_exceptions=True))
+        check_compiled(compiling)
 
     @contextmanager
     def admit(self, prompts: Sequence[Prompt], params: SamplingParams) -> Iterator[list[Choice]]:

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from jax_moe.outputs import FunctionCall, ToolCall
+from jax_moe.sampling_params import StructuredOutputsParams
 from jax_moe.textfile import JsonObject, JsonValue
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
-ToolChoice = Literal["auto", "none"]
+ToolMode = Literal["auto", "none", "required"]
+TOOL_MODES: tuple[ToolMode, ...] = get_args(ToolMode)
+
 EFFORTS = ("low", "medium", "high")
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # Clients and templates know it by all of these.
@@ -39,16 +42,33 @@ class Tool:
     name: str
     description: str | None = None
     parameters: JsonObject | None = None  # A JSON schema.
+    strict: bool = False  # Whether a call's arguments must follow the schema.
     as_given: object = None  # For a chat template, which may want tools in a form of its own.
 
 
 @dataclass(frozen=True)
+class ToolChoice:
+    mode: ToolMode = "auto"
+    names: tuple[str, ...] | None = None  # Of the only tools that may be called.
+
+
+@dataclass(frozen=True)
+class AnswerFormat:
+    """The form that the answer must have, and what the model is told of it."""
+
+    structured: StructuredOutputsParams
+    name: str = "response"
+    description: str | None = None
+
+
+@dataclass(frozen=True)
 class ChatRequest:
-    """All that decides the prompt of a reply."""
+    """All that decides the prompt of a reply, and its grammar."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
-    tool_choice: ToolChoice = "auto"
+    tool_choice: ToolChoice = ToolChoice()
+    answer_format: AnswerFormat | None = None
     effort: str | None = None  # Of reasoning.
     add_generation_prompt: bool | None = None  # End with the start of a new reply. None: unless one is continued.
     continue_final_message: bool = False
@@ -58,6 +78,13 @@ class ChatRequest:
         if self.continue_final_message and self.add_generation_prompt:
             raise ValueError("continue_final_message and add_generation_prompt cannot both be true")
 
+        if unknown := set(self.tool_choice.names or ()) - {tool.name for tool in self.tools}:
+            raise ValueError(f"tool_choice names {min(unknown)!r:.80}, which is not among the tools")
+        if self.tool_choice.mode == "required" and not self.callable_tools:
+            raise ValueError("tool_choice requires a call, but there are no tools")
+        if self.tool_choice.mode == "required" and self.continue_final_message:
+            raise ValueError("tool_choice requires a call, but continue_final_message goes on with an answer")
+
     @property
     def begins_reply(self) -> bool:
         return not self.continue_final_message and self.add_generation_prompt is not False
@@ -65,7 +92,14 @@ class ChatRequest:
     @property
     def offered_tools(self) -> Sequence[Tool]:
         """Those that the model is told of."""
-        return () if self.tool_choice == "none" else self.tools
+        return () if self.tool_choice.mode == "none" else self.tools
+
+    @property
+    def callable_tools(self) -> Sequence[Tool]:
+        if self.tool_choice.names is None:
+            return self.offered_tools
+        names = set(self.tool_choice.names)
+        return [tool for tool in self.offered_tools if tool.name in names]
 
     def text(self) -> str:
         """What any prompt for it will hold, to judge its length by."""
@@ -75,11 +109,15 @@ class ChatRequest:
         return "\n".join(texts)
 
 
-def read_request(messages: object, tools: object = None, **variables: JsonValue) -> ChatRequest:
+def read_request(
+    messages: object, tool_choice: object, structured: StructuredOutputsParams | None, /, **variables: JsonValue
+) -> ChatRequest:
     """`variables` are a chat template's. Those that every format knows become fields."""
     return ChatRequest(
         messages=read_messages(messages),
-        tools=read_tools(tools),
+        tools=read_tools(variables.pop("tools", None)),
+        tool_choice=read_tool_choice(tool_choice),
+        answer_format=AnswerFormat(structured) if structured else None,
         effort=variables.pop("reasoning_effort", None),
         add_generation_prompt=variables.pop("add_generation_prompt", None),
         continue_final_message=variables.pop("continue_final_message", False),
@@ -158,8 +196,34 @@ def _read_tool(tool: object) -> Tool:
         name=_text_field(function, "name") or "",
         description=_text_field(function, "description"),
         parameters=dict(parameters) if isinstance(parameters, Mapping) else None,
+        strict=function.get("strict") is True,
         as_given=tool,
     )
+
+
+def read_tool_choice(given: object) -> ToolChoice:
+    """A mode, a function that must be called, or `allowed_tools`, in the form of either of OpenAI's APIs."""
+    if given is None:
+        return ToolChoice()
+    if given in TOOL_MODES:
+        return ToolChoice(given)
+
+    if isinstance(given, Mapping) and given.get("type") == "allowed_tools":
+        allowed = given.get("allowed_tools", given)
+        if (
+            isinstance(allowed, Mapping)
+            and allowed.get("mode") in TOOL_MODES
+            and isinstance(allowed.get("tools"), list)
+        ):
+            return ToolChoice(allowed["mode"], tuple(map(_chosen_name, allowed["tools"])))
+    return ToolChoice("required", (_chosen_name(given),))
+
+
+def _chosen_name(given: object) -> str:
+    name = _text_field(_function_of(given), "name")
+    if name is None or _text_field(given, "type") != "function":
+        raise ValueError(f"tool_choice must be {', '.join(TOOL_MODES)}, a function or allowed_tools, not {given!r:.80}")
+    return name
 
 
 def _function_of(tool_or_call: object) -> Mapping[str, object]:

@@ -1,12 +1,13 @@
 """From a prompt in any form to its tokens. `LLM`, `generate` and the server all go through here."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from jax_moe.sampling_params import SamplingParams
+from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_moe.text.chat import ChatRequest, read_request
 from jax_moe.text.formats import ChatFormat, chat_format
 from jax_moe.text.prompts import CHAT_FIELDS, PromptTooLongError, check_form
@@ -26,6 +27,7 @@ class Chat(NamedTuple):
 
     format: ChatFormat
     request: ChatRequest
+    grammar: StructuredOutputsParams | None  # Of the whole reply.
 
     def parser(self, params: SamplingParams) -> ReplyParser:
         return self.format.parser(self.request, params)
@@ -35,6 +37,12 @@ class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
     chat: Chat | None = None
+
+    def constrained(self, params: SamplingParams) -> SamplingParams:
+        """For the engine. In a chat, the answer's format is only a part of the reply's grammar."""
+        if self.chat and self.chat.grammar:
+            return dataclasses.replace(params, structured_outputs=self.chat.grammar)
+        return params
 
     def text_parser(self, tokenizer: Tokenizer, params: SamplingParams) -> ReplyParser:
         """Reads a completion as one text."""
@@ -60,12 +68,18 @@ class PromptEncoder:
         self._context = context
         self._warnings: set[str] = set()
 
-    def encode(self, fields: Mapping[str, JsonValue], /, **variables: JsonValue) -> Prompt:
-        """`fields` hold one of the `FORMS`. `variables` are for a chat template."""
+    def encode(
+        self,
+        fields: Mapping[str, JsonValue],
+        structured: StructuredOutputsParams | None = None,
+        /,
+        **variables: JsonValue,
+    ) -> Prompt:
+        """`fields` hold one of the `FORMS`. `structured` is for the answer in a chat, `variables` for its template."""
         check_form(fields)
         if "messages" in fields:
             variables |= {name: fields[name] for name in CHAT_FIELDS if name in fields}
-            prompt = self.chat(read_request(fields["messages"], **variables))
+            prompt = self.chat(read_request(fields["messages"], fields.get("tool_choice"), structured, **variables))
             return prompt._replace(text=self._tokenizer.decode(prompt.token_ids, skip_special_tokens=False))
         if "prompt" in fields:
             return self.text(fields["prompt"])
@@ -76,7 +90,11 @@ class PromptEncoder:
         self._refuse_far_too_long(request.text(), max(max_tokens, self._context))
         for name in self.chat_format.unknown_variables(request):
             self._warn_once(f"Harmony has no variable {name!r}, so it has no effect; chat_template takes your own")
-        return Prompt(None, self.chat_format.render(request), Chat(self.chat_format, request))
+        if not self.chat_format.reasons_and_calls_tools and any(tool.strict for tool in request.offered_tools):
+            self._warn_once("A tool's strict has no effect without GPT-OSS's harmony format")
+
+        token_ids = self.chat_format.render(request)
+        return Prompt(None, token_ids, Chat(self.chat_format, request, self.chat_format.grammar(request)))
 
     def text(self, text: str, add_special_tokens: bool = True, max_tokens: int = 0) -> Prompt:
         """The special tokens are those that the tokenizer puts around a prompt, if any."""

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from jax_moe.sampling_params import SamplingParams
+from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_moe.text.chat import ChatRequest
 from jax_moe.text.harmony import HarmonyFormat, speaks_harmony
 from jax_moe.text.reply import ReplyParser
@@ -21,6 +21,9 @@ class ChatFormat(Protocol):
 
     def render(self, request: ChatRequest) -> list[int]:
         """The prompt for the next reply. Users' text never becomes a control token."""
+
+    def grammar(self, request: ChatRequest) -> StructuredOutputsParams | None:
+        """What the whole reply must match, if anything."""
 
     def parser(self, request: ChatRequest, params: SamplingParams) -> ReplyParser:
         """For one reply."""

@@ -107,6 +107,15 @@ class Grammars:
         return compiled
 
 
+def check_compiled(compiling: "Future[LLMatcher]") -> None:
+    """Wait for it. Its own error is cached, and would keep the frames of every caller if it were raised again."""
+    error = compiling.exception()
+    if isinstance(error, ValueError):
+        raise ValueError(str(error))
+    if error:
+        raise RuntimeError(f"compiling a grammar has failed: {error}") from error
+
+
 def _unsupported(error: str) -> ValueError:
     return ValueError(f"the schema or grammar is not supported: {_readable(error)}")
 

@@ -8,9 +8,10 @@ import jsonschema
 import pytest
 
 from jax_moe import SamplingParams, StructuredOutputsParams
-from jax_moe.engine import sizing
+from jax_moe.engine import offline, sizing
 from jax_moe.engine.messages import NewRequest
 from jax_moe.text import grammar
+from jax_moe.text.encoder import Prompt
 from tests.support.checkpoints import RETURN, SMALL, logits_of
 from tests.support.engines import GREEDY, PAGE_BYTES, PROMPTS, RING_BYTES, drain, engine_of, like, run
 
@@ -143,7 +144,7 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(engine, want):
 )
 def test_what_cannot_be_enforced_is_refused_by_name(engine, structured, message):
     with pytest.raises(ValueError, match=message):
-        engine.check(PROMPTS[0], under(**structured))
+        offline.check(engine, offline.Job("a prompt", Prompt(None, PROMPTS[0]), under(**structured)))
 
 
 def test_min_tokens_is_refused():

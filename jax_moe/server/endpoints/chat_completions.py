@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from jax_moe.server import conversation
+from jax_moe.server.answer_format import read_answer_format
 from jax_moe.server.choices import Choice
 from jax_moe.server.endpoints import logprobs
 from jax_moe.server.endpoints.base import ChunkedEndpoint, new_id
@@ -27,6 +28,7 @@ def read_chat_request(fields: Fields) -> ChatRequest:
         template_variables=variables,
         tools=conversation.read_tools(fields, nested=True),
         tool_choice=conversation.read_tool_choice(fields),
+        answer_format=read_answer_format(fields, fields.section("response_format"), nested=True),
         messages=[_read_message(message) for message in fields.sections("messages")],
         add_generation_prompt=fields.take("add_generation_prompt", bool),
         continue_final_message=fields.take("continue_final_message", bool, default=False),
@@ -71,7 +73,7 @@ class ChatCompletions(ChunkedEndpoint):
             fields.refuse("top_logprobs", "needs logprobs to be true")
 
         max_tokens = fields.take("max_tokens", int)
-        self.params = read_sampling_params(
+        params = read_sampling_params(
             fields,
             n=fields.take("n", int, default=1),
             max_tokens=fields.take("max_completion_tokens", int, default=max_tokens),
@@ -79,10 +81,10 @@ class ChatCompletions(ChunkedEndpoint):
             skip_special_tokens=fields.take("skip_special_tokens", bool, default=True),
         )
 
-        fields.choose("response_format", [{"type": "text"}])
         request = read_chat_request(fields)
         finish_request(fields)
         self.prompts = [service.chat_prompt(request)]
+        self.params = self.prompts[0].constrained(params)
 
     def full_response(self, choices: Sequence[Choice]) -> JsonObject:
         return super().full_response(choices) | self._prompt_fields()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from jax_moe.engine.messages import PositionLogprobs
 from jax_moe.sampling_params import MAX_CHOICES
+from jax_moe.server.answer_format import read_answer_format
 from jax_moe.server.choices import Choice, Usage
 from jax_moe.server.endpoints import logprobs
 from jax_moe.server.endpoints.base import ChunkedEndpoint
@@ -34,6 +35,7 @@ class Completions(ChunkedEndpoint):
         top_logprobs = fields.take("logprobs", int)
         max_tokens = fields.take("max_tokens", int, default=_DEFAULT_MAX_TOKENS)
         self._only_echoes = self._echoes and max_tokens == 0  # The engine samples once, and that token is dropped.
+        answer_format = read_answer_format(fields, fields.section("response_format"), nested=True)
         self.params = read_sampling_params(
             fields,
             n=n,
@@ -41,10 +43,10 @@ class Completions(ChunkedEndpoint):
             logprobs=top_logprobs,
             prompt_logprobs=top_logprobs if self._echoes else None,
             skip_special_tokens=fields.take("skip_special_tokens", bool, default=True),
+            structured_outputs=answer_format.structured if answer_format else None,
         )
 
         fields.choose("best_of", [n], "ask for that many with n, and choose by their logprobs")
-        fields.choose("response_format", [{"type": "text"}])
         add_special_tokens = fields.take("add_special_tokens", bool, default=True)
         given = _read_prompts(fields)
         finish_request(fields)

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from jax_moe.sampling_params import SamplingParams
+from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_moe.text.chat import ChatRequest
 from jax_moe.text.harmony.reply import HarmonyReply
+from jax_moe.text.harmony.turn import turn_grammar
 from jax_moe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -39,6 +40,10 @@ class HarmonyFormat:
     def render(self, request: ChatRequest) -> list[int]:
         render = self._given_render or self._renderer.render
         return render(request)
+
+    def grammar(self, request: ChatRequest) -> StructuredOutputsParams | None:
+        source = turn_grammar(request)
+        return StructuredOutputsParams(grammar=source) if source else None
 
     def parser(self, request: ChatRequest, params: SamplingParams) -> HarmonyReply:
         has_tools = bool(request.offered_tools or request.template_variables.get("builtin_tools"))

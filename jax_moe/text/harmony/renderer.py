@@ -15,7 +15,8 @@ from pathlib import Path
 import openai_harmony as library
 from openai_harmony import Author, DeveloperContent, Role, SystemContent, ToolDescription
 
-from jax_moe.text.chat import EFFORTS, ChatRequest, Message, Tool
+from jax_moe.text.chat import EFFORTS, AnswerFormat, ChatRequest, Message, Tool
+from jax_moe.text.harmony.names import builtin_tools, checked_name
 from jax_moe.text.harmony.schemas import SchemaSimplifier
 from jax_moe.text.harmony.tokens import END, FIRST_CONTROL, START
 from jax_moe.text.tokenizer import Tokenizer
@@ -23,8 +24,6 @@ from jax_moe.text.tokenizer import Tokenizer
 _VOCABULARY_FOLDER = "TIKTOKEN_ENCODINGS_BASE"
 _ENVIRONMENT_LOCK = threading.Lock()
 _INSTRUCTING_ROLES = ("system", "developer")
-_BUILTIN_TOOLS = ("browser", "python")
-_NAME = re.compile(r"[\w.-]{1,128}")
 _WORD = re.compile(r"\S+|\s+")
 _MAX_TOOL_WORD = 10_000  # The library's tokenizer takes time in the square of a word's length.
 
@@ -109,8 +108,12 @@ def _messages(request: ChatRequest, placeholders: _Placeholders) -> Iterator[lib
     instructions = list(itertools.takewhile(lambda message: message.role in _INSTRUCTING_ROLES, request.messages))
 
     yield _system_message(request, placeholders)
+    formats = _response_formats(request.answer_format)
     if instructions or request.offered_tools:
-        yield _developer_message(instructions, request.offered_tools, placeholders)
+        developer = _developer_message(instructions, request.offered_tools, placeholders)
+        yield developer.adding_content(placeholders.add(f"\n\n{formats}")) if formats else developer
+    elif formats:
+        yield library.Message.from_role_and_content(Role.DEVELOPER, placeholders.add(formats))
     yield from _turns(request, len(instructions), placeholders)
 
 
@@ -124,18 +127,11 @@ def _system_message(request: ChatRequest, placeholders: _Placeholders) -> librar
 
     if "model_identity" in request.template_variables:
         content = content.with_model_identity(placeholders.add(str(request.template_variables["model_identity"])))
-    if "browser" in _builtin_tools(request):
+    if "browser" in builtin_tools(request):
         content = content.with_browser_tool()
-    if "python" in _builtin_tools(request):
+    if "python" in builtin_tools(request):
         content = content.with_python_tool()
     return library.Message.from_role_and_content(Role.SYSTEM, content)
-
-
-def _builtin_tools(request: ChatRequest) -> Sequence[str]:
-    names = request.template_variables.get("builtin_tools") or ()
-    if not isinstance(names, list | tuple) or not all(name in _BUILTIN_TOOLS for name in names):
-        raise ValueError(f"builtin_tools must be a list of {' and '.join(_BUILTIN_TOOLS)}, not {names!r:.80}")
-    return names
 
 
 def _developer_message(
@@ -151,12 +147,23 @@ def _developer_message(
     return library.Message.from_role_and_content(Role.DEVELOPER, content)
 
 
+def _response_formats(answer_format: AnswerFormat | None) -> str:
+    """The section that ends the developer's message. The library has no field for it."""
+    if answer_format is None or answer_format.structured.schema is None:
+        return ""
+
+    name = " ".join(answer_format.name.split())
+    comments = "".join(f"// {line}\n" for line in (answer_format.description or "").splitlines())
+    schema = json.dumps(answer_format.structured.schema, ensure_ascii=False, separators=(",", ":"))
+    return f"# Response Formats\n\n## {name}\n\n{comments}{schema}"
+
+
 def _tool_description(tool: Tool, simplifier: SchemaSimplifier) -> ToolDescription:
     parameters = None if tool.parameters is None else simplifier.simplify(tool.parameters)
     definition = json.dumps([tool.description, parameters], ensure_ascii=False)
     if max(map(len, _WORD.findall(definition))) > _MAX_TOOL_WORD:
         raise ValueError(f"a tool's definition has a word of more than {_MAX_TOOL_WORD} characters")
-    return ToolDescription.new(_checked_name(tool.name, "a tool's name"), tool.description or "", parameters)
+    return ToolDescription.new(checked_name(tool.name, "a tool's name"), tool.description or "", parameters)
 
 
 def _turns(request: ChatRequest, start: int, placeholders: _Placeholders) -> Iterator[library.Message]:
@@ -165,7 +172,7 @@ def _turns(request: ChatRequest, start: int, placeholders: _Placeholders) -> Ite
     answers = [index for index, each in enumerate(finished) if each.role == "assistant" and not each.tool_calls]
     last_answer = max(answers, default=-1)
 
-    calls = _Calls(_builtin_tools(request))
+    calls = _Calls(builtin_tools(request))
     for index, message in enumerate(request.messages[start:], start):
         text = placeholders.add(message.content)
 
@@ -173,7 +180,7 @@ def _turns(request: ChatRequest, start: int, placeholders: _Placeholders) -> Ite
             yield _developer_message([message], (), placeholders)
 
         elif message.role == "user":
-            name = _checked_name(message.name, "a user's name") if message.name else None
+            name = checked_name(message.name, "a user's name") if message.name else None
             yield library.Message.from_author_and_content(Author(role=Role.USER, name=name), text)
 
         elif message.role == "tool":
@@ -223,7 +230,7 @@ class _Calls:
         return recipient
 
     def _recipient(self, name: str) -> str:
-        _checked_name(name, "a tool call's name")
+        checked_name(name, "a tool call's name")
         return name if name.partition(".")[0] in self._builtin_tools else f"functions.{name}"
 
 
@@ -238,10 +245,3 @@ def _call_message(arguments: str, recipient: str) -> library.Message:
 
 def _assistant_message(text: str, channel: str) -> library.Message:
     return library.Message.from_role_and_content(Role.ASSISTANT, text).with_channel(channel)
-
-
-def _checked_name(name: str, what: str) -> str:
-    """Names stand in a message's header, where other text could pass for a recipient or a channel."""
-    if not _NAME.fullmatch(name):
-        raise ValueError(f"{what} must be up to 128 letters, digits, '_', '-' and '.', not {name!r:.80}")
-    return name

@@ -7,7 +7,7 @@ import secrets
 from contextlib import suppress
 
 from jax_moe.outputs import ToolCall
-from jax_moe.sampling_params import SamplingParams
+from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_moe.text.chat import ChatRequest, Message, Tool
 from jax_moe.text.reply import Reply
 from jax_moe.text.template.compiled import CompiledTemplate, Rendered
@@ -39,6 +39,11 @@ class TemplateFormat:
         self._tokenizer.require()
         rendered = self._continued(request) if request.continue_final_message else self._rendered(request)
         return self._tokenizer.encode_with_control_tokens(rendered.text, rendered.control_tokens)
+
+    def grammar(self, request: ChatRequest) -> StructuredOutputsParams | None:
+        if request.tool_choice.mode == "required" or request.tool_choice.names is not None:
+            raise ValueError("a tool_choice other than auto and none needs GPT-OSS's harmony format")
+        return request.answer_format.structured if request.answer_format else None
 
     def parser(self, request: ChatRequest, params: SamplingParams) -> Reply:
         return Reply(self._tokenizer, params)

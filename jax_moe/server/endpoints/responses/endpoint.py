@@ -15,9 +15,9 @@ from jax_moe.server.fields import Fields
 from jax_moe.server.service import Service
 from jax_moe.server.store import StoredResponse
 from jax_moe.server.transfer import Event
-from jax_moe.text.chat import Message, Tool
+from jax_moe.text.chat import AnswerFormat, Message, Tool, ToolChoice
 from jax_moe.text.reply import Part
-from jax_moe.textfile import JsonObject
+from jax_moe.textfile import JsonObject, JsonValue
 
 
 class Responses(Endpoint):
@@ -30,8 +30,8 @@ class Responses(Endpoint):
         messages = list(self._request.chat.messages)
         if self._request.instructions:
             messages.insert(0, Message("system", self._request.instructions))
-        self.params = self._request.params
         self.prompts = [service.chat_prompt(dataclasses.replace(self._request.chat, messages=messages))]
+        self.params = self.prompts[0].constrained(self._request.params)
 
     def full_response(self, choices: Sequence[Choice]) -> JsonObject:
         (choice,) = choices
@@ -64,7 +64,7 @@ class Responses(Endpoint):
 
     def failure(self, error: ApiError) -> Event:
         response = self._response("failed")
-        response["error"] = {"code": "server_error", "message": str(error)}
+        response["error"] = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
         return self._event("failed", {"response": response})
 
     def _store(self, response: JsonObject) -> None:
@@ -113,7 +113,8 @@ class Responses(Endpoint):
             "reasoning": {"effort": request.chat.effort, "summary": None},
             "store": request.store,
             "temperature": self.params.temperature,
-            "tool_choice": request.chat.tool_choice,
+            "text": {"format": _format_fields(request.chat.answer_format)},
+            "tool_choice": _tool_choice_fields(request.chat.tool_choice),
             "tools": [_tool_fields(tool) for tool in request.chat.tools],
             "top_p": self.params.top_p,
         }
@@ -136,7 +137,31 @@ def _tool_fields(tool: Tool) -> JsonObject:
         "name": tool.name,
         "description": tool.description,
         "parameters": tool.parameters,
-        "strict": False,
+        "strict": tool.strict,
+    }
+
+
+def _tool_choice_fields(choice: ToolChoice) -> JsonValue:
+    if choice.names is None:
+        return choice.mode
+
+    functions = [{"type": "function", "name": name} for name in choice.names]
+    if choice.mode == "required" and len(functions) == 1:
+        return functions[0]
+    return {"type": "allowed_tools", "mode": choice.mode, "tools": functions}
+
+
+def _format_fields(answer_format: AnswerFormat | None) -> JsonObject:
+    if answer_format is None or answer_format.structured.schema is None:
+        return {"type": "text"}
+    if answer_format.structured.json_object:
+        return {"type": "json_object"}
+    return {
+        "type": "json_schema",
+        "name": answer_format.name,
+        "description": answer_format.description,
+        "schema": answer_format.structured.schema,
+        "strict": True,
     }
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.server import conversation
+from jax_moe.server.answer_format import read_answer_format
 from jax_moe.server.endpoints.responses import history
 from jax_moe.server.fields import Fields
 from jax_moe.server.other_fields import finish_request
@@ -34,7 +35,7 @@ def read_request(fields: Fields, store: ResponseStore) -> ResponseRequest:
     reasoning.finish(ignored=["summary", "generate_summary"])
 
     text = fields.section("text")
-    text.choose("format", [{"type": "text"}])
+    answer_format = read_answer_format(fields, text.section("format"), nested=False)
     text.choose("verbosity", ["medium"], "ask for a length in the instructions")
     text.finish()
 
@@ -48,6 +49,7 @@ def read_request(fields: Fields, store: ResponseStore) -> ResponseRequest:
     chat = ChatRequest(
         tools=conversation.read_tools(fields, nested=False),
         tool_choice=conversation.read_tool_choice(fields),
+        answer_format=answer_format,
         effort=effort,
         messages=messages,
     )
