@@ -61,6 +61,8 @@ def test_vllms_command_on_two_ranks_and_then_sigterm(narrow, narrow_model, tmp_p
                 np.arange(len(ids) - 1), np.int32(ids[1:])
             ]
             np.testing.assert_allclose(choice["logprobs"]["token_logprobs"][1:], want, atol=1e-4)
+        digits = complete(structured_outputs={"regex": "[0-9]{5}"}, ignore_eos=False)
+        assert all(re.fullmatch("[0-9]{5}", choice["text"]) for choice in digits)
         eventually(lambda: server.metrics()["kv_cache_usage"] == 0)
 
         ranks, long = psutil.Process(process.pid).children(), pool.submit(complete, prompt=prompts[:2], max_tokens=300)

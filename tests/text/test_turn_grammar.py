@@ -1,0 +1,96 @@
+"""Which replies the grammar of a harmony turn allows, token by token, in the real vocabulary."""
+
+import pytest
+
+from jax_moe import StructuredOutputsParams
+from jax_moe.text.chat import AnswerFormat, ChatRequest, Message, Tool, ToolChoice
+from tests.support.harmony import ANSWER, CALLING, THOUGHT, WEATHER, expected
+
+HELLO = [Message("user", "Hi")]
+STRICT = [Tool(**WEATHER, strict=True), Tool("clock", strict=True), Tool("free", None, {"uniqueItems": True})]
+NUMBER = AnswerFormat(StructuredOutputsParams(json={"type": "integer"}))
+FINAL = "<|channel|>final<|message|>"
+PREAMBLE = "<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant"
+
+
+def call(recipient, arguments="{}"):
+    return f"<|channel|>commentary to={recipient} <|constrain|>json<|message|>{arguments}<|call|>"
+
+
+CASES = {
+    "an answer's format": (
+        {"answer_format": NUMBER},
+        [f"{THOUGHT}{FINAL}12<|return|>", "<|channel|>final <|constrain|>json<|message|>12<|return|>"],
+        [ANSWER, CALLING, "12<|return|>", f"{FINAL}12<|call|>", f"{FINAL}<|return|>", f"{PREAMBLE}{FINAL}1<|return|>"],
+    ),
+    "strict tools": (
+        {"tools": STRICT},
+        [
+            ANSWER,
+            CALLING,
+            PREAMBLE + call("functions.clock"),
+            call("functions.free", '{"any": [1, 1]}'),
+            " to=functions.weather<|channel|>commentary json<|message|>{}<|call|>",
+            "<|channel|>analysis to=functions.weather<|message|>{}<|call|>",
+        ],
+        [
+            call("functions.weather", '{"city": 1}'),
+            call("functions.clock", '{"zone": 1}'),
+            call("functions.free", "words"),
+            call("functions.other"),
+            call("functions.clock").replace("<|call|>", "<|return|>"),
+            "<|channel|>analysis<|message|>Hm.<|endoftext|>",
+        ],
+    ),
+    "tools and a format": ({"tools": STRICT, "answer_format": NUMBER}, [CALLING, f"{FINAL}1<|return|>"], [ANSWER]),
+    "required": ({"tools": STRICT, "tool_choice": ToolChoice("required")}, [CALLING, call("functions.free")], [ANSWER]),
+    "named": (
+        {"tools": STRICT, "tool_choice": ToolChoice("required", ("clock",))},
+        [call("functions.clock")],
+        [ANSWER, CALLING],
+    ),
+    "none": ({"tools": STRICT, "tool_choice": ToolChoice("none")}, [ANSWER], [CALLING, call("browser.search")]),
+    "built-in tools": (
+        {"tools": STRICT, "template_variables": {"builtin_tools": ["python"]}},
+        ["<|channel|>analysis to=python code<|message|>print(1)<|call|>"],
+        [call("browser.search")],
+    ),
+    "a continued answer": (
+        {"answer_format": NUMBER, "continue_final_message": True},
+        ["12<|return|>"],
+        [f"{FINAL}12<|return|>"],
+    ),
+    "a grammar of the user's": (
+        {"answer_format": AnswerFormat(StructuredOutputsParams(grammar='start: text\ntext: "a" | "b"'))},
+        [f"{THOUGHT}{FINAL}a<|return|>"],
+        [f"{FINAL}c<|return|>"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_what_may_be_said(harmony_llm, library, case):
+    fields, allowed, forbidden = CASES[case]
+    grammars = harmony_llm._engine.constraints.grammars
+    compiled = grammars.compile(harmony_llm._encoder.chat_format.grammar(ChatRequest(HELLO, **fields))).result()
+
+    def can_be_sampled(reply):
+        matcher = grammars.matcher(compiled)
+        for token in library.encode(reply, allowed_special="all"):
+            if not grammars.masks({0: matcher}, rows=1)[0, token // 32] >> token % 32 & 1:
+                return False
+            matcher.advance([token])
+        return True
+
+    assert [reply for reply in allowed + forbidden if can_be_sampled(reply)] == allowed
+
+
+@pytest.mark.parametrize("instructions", ["", "# Instructions\n\nBe brief.\n\n"])
+def test_the_schema_ends_the_developers_message(harmony_llm, library, instructions):
+    answer_format = AnswerFormat(NUMBER.structured, "count", "How many.\nRoughly.")
+    messages = [Message("system", "Be brief."), *HELLO] if instructions else HELLO
+    assert harmony_llm._encoder.chat(ChatRequest(messages, answer_format=answer_format)).token_ids == expected(
+        library,
+        f"<|end|><|start|>developer<|message|>{instructions}# Response Formats\n\n## count\n\n// How many.\n// Roughly.\n"
+        '{"type":"integer"}<|end|><|start|>user<|message|>Hi<|end|><|start|>assistant',
+    )
