@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.support.checkpoints import greedy_of
+from tests.support.harmony import CALLING
 from tests.support.processes import ROOT
 
 
@@ -16,6 +17,12 @@ def example(monkeypatch, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+def test_agent(example, harmony_server, script, library):
+    prompts = script(CALLING, '<|channel|>final<|message|>{"city": "Zürich", "take_umbrella": false}<|return|>')
+    assert example("agent.py", f"{harmony_server.url}/v1") == "Advice(city='Zürich', take_umbrella=False)\n"
+    assert library.decode(prompts[1]).endswith("<|message|>clear<|end|><|start|>assistant")
 
 
 def test_chat(example, narrow):

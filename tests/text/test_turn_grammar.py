@@ -91,6 +91,7 @@ def test_the_schema_ends_the_developers_message(harmony_llm, library, instructio
     messages = [Message("system", "Be brief."), *HELLO] if instructions else HELLO
     assert harmony_llm._encoder.chat(ChatRequest(messages, answer_format=answer_format)).token_ids == expected(
         library,
-        f"<|end|><|start|>developer<|message|>{instructions}# Response Formats\n\n## count\n\n// How many.\n// Roughly.\n"
+        f"<|end|><|start|>developer<|message|>{instructions}# Response Formats\n\n## count\n\n"
+        "// How many.\n// Roughly.\n"
         '{"type":"integer"}<|end|><|start|>user<|message|>Hi<|end|><|start|>assistant',
     )

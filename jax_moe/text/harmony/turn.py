@@ -1,4 +1,4 @@
-"""The grammar of a whole reply. One for the answer alone would forbid the control tokens around it, and the reasoning."""
+"""The grammar of a whole reply. One for the answer alone would forbid the reasoning and the control tokens."""
 
 from jax_moe.text import grammar
 from jax_moe.text.chat import ChatRequest, Tool
