@@ -45,8 +45,9 @@ class LLM:
         seed: Seeds the requests that have no seed of their own. None differs from run to run.
         max_model_len: The most tokens in a request, prompt included. By default, the model's context length or what
             the cache holds, whichever is less.
-        max_num_seqs: Requests that run at once: 512 on a GPU, 16 on a CPU.
-        max_num_batched_tokens: Prompt tokens in one step: 4096 on a GPU, 512 on a CPU.
+        max_num_seqs: Requests that run at once: up to 512 on a GPU, 16 on a CPU.
+        max_num_batched_tokens: Prompt tokens in one step: up to 16384 on one GPU, 4096 on a mesh of them, 512 on a
+            CPU. One GPU with little free memory takes less of this and of `max_num_seqs`.
         kv_cache_bytes: By default, what JAX has free on a GPU, and up to 1 GiB on a CPU.
         block_size: Tokens in a page of the cache.
         enforce_eager: Run without CUDA graphs. Decode is then many times slower.
@@ -54,7 +55,8 @@ class LLM:
         enable_prefix_caching: Reuse the cache of a prompt's beginning, if an earlier prompt had the same.
         chat_template: A Jinja template or its file, for `chat` to use in place of the model's own chat format.
         parse_special_tokens: Read the control tokens that a text prompt spells. Only for text that you trust.
-        gpu_memory_utilization: The share of the GPU for the weights, the cache and a step. By default, all of JAX's.
+        gpu_memory_utilization: The share of the GPU for the weights, the cache and a step. By default, all of JAX's,
+            which is 0.95 if `LLM` starts JAX, and 0.9 if `jax_moe.load` or `jax_moe.distributed.initialize` did.
         logprobs_mode: "raw_logprobs" are the model's own. "processed_logprobs" are those from which the token was
             drawn, after the penalties, temperature and filters. "raw_logits" and "processed_logits" are not normalised.
         tensor_parallel_size: Only 1. For several GPUs, give a `mesh`.

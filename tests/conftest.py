@@ -18,7 +18,7 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
-        if config.option.markexpr != "granite":  # The small models spend their time in LLVM, not in running.
+        if config.option.markexpr not in ("granite", "slow"):  # The others spend their time in LLVM, not in running.
             os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
             if version("jaxlib").startswith("0.10."):  # Later releases have only the emitters that compile slowly.
                 os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"

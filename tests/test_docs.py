@@ -5,6 +5,7 @@ import ast
 import dataclasses
 import functools
 import inspect
+import json
 import re
 import shlex
 
@@ -176,6 +177,10 @@ def check_generating(oracle, results, **_):
     assert choice.cumulative_logprob == pytest.approx(float(want), abs=1e-2)
 
 
+def check_structured_output(oracle, result, **_):
+    assert json.loads(result.outputs[0].content) in ({"mood": "glad"}, {"mood": "sad"})
+
+
 def check_training(oracle, scores, prompt_ids, choice, **_):
     """New adapters change nothing."""
     np.testing.assert_allclose(scores[0], logprobs_of(oracle, prompt_ids + choice.token_ids), atol=1e-4)
@@ -190,6 +195,7 @@ CHECKS = {
     "README.md": check_readme,
     "model.md": check_model,
     "generating.md": check_generating,
+    "structured-output.md": check_structured_output,
     "training.md": check_training,
     "bridge.md": check_bridge,
 }

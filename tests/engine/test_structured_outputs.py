@@ -126,6 +126,9 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(engine, want):
     [
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"properties": {"a": {"not": {"type": "null"}}}}}, '"not"'),
+        ({"json": {"if": {"type": "null"}, "then": {}}}, '"if"'),
+        ({"json": {"contains": {"type": "null"}}}, "contains"),
+        ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json": {"type": "string", "format": "colour"}}, "format: colour"),
         ({"json": {"$ref": "#/$defs/gone"}}, "gone"),
         ({"json": {"$ref": "#"}}, "no text can match"),

@@ -29,14 +29,14 @@ SIZES = [{"size": "S"}, {"size": "M"}]
 BRIEF = {"seed": 0, "logit_bias": {END: 100}}  # Noise would reason for ever.
 
 
-def test_two_hundred_schemas(harmony_llm):
-    schemas = [varied_schema(seed) | (COMPACT if seed % 8 else {}) for seed in range(200)]
+@pytest.mark.parametrize("count", [3, pytest.param(200, marks=pytest.mark.slow)])
+def test_varied_schemas_in_the_real_vocabulary(harmony_llm, count):
+    schemas = [varied_schema(seed) | ({} if seed % 8 == 7 else COMPACT) for seed in range(count)]
     params = [
         SamplingParams(**BRIEF | {"seed": seed}, max_tokens=None, structured_outputs=StructuredOutputsParams(json=each))
         for seed, each in enumerate(schemas)
     ]
     results = harmony_llm.chat([MESSAGES] * len(schemas), params, use_tqdm=False)
-    print(sum(len(r.outputs[0].token_ids) for r in results), [r.outputs[0].content for r in results[:30]])
 
     for schema, result in zip(schemas, results, strict=True):
         (reply,) = result.outputs
