@@ -82,7 +82,7 @@ def _search(logits: jax.Array, weights: jax.Array | int, wanted: jax.Array, appl
     It is found a digit at a time, as in `_ordered_bits`.
     """
 
-    def add_digit(found: jax.Array, shift: jax.Array) -> tuple[jax.Array, None]:
+    def add_digit(found: jax.Array, shift: jax.Array | np.ndarray) -> tuple[jax.Array, None]:
         largest = found
         for digit in range(1, 1 << _DIGIT_BITS):  # XLA sums for all of them in one pass.
             candidate = found | (jnp.uint32(digit) << shift)
