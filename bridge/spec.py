@@ -36,6 +36,13 @@ class MoeSpec:
     layout: Layout
     alpha: float  # SwiGLU's.
     limit: float | None  # SwiGLU's.
+    gate_up_rank: int = 0  # Of its adapter, if it has one.
+    down_rank: int = 0
+    masks_adapters: bool = False
+
+    @property
+    def adapter_rank(self) -> int:
+        return max(self.gate_up_rank, self.down_rank)
 
     @property
     def pairs(self) -> int:
@@ -43,11 +50,25 @@ class MoeSpec:
 
     @property
     def token_shapes(self) -> "Routed[jax.ShapeDtypeStruct]":
+        mask = jax.ShapeDtypeStruct((self.tokens, self.adapter_rank), np.bool_)
         return Routed(
             x=jax.ShapeDtypeStruct((self.tokens, self.hidden), self.dtype),
             ids=jax.ShapeDtypeStruct((self.tokens, self.top_k), np.int32),
             gates=jax.ShapeDtypeStruct((self.tokens, self.top_k), np.float32),
+            adapter_mask=mask if self.masks_adapters else None,
         )
+
+
+class LowRank(NamedTuple, Generic[Array]):
+    """An adapter, in the tokens' dtype: each expert's matrix acts as if `a @ b` were added to it."""
+
+    a: Array  # [experts, inputs, rank]
+    b: Array  # [experts, rank, outputs]
+
+
+class Adapters(NamedTuple, Generic[Array]):
+    gate_up: LowRank[Array] | None
+    down: LowRank[Array] | None
 
 
 class Projection(NamedTuple, Generic[Array]):
@@ -56,11 +77,16 @@ class Projection(NamedTuple, Generic[Array]):
     weight: Array  # Dense: [experts, inputs, outputs]. MXFP4: uint8, in the order of the `Layout`.
     scales: Array | None  # None for dense weights.
     bias: Array  # float32 [experts, outputs]
+    adapter: LowRank[Array] | None = None
 
 
 class Weights(NamedTuple, Generic[Array]):
     gate_up: Projection[Array]  # From hidden to 2 * intermediate.
     down: Projection[Array]  # From intermediate to hidden.
+
+    @property
+    def adapters(self) -> Adapters[Array]:
+        return Adapters(self.gate_up.adapter, self.down.adapter)
 
 
 class Routed(NamedTuple, Generic[Array]):
@@ -69,6 +95,8 @@ class Routed(NamedTuple, Generic[Array]):
     x: Array  # [tokens, hidden]
     ids: Array  # int32 [tokens, top_k]: an expert, or `NO_EXPERT`.
     gates: Array  # float32 [tokens, top_k]
+    # Several adapters can lie side by side along the rank. No exchange carries this, so it is for a lone process.
+    adapter_mask: Array | None = None  # bool [tokens, rank]: the part that each token uses.
 
 
 class Kernel(Protocol):

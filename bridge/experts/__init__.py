@@ -3,6 +3,6 @@
 from bridge.experts import router
 from bridge.experts.autodiff import on_this_rank
 from bridge.experts.layer import MoeBackend
-from bridge.experts.weights import Experts, in_checkpoint_order
+from bridge.experts.weights import Experts, dequantized, in_checkpoint_order, with_adapters
 
-__all__ = ["Experts", "MoeBackend", "in_checkpoint_order", "on_this_rank", "router"]
+__all__ = ["Experts", "MoeBackend", "dequantized", "in_checkpoint_order", "on_this_rank", "router", "with_adapters"]

@@ -9,7 +9,7 @@ from jax.custom_batching import custom_vmap
 
 from bridge.experts import layer
 from bridge.experts.layer import BackwardInputs, MoeBackend
-from bridge.experts.weights import Experts
+from bridge.experts.weights import Experts, with_adapters
 from bridge.interop.trees import PyTree, broadcast_unbatched, varying_like
 from bridge.spec import Routed
 
@@ -18,12 +18,19 @@ Saved = tuple[Experts, Routed[jax.Array]]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def on_this_rank(backend: MoeBackend, x: jax.Array, ids: jax.Array, gates: jax.Array, experts: Experts) -> jax.Array:
+def on_this_rank(
+    backend: MoeBackend,
+    x: jax.Array,
+    ids: jax.Array,
+    gates: jax.Array,
+    experts: Experts,
+    adapter_mask: jax.Array | None = None,
+) -> jax.Array:
     """The layer for this rank's own tokens and its own experts.
 
     x is [tokens, hidden], like the result. `ids` and `gates` are [tokens, top_k], and ids count all ranks' experts.
     """
-    operands = (experts, Routed(x, ids, gates))
+    operands = (experts, Routed(x, ids, gates, adapter_mask))
     experts, tokens = varying_like(operands, operands)
     return _differentiable(backend, experts, tokens)
 
@@ -41,16 +48,18 @@ def _bwd(backend: MoeBackend, saved: Saved, d_out: jax.Array) -> tuple[Experts, 
     experts, tokens = saved
     inputs = BackwardInputs(tokens, d_out)
 
-    # The rows that a rank receives from others are not in the order of the examples.
-    backward = _batchable(functools.partial(layer.backward, backend), joins_examples=backend.exchange.ranks == 1)
-    d_x, d_gates, received = backward(experts, inputs)
+    # The rows that a rank receives from others are not in the order of the examples, and an adapter sums over them.
+    has_adapters = bool(experts.gate_up.adapter or experts.down.adapter)
+    joins_examples = backend.exchange.ranks == 1 and not has_adapters
+    backward = _batchable(functools.partial(layer.backward, backend), joins_examples)
+    d_x, d_gates, d_adapters, received = backward(experts, inputs)
 
     # A call of its own, which XLA drops unless the experts are being trained.
     weight_gradients = _batchable(functools.partial(layer.weight_gradients, backend), joins_examples=False)
     d_weights = weight_gradients(experts, inputs if received is None else received)
 
     d_experts = dataclasses.replace(experts, gate_up=d_weights.gate_up, down=d_weights.down)
-    return d_experts, Routed(x=d_x, ids=None, gates=d_gates)
+    return with_adapters(d_experts, d_adapters), Routed(x=d_x, ids=None, gates=d_gates)
 
 
 _differentiable = jax.custom_vjp(_forward, nondiff_argnums=(0,))

@@ -12,7 +12,7 @@ from bridge.interop.custom_call import custom_call
 from bridge.interop.trees import shapes_of
 from bridge.kernels import select
 from bridge.kernels.backward import Backward
-from bridge.spec import Array, Kernel, MoeSpec, Projection, Routed, Scratch, Weights
+from bridge.spec import Adapters, Array, Kernel, MoeSpec, Projection, Routed, Scratch, Weights
 
 
 class MoeBackend(NamedTuple):
@@ -27,9 +27,10 @@ class BackwardInputs(NamedTuple, Generic[Array]):
     d_out: Array  # [tokens, hidden]: the gradient of the layer's result.
 
 
-class TokenGradients(NamedTuple, Generic[Array]):
+class Gradients(NamedTuple, Generic[Array]):
     d_x: Array  # [tokens, hidden]
     d_gates: Array  # [tokens, top_k]
+    d_adapters: Adapters[Array]
     # With several ranks, the inputs as this rank received them, so that `weight_gradients` need not communicate.
     received: BackwardInputs[Array] | None
 
@@ -46,15 +47,16 @@ def forward(backend: MoeBackend, experts: Experts, tokens: Routed[jax.Array]) ->
     return out
 
 
-def backward(backend: MoeBackend, experts: Experts, inputs: BackwardInputs[jax.Array]) -> TokenGradients[jax.Array]:
+def backward(backend: MoeBackend, experts: Experts, inputs: BackwardInputs[jax.Array]) -> Gradients[jax.Array]:
     layer, weights = _prepare(backend, experts, inputs.tokens)
 
     def as_received(array: jax.Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((layer.spec.tokens, array.shape[1]), array.dtype)
 
-    results = TokenGradients(
+    results = Gradients(
         d_x=shapes_of(inputs.tokens.x),
         d_gates=shapes_of(inputs.tokens.gates),
+        d_adapters=shapes_of(weights.adapters),
         received=jax.tree.map(as_received, inputs) if layer.spec.ranks > 1 else None,
     )
     return custom_call(layer.backward, results, inputs, weights, capture=False)
@@ -89,7 +91,7 @@ class _TorchLayer:
         self.exchange.combine(delivery, out)
 
     def backward(
-        self, out: TokenGradients[torch.Tensor], inputs: BackwardInputs[torch.Tensor], weights: Weights[torch.Tensor]
+        self, out: Gradients[torch.Tensor], inputs: BackwardInputs[torch.Tensor], weights: Weights[torch.Tensor]
     ) -> None:
         # The result's gradient takes the same way as the tokens, so its rows arrive in the same order.
         delivery = self.exchange.dispatch(inputs.tokens, self.spec.experts, out.d_x)
@@ -98,6 +100,7 @@ class _TorchLayer:
 
         gradients = Backward(self.spec, self.kernel, delivery.tokens, weights, d_out)
         gradients.to_x(delivery.results)
+        gradients.to_adapters(out.d_adapters)
         d_gates = self.exchange.combine(delivery, out.d_x, gradients.to_gates())
         assert d_gates is not None
         out.d_gates.copy_(d_gates)
@@ -131,6 +134,20 @@ def _prepare(
         layout=experts.layout,
         alpha=experts.alpha,
         limit=experts.limit,
+        gate_up_rank=_adapter_rank(experts.gate_up),
+        down_rank=_adapter_rank(experts.down),
+        masks_adapters=tokens.adapter_mask is not None,
     )
     layer = _TorchLayer(spec, select.kernel(backend.kernel), backend.exchange)
-    return layer, Weights(experts.gate_up, experts.down)
+    return layer, Weights(_with_kernels_offset(experts), experts.down)
+
+
+def _adapter_rank(projection: Projection[jax.Array]) -> int:
+    return projection.adapter.a.shape[-1] if projection.adapter else 0
+
+
+def _with_kernels_offset(experts: Experts) -> Projection[jax.Array]:
+    """The first projection. Every kernel adds 1 to `up`, so the bias makes up for any other offset."""
+    if experts.up_offset == 1:
+        return experts.gate_up
+    return experts.gate_up._replace(bias=experts.gate_up.bias.at[:, 1::2].add(experts.up_offset - 1))

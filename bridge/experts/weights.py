@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from bridge.interop.custom_call import custom_call
-from bridge.kernels import select
-from bridge.spec import MXFP4_GROUP, MXFP4_GROUP_BYTES, Layout, Projection
+from bridge.kernels import reference, select
+from bridge.spec import MXFP4_GROUP, MXFP4_GROUP_BYTES, Adapters, Layout, Projection
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +22,8 @@ class Experts:
     """GPT-OSS's experts. Build them with `dense` or `mxfp4`; the fields' layout is not part of the API.
 
     In the first matrix's output, even columns are the gate and odd columns are `up`. With `g = min(gate, limit)`, an
-    expert computes `(g * sigmoid(alpha * g) * (clip(up, -limit, limit) + 1)) @ down + down_bias`.
+    expert computes `(g * sigmoid(alpha * g) * (clip(up, -limit, limit) + up_offset)) @ down + down_bias`.
+    The defaults are GPT-OSS's. Plain SwiGLU has `alpha=1`, `limit=None` and `up_offset=0`.
     """
 
     gate_up: Projection[jax.Array]
@@ -30,6 +31,11 @@ class Experts:
     layout: Layout = field(metadata={"static": True})
     alpha: float = field(metadata={"static": True})
     limit: float | None = field(metadata={"static": True})
+    up_offset: float = field(default=1.0, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        if self.limit is not None and self.up_offset != 1:
+            raise ValueError(f"an up_offset of {self.up_offset} needs limit=None: the kernels clip only with 1")
 
     @classmethod
     def dense(
@@ -41,6 +47,7 @@ class Experts:
         *,
         alpha: float = 1.702,
         limit: float | None = 7.0,
+        up_offset: float = 1.0,
     ) -> Experts:
         """From `gate_up` [experts, hidden, 2 * intermediate] and `down` [experts, intermediate, hidden]."""
         gate_up = jnp.asarray(gate_up)
@@ -56,6 +63,7 @@ class Experts:
             layout="dense",
             alpha=float(alpha),
             limit=None if limit is None else float(limit),
+            up_offset=float(up_offset),
         )
 
     @classmethod
@@ -70,6 +78,7 @@ class Experts:
         *,
         alpha: float = 1.702,
         limit: float | None = 7.0,
+        up_offset: float = 1.0,
         backend: str = "auto",
     ) -> Experts:
         """From the checkpoint's uint8 blocks [experts, outputs, inputs / 32, 16] and scales [..., inputs / 32].
@@ -93,7 +102,7 @@ class Experts:
             down = _swizzled(down, intermediate)
             layout = "ogs"
 
-        return cls(gate_up, down, layout, alpha=float(alpha), limit=None if limit is None else float(limit))
+        return cls(gate_up, down, layout, float(alpha), None if limit is None else float(limit), float(up_offset))
 
 
 class Sizes(NamedTuple):
@@ -106,6 +115,20 @@ def sizes_of(experts: Experts) -> Sizes:
     """From the biases, whose shapes are the same in every layout."""
     count, hidden = experts.down.bias.shape
     return Sizes(count, hidden, intermediate=experts.gate_up.bias.shape[1] // 2)
+
+
+def with_adapters(experts: Experts, adapters: Adapters[jax.Array]) -> Experts:
+    gate_up = experts.gate_up._replace(adapter=adapters.gate_up)
+    down = experts.down._replace(adapter=adapters.down)
+    return dataclasses.replace(experts, gate_up=gate_up, down=down)
+
+
+def dequantized(experts: Experts, dtype: jnp.dtype) -> Experts:
+    """Packed experts as dense ones. Bfloat16 holds their values exactly."""
+    experts = in_checkpoint_order(experts)
+    gate_up = _unpacked(experts.gate_up, dtype)
+    down = _unpacked(experts.down, dtype)
+    return dataclasses.replace(experts, gate_up=gate_up, down=down, layout="dense")
 
 
 def in_checkpoint_order(experts: Experts) -> Experts:
@@ -140,7 +163,16 @@ def _unswizzled(projection: Projection[jax.Array], inputs: int) -> Projection[ja
     )
 
     blocks, scales = custom_call(layout.unswizzle, shapes, projection.weight, projection.scales, capture=False)
-    return Projection(blocks, scales, projection.bias)
+    return projection._replace(weight=blocks, scales=scales)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _unpacked(projection: Projection[jax.Array], dtype: jnp.dtype) -> Projection[jax.Array]:
+    experts, outputs, groups, _ = projection.weight.shape
+    shape = jax.ShapeDtypeStruct((experts, groups * MXFP4_GROUP, outputs), dtype)
+
+    weight = custom_call(reference.unpack_matrices, shape, projection.weight, projection.scales, capture=False)
+    return projection._replace(weight=weight, scales=None)
 
 
 def _packed(

@@ -13,7 +13,7 @@ from triton_kernels.routing import ExptData, GatherIndx, RoutingData
 from triton_kernels.swiglu import swiglu_fn
 
 from bridge.interop.streams import forked
-from bridge.kernels import sort, tuning
+from bridge.kernels import low_rank, sort, tuning
 from bridge.kernels.family import GpuFamily
 from bridge.kernels.ogs_layout import OgsLayout
 from bridge.kernels.sum_pairs import sum_pairs
@@ -26,15 +26,19 @@ _OPTIONS_LOCK = threading.Lock()  # `matmul_ogs` takes its options from a global
 class Scratch(NamedTuple, Generic[Array]):
     """A row is one pair, in the order of the experts."""
 
+    gate_up: Array | None  # [rows, 2 * intermediate], only for an adapter, which must come before SwiGLU.
     activations: Array  # [rows, intermediate]
-    results: Array  # [rows, hidden]
+    results: Array  # [rows, parts, hidden]. An adapter's part is kept apart, since rounding the sum could lose it.
     order: sort.Sorted[Array]
 
 
 def scratch(spec: MoeSpec, family: GpuFamily) -> Scratch[jax.ShapeDtypeStruct]:
+    gate_up = jax.ShapeDtypeStruct((spec.pairs, 2 * spec.intermediate), spec.dtype)
+    parts = 2 if spec.down_rank else 1
     return Scratch(
+        gate_up=gate_up if spec.gate_up_rank else None,
         activations=jax.ShapeDtypeStruct((spec.pairs, spec.intermediate), spec.dtype),
-        results=jax.ShapeDtypeStruct((spec.pairs, spec.hidden), spec.dtype),
+        results=jax.ShapeDtypeStruct((spec.pairs, parts, spec.hidden), spec.dtype),
         order=sort.sorted_shapes(spec.pairs, spec.experts, tuning.tile_heights(spec, family)),
     )
 
@@ -47,23 +51,37 @@ def run(
     out: torch.Tensor,
     scratch: Scratch[torch.Tensor],
 ) -> None:
-    activations, results, order = scratch
+    gate_up, activations, results, order = scratch
     heights = tuning.tile_heights(spec, layout.family)
     sort.sort_by_expert(tokens.ids, heights, order)
 
-    routing = _routing(spec, heights, order)
+    tables = dict(zip(heights, (order.tall_tiles, *order.short_tiles), strict=True))
+    routing = _routing(spec, tables, order)
     gather = GatherIndx(src_indx=order.pair_of_row, dst_indx=order.row_of_pair)
     swiglu = FusedActivation(_SWIGLU, fn_args=(spec.alpha, spec.limit), reduction_n=2)
+
+    def first_product(tiles: low_rank.Tiles) -> None:
+        if weights.gate_up.adapter is None:
+            _matmul(tokens.x, weights.gate_up, layout, routing, activations, gather, swiglu)
+        else:
+            assert gate_up is not None
+            _matmul(tokens.x, weights.gate_up, layout, routing, gate_up, gather)
+            low_rank.adapt(spec, tiles, tokens.x, weights.gate_up.adapter, tokens.adapter_mask, activations, gate_up)
+
+    def second_product(tiles: low_rank.Tiles) -> None:
+        _matmul(activations, weights.down, layout, routing, results[:, 0])
+        if weights.down.adapter is not None:
+            low_rank.adapt(spec, tiles, activations, weights.down.adapter, tokens.adapter_mask, results[:, 1])
 
     # A row has the same tile in both products, so the heights can run side by side. Each fills the others' gaps.
     with forked(len(heights)) as streams:
         for height, stream in zip(heights, streams, strict=True):
-            options = tuning.matmul_options(spec, layout.family, height)
-            with torch.cuda.stream(stream), _constrained(options):
-                _matmul(tokens.x, weights.gate_up, layout, routing, activations, gather, swiglu)
-                _matmul(activations, weights.down, layout, routing, results)
+            tiles = low_rank.Tiles(order, tables[height], height)
+            with torch.cuda.stream(stream), _constrained(tuning.matmul_options(spec, layout.family, height)):
+                first_product(tiles)
+                second_product(tiles)
 
-    sum_pairs(results[:, None], order.row_of_pair, tokens, spec.experts, out, early=False)
+    sum_pairs(results, order.row_of_pair, tokens, spec.experts, out, early=False)
 
 
 def _matmul(
@@ -76,7 +94,7 @@ def _matmul(
     activation: FusedActivation | None = None,
 ) -> None:
     """`out[row] = activation(x[row] @ matrix + bias)`, with the row's expert. With `gather`, x has a row per token."""
-    weight, scales, bias = projection
+    weight, scales, bias, _ = projection
     if scales is not None:
         weight, scales = layout.wrap(weight, scales, outputs=bias.shape[1], inputs=x.shape[1])
 
@@ -99,15 +117,14 @@ class _Routing(RoutingData):
         return len(self.expt_data.block_pid_map[block_m])
 
 
-def _routing(spec: MoeSpec, heights: tuple[int, ...], order: sort.Sorted[torch.Tensor]) -> RoutingData:
-    """`order`, by the names that `matmul_ogs` has for its fields."""
-    tables = (order.tall_tiles, *order.short_tiles)
+def _routing(spec: MoeSpec, tables: dict[int, torch.Tensor], order: sort.Sorted[torch.Tensor]) -> RoutingData:
+    """`order`, by the names that `matmul_ogs` has for its fields. `tables` has the tiles of each height."""
     tiles = ExptData(
         hist=order.counts,
         token_offs_raw=order.first_row,
         # Only the persistent kernel reads this, and it runs with a single height.
-        token_offs_pad=dict.fromkeys(heights, order.first_tall_tile),
-        block_pid_map=dict(zip(heights, tables, strict=True)),
+        token_offs_pad=dict.fromkeys(tables, order.first_tall_tile),
+        block_pid_map=tables,
     )
     return _Routing(
         gate_scal=None, expt_hist=order.counts, n_expts_tot=spec.experts, n_expts_act=spec.top_k, expt_data=tiles

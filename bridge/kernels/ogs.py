@@ -6,7 +6,7 @@ import jax
 import torch
 
 from bridge.interop.custom_call import run_on_zeros
-from bridge.kernels import large_batch, small_batch, tuning
+from bridge.kernels import large_batch, low_rank, small_batch, tuning
 from bridge.kernels.family import GpuFamily
 from bridge.kernels.ogs_layout import OgsLayout
 from bridge.spec import NO_EXPERT, MoeSpec, Projection, Routed, Scratch, Weights
@@ -27,6 +27,8 @@ class OgsKernel:
             raise ValueError(
                 f'the ogs backend multiplies MXFP4 weights by bfloat16, not {spec.dtype}: use backend="torch"'
             )
+        if spec.adapter_rank > low_rank.MAX_RANK:
+            raise ValueError(f"the ogs backend takes adapters up to rank {low_rank.MAX_RANK}, not {spec.adapter_rank}")
 
         if tuning.is_small_batch(spec, self.family):
             return small_batch.scratch(spec)

@@ -6,6 +6,7 @@ import jax
 import torch
 
 from bridge.kernels.by_expert import ByExpert
+from bridge.kernels.grouped_linear import GroupedLinear
 from bridge.spec import MoeSpec, Projection, Routed, Scratch, Weights
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Of an MXFP4 code's three low bits. The fourth is its sign.
@@ -32,11 +33,10 @@ class ReferenceKernel:
         order = ByExpert(tokens.ids, spec.experts)
         x = tokens.x[order.tokens]  # [rows, hidden]
         gates = tokens.gates.flatten()[order.pairs, None]  # [rows, 1]
+        gate_up = GroupedLinear(self, weights.gate_up, spec.hidden, tokens, order)
+        down = GroupedLinear(self, weights.down, spec.intermediate, tokens, order)
 
-        gate_up = self._project(x, weights.gate_up, order, out.dtype)
-        activations = swiglu(gate_up, spec.alpha, spec.limit)
-        y = self._project(activations, weights.down, order, out.dtype)
-
+        y = down.forward(swiglu(gate_up.forward(x), spec.alpha, spec.limit))
         order.sum_into(out, y * gates)
 
     def matrix(
@@ -45,15 +45,6 @@ class ReferenceKernel:
         if projection.scales is None:
             return projection.weight[expert]
         return unpack(projection.weight[expert], projection.scales[expert], dtype).T
-
-    def _project(
-        self, rows: torch.Tensor, projection: Projection[torch.Tensor], order: ByExpert, dtype: torch.dtype
-    ) -> torch.Tensor:
-        """Each row times its expert's matrix in `dtype`, plus its bias in float32."""
-        inputs = rows.shape[1]
-        outputs = projection.bias.shape[1]
-        matrix_of = functools.partial(self.matrix, projection, inputs, dtype)
-        return order.multiply(rows.to(dtype), matrix_of, outputs) + projection.bias[order.ids]
 
 
 def swiglu(gate_up: torch.Tensor, alpha: float, limit: float | None) -> torch.Tensor:
@@ -74,6 +65,12 @@ def unpack(blocks: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> to
 
     factors = torch.exp2(scales.float() - _SCALE_BIAS).to(dtype)
     return values.mul_(factors[..., None]).flatten(-2)
+
+
+def unpack_matrices(out: torch.Tensor, blocks: torch.Tensor, scales: torch.Tensor) -> None:
+    """Write `out` [experts, inputs, outputs]. One expert at a time, since the temporaries are torch's."""
+    for matrix, own_blocks, own_scales in zip(out, blocks, scales, strict=True):
+        matrix.copy_(unpack(own_blocks, own_scales, out.dtype).T)
 
 
 @functools.cache

@@ -33,7 +33,8 @@ class SmallBatchTuning(NamedTuple):
 
 
 def is_small_batch(spec: MoeSpec, family: GpuFamily) -> bool:
-    return _has_hopper_layout(spec, family) and spec.pairs <= _MOST_SMALL_BATCH_PAIRS
+    """Those kernels take no adapter."""
+    return _has_hopper_layout(spec, family) and spec.pairs <= _MOST_SMALL_BATCH_PAIRS and not spec.adapter_rank
 
 
 def for_small_batch(spec: MoeSpec) -> SmallBatchTuning:

@@ -13,7 +13,7 @@ from bridge.interop.dlpack import torch_dtype
 from bridge.interop.trees import torch_zeros
 from bridge.kernels.family import family_of
 from bridge.kernels.install import check_triton_kernels
-from bridge.spec import MoeSpec, Projection, Routed, Weights
+from bridge.spec import LowRank, MoeSpec, Projection, Routed, Weights
 
 if TYPE_CHECKING:
     from bridge.kernels.ogs import OgsKernel
@@ -72,8 +72,10 @@ def compile_layer(target: Target, layer: MoeSpec, counts: list[int]) -> Compiled
 
     with stand_in(target.card.capability, properties) as shared_bytes:
         weights = Weights(
-            gate_up=_projection(kernel, layer, outputs=2 * layer.intermediate, inputs=layer.hidden),
-            down=_projection(kernel, layer, outputs=layer.hidden, inputs=layer.intermediate),
+            gate_up=_projection(
+                kernel, layer, outputs=2 * layer.intermediate, inputs=layer.hidden, rank=layer.gate_up_rank
+            ),
+            down=_projection(kernel, layer, outputs=layer.hidden, inputs=layer.intermediate, rank=layer.down_rank),
         )
         kernel.matrix(weights.gate_up, layer.hidden, torch_dtype(layer.dtype), expert=0)
         kernel.matrix(weights.down, layer.intermediate, torch_dtype(layer.dtype), expert=0)
@@ -89,14 +91,18 @@ def compile_layer(target: Target, layer: MoeSpec, counts: list[int]) -> Compiled
     return Compiled(kernels=len(shared_bytes), most_shared_bytes=max(shared_bytes.values()))
 
 
-def _projection(kernel: "OgsKernel", layer: MoeSpec, outputs: int, inputs: int) -> Projection[torch.Tensor]:
+def _projection(kernel: "OgsKernel", layer: MoeSpec, outputs: int, inputs: int, rank: int) -> Projection[torch.Tensor]:
+    a = jax.ShapeDtypeStruct((layer.experts, inputs, rank), layer.dtype)
+    b = jax.ShapeDtypeStruct((layer.experts, rank, outputs), layer.dtype)
+    adapter = LowRank(a, b) if rank else None
+
     bias = jax.ShapeDtypeStruct((layer.experts, outputs), np.float32)
     if layer.layout == "dense":
         weight = jax.ShapeDtypeStruct((layer.experts, inputs, outputs), layer.dtype)
-        return torch_zeros(Projection(weight, None, bias), _META)
+        return torch_zeros(Projection(weight, None, bias, adapter), _META)
 
     values, scales = kernel.layout.shapes(layer.experts, outputs, inputs)
-    return torch_zeros(Projection(values, scales, bias), _META)
+    return torch_zeros(Projection(values, scales, bias, adapter), _META)
 
 
 def _launch_router(kernel: "OgsKernel", layer: MoeSpec, count: int) -> None:

@@ -40,6 +40,13 @@ def test_blackwells_short_tiles_compile(capability, tokens):
 
 
 @with_triton
+@pytest.mark.parametrize(("capability", "rank", "tokens"), [("8.9", 256, 2048), ("10.0", 4, 1)])
+def test_adapters_compile(capability, rank, tokens):
+    layer = dataclasses.replace(LAYER, gate_up_rank=rank, down_rank=rank, masks_adapters=True)
+    assert compile_layer(TARGETS[capability], layer, [tokens]).kernels == 7
+
+
+@with_triton
 def test_a_kernel_that_does_not_fit_is_reported(monkeypatch, capsys):
     from bridge.kernels import tuning
 

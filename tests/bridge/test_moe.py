@@ -44,6 +44,18 @@ def test_another_activation_and_top_k():
     assert worst_row_error(bridge.moe(x * 4, ids, gates, layer.experts()), layer(x * 4, ids, gates)) < BFLOAT16_NOISE
 
 
+@pytest.mark.parametrize("kind", ["mxfp4", "dense"])
+def test_plain_swiglu(kind):
+    layer = Layer.seeded(alpha=1, limit=None, up_offset=0)
+    x, ids, gates = layer.inputs(20)
+    y, pull_back = jax.vjp(lambda x: bridge.moe(x, ids, gates, layer.experts(kind)), x)
+    assert worst_row_error(y, layer(x, ids, gates)) < BFLOAT16_NOISE
+    assert worst_row_error(pull_back(x)[0], layer.gradients(x, ids, gates, x)[0]) < 2 * BFLOAT16_NOISE
+
+    with pytest.raises(ValueError, match="needs limit=None"):
+        Layer.seeded(up_offset=0).experts(kind)
+
+
 @pytest.mark.parametrize("tokens", [2, 40])
 def test_every_pair_on_two_experts(layer, experts, tokens):
     x, ids, gates = layer.inputs(tokens)

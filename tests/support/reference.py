@@ -64,7 +64,9 @@ class Layer:
             rows, slots = torch.where(ids == expert)
             both = x[rows] @ gate_up[expert] + gate_up_bias[expert]
             gate, up = both[:, ::2].clamp(max=limit), both[:, 1::2].clamp(-limit, limit)
-            y = (gate * torch.sigmoid(alpha * gate) * (up + 1)) @ down[expert] + down_bias[expert]
+            y = (gate * torch.sigmoid(alpha * gate) * (up + self.activation.get("up_offset", 1))) @ down[
+                expert
+            ] + down_bias[expert]
             out = out.index_add(0, rows, y * gates[rows, slots, None])
         return out
 
