@@ -9,10 +9,12 @@ if TYPE_CHECKING:
     from jax_moe.checkpoint.saving import save
     from jax_moe.llm import LLM
     from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
+    from jax_moe.text.training import ChatEncoder
 
-__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams", "distributed", "load", "save"]
+__all__ = ["LLM", "ChatEncoder", "SamplingParams", "StructuredOutputsParams", "distributed", "load", "save"]
 
 _HOMES = {
+    "ChatEncoder": "text.training",
     "LLM": "llm",
     "SamplingParams": "sampling_params",
     "StructuredOutputsParams": "sampling_params",
