@@ -6,20 +6,33 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jax_moe import distributed
     from jax_moe.checkpoint.loading import load
-    from jax_moe.checkpoint.saving import save
+    from jax_moe.checkpoint.saving import save, save_adapter
     from jax_moe.llm import LLM
+    from jax_moe.model.lora import add_lora
     from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
     from jax_moe.text.training import ChatEncoder
 
-__all__ = ["LLM", "ChatEncoder", "SamplingParams", "StructuredOutputsParams", "distributed", "load", "save"]
+__all__ = [
+    "LLM",
+    "ChatEncoder",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "add_lora",
+    "distributed",
+    "load",
+    "save",
+    "save_adapter",
+]
 
 _HOMES = {
     "ChatEncoder": "text.training",
     "LLM": "llm",
     "SamplingParams": "sampling_params",
     "StructuredOutputsParams": "sampling_params",
+    "add_lora": "model.lora",
     "load": "checkpoint.loading",
     "save": "checkpoint.saving",
+    "save_adapter": "checkpoint.saving",
 }
 
 

@@ -157,7 +157,7 @@ class LLM:
         return tokenizer.library_that_parses_control_tokens if self._encoder.parse_special_tokens else tokenizer.library
 
     def update_weights(self, model: Model) -> None:
-        """Generate with `model`'s weights from now on, its `nnx.LoRA` adapters merged in. Nothing compiles."""
+        """Generate with `model`'s weights and adapters from now on. Nothing compiles."""
         with self._lock:
             self._engine.update_weights(model)
 

@@ -182,8 +182,13 @@ def check_structured_output(oracle, result, **_):
 
 
 def check_training(oracle, scores, prompt_ids, choice, **_):
-    """New adapters change nothing."""
     np.testing.assert_allclose(scores[0], logprobs_of(oracle, prompt_ids + choice.token_ids), atol=1e-4)
+
+
+def check_adapters(oracle, model, **_):
+    """New adapters change nothing."""
+    for each in (model, jax_moe.load("merged")):
+        np.testing.assert_allclose(each([[11, 22, 33]]), logits_of(oracle, [[11, 22, 33]]), atol=1e-4)
 
 
 def check_bridge(oracle, y, lgamma, x, **_):
@@ -197,6 +202,7 @@ CHECKS = {
     "generating.md": check_generating,
     "structured-output.md": check_structured_output,
     "training.md": check_training,
+    "adapters.md": check_adapters,
     "bridge.md": check_bridge,
 }
 WITH_PYTHON = {page for page in PAGES if blocks(page, "python")}

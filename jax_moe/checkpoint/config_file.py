@@ -10,6 +10,7 @@ from typing import NoReturn, TypeVar, cast
 from jax_moe.textfile import JsonObject, parse_object, read_text
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 MAX_BYTES = 16 << 20
 MAX_LAYERS = 1024
 _MAX_COUNT = 2**31 - 1

@@ -21,6 +21,8 @@ _COPIED_FILES = (GENERATION_CONFIG, "special_tokens_map.json")
 def convert(source: str, target: str | os.PathLike[str], to: Literal["orbax", "safetensors"] | None) -> None:
     """By default, to the format that `source` is not in."""
     checkpoint = Checkpoint(source)
+    if checkpoint.adapter:
+        raise ValueError(f"{source} holds a PEFT adapter: to merge it, load it with dequantize=True and call save")
     if to is None:
         to = "safetensors" if checkpoint.is_orbax else "orbax"
 

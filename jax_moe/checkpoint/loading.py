@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import zlib
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from tqdm.auto import tqdm
 
 import bridge
 from bridge.exchange import choose_exchange, group
-from bridge.experts import MoeBackend
+from bridge.experts import MoeBackend, dequantized
 from bridge.kernels import resolve_backend
 from jax_moe.checkpoint.canonical import TensorSpec, tensor_specs
 from jax_moe.checkpoint.reader import Checkpoint
@@ -22,7 +23,7 @@ from jax_moe.checkpoint.weights import Weights
 from jax_moe.config import ModelConfig
 from jax_moe.distributed import memory
 from jax_moe.distributed.ranks import ranks_of
-from jax_moe.model import Model, sharding
+from jax_moe.model import Model, lora, sharding
 from jax_moe.model.layers import Attention, Block, MoE
 from jax_moe.model.linear import Linear, RMSNorm
 
@@ -37,11 +38,14 @@ def load(
     *,
     exchange: str = "auto",
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    dequantize: bool = False,
 ) -> Model:
     """Load a checkpoint as a Flax NNX module.
 
     Args:
-        source: A folder, a Hugging Face hub id, or a URL such as `gs://bucket/run`.
+        source: A folder, a Hugging Face hub id, or a URL such as `gs://bucket/run`. If it holds a PEFT adapter,
+            the model is the base that the adapter names, with the adapter on it.
         dtype: bfloat16 or float32. The default is the fast one: bfloat16 on a GPU, float32 on a CPU. MXFP4 experts
             stay packed in either.
         backend: What runs the experts: "ogs" (`matmul_ogs`), "torch", or "auto" for the device's default.
@@ -49,16 +53,23 @@ def load(
             the model takes batches that are sharded over the mesh.
         exchange: How tokens move between ranks: "deepep", "all_to_all", or "auto" for DeepEP wherever it applies.
         revision: A branch, tag or commit of a hub model.
+        adapter: A PEFT adapter's folder, hub id or URL. It stays unmerged, so that training can go on.
+        dequantize: Unpack MXFP4 experts into `dtype`, so that they are parameters and can take a merged adapter.
     """
     if mesh is not None:
         group.axis_of(mesh)
     with ranks_of(mesh).synchronized():
-        checkpoint = Checkpoint(source, revision)
-    return build(checkpoint, dtype, backend, mesh, exchange)
+        checkpoint = Checkpoint(source, revision, adapter)
+    return build(checkpoint, dtype, backend, mesh, exchange, dequantize)
 
 
 def build(
-    checkpoint: Checkpoint, dtype: DTypeLike | None, backend: str, mesh: Mesh | None = None, exchange: str = "auto"
+    checkpoint: Checkpoint,
+    dtype: DTypeLike | None,
+    backend: str,
+    mesh: Mesh | None = None,
+    exchange: str = "auto",
+    dequantize: bool = False,
 ) -> Model:
     """`load`, for a checkpoint that is open already."""
     memory.share_device()
@@ -70,7 +81,9 @@ def build(
         dtype = compute_dtype(dtype)
         if mesh is not None:
             group.check_divides(config.num_experts, "experts", mesh)
-        weights = _usable_weights(checkpoint, dtype, backend, ranks.size)
+        adapters = checkpoint.adapters()
+        weights = _usable_weights(checkpoint, dtype, backend, ranks.size, dequantize)
+        packed = weights.packed and not dequantize
 
     if checkpoint.seeded and ranks.rank == 0:
         logger.warning("%s has seeded weights: it measures speed, and its output means nothing", checkpoint.name)
@@ -81,16 +94,22 @@ def build(
 
     with jax.set_mesh(None):
         if ranks.size > 1:
-            choices = {"dtype": dtype.name, "backend": backend, "exchange": exchange, "MXFP4": weights.packed}
-            checksum = {"checksum": _checksum(weights, dtype)}
+            choices = {"dtype": dtype.name, "backend": backend, "exchange": exchange, "MXFP4": packed}
+            checksum = {"checksum": _checksum(weights, dtype, adapters.values())}
             ranks.check_same("another model", dataclasses.asdict(config) | choices | checksum)
 
         with ranks.synchronized():
             token_exchange = choose_exchange(exchange, mesh, experts_per_rank, config.hidden_size, dtype.name)
-            builder = _ModelBuilder(checkpoint, weights, dtype, MoeBackend(backend, token_exchange), own_experts)
+            builder = _ModelBuilder(
+                checkpoint, weights, dtype, MoeBackend(backend, token_exchange), own_experts, dequantize
+            )
             model = builder.model(model_mesh, show_progress=ranks.rank == 0)
 
-    return model if model_mesh is None else sharding.join(model, model_mesh)
+    if model_mesh is not None:
+        model = sharding.join(model, model_mesh)
+    for site, adapter in adapters.items():
+        lora.attach(model, site, adapter)
+    return model
 
 
 def compute_dtype(dtype: DTypeLike | None) -> jnp.dtype:
@@ -112,23 +131,26 @@ def weight_bytes(config: ModelConfig, dtype: jnp.dtype, packed: bool, ranks: int
     return total
 
 
-def _usable_weights(checkpoint: Checkpoint, dtype: jnp.dtype, backend: str, ranks: int) -> Weights:
+def _usable_weights(checkpoint: Checkpoint, dtype: jnp.dtype, backend: str, ranks: int, dequantize: bool) -> Weights:
     # A model that does not fit even in MXFP4 is refused before it is downloaded.
-    memory.check_fits(checkpoint.name, weight_bytes(checkpoint.config, dtype, packed=True, ranks=ranks))
+    memory.check_fits(checkpoint.name, weight_bytes(checkpoint.config, dtype, packed=not dequantize, ranks=ranks))
 
     weights = checkpoint.weights()
-    memory.check_fits(checkpoint.name, weight_bytes(checkpoint.config, dtype, weights.packed, ranks))
-    if backend == "ogs" and dtype != jnp.bfloat16 and weights.packed:
+    packed = weights.packed and not dequantize
+    memory.check_fits(checkpoint.name, weight_bytes(checkpoint.config, dtype, packed, ranks))
+    if backend == "ogs" and dtype != jnp.bfloat16 and packed:
         raise ValueError(f"the ogs backend runs MXFP4 experts in bfloat16 only: for {dtype}, choose the torch backend")
     return weights
 
 
-def _checksum(weights: Weights, dtype: jnp.dtype) -> int:
+def _checksum(weights: Weights, dtype: jnp.dtype, adapters: Iterable[lora.HostAdapter]) -> int:
     """Of small tensors that every rank holds, and that fine-tuning changes."""
     checksum = 0
     for spec in weights.specs:
         if spec.name.endswith(("norm", "router", "sinks", "0.out")):
             checksum = zlib.crc32(weights.for_model(spec, dtype).tobytes(), checksum)
+    for adapter in adapters:
+        checksum = zlib.crc32(adapter.b.tobytes(), checksum)
     return checksum
 
 
@@ -141,6 +163,7 @@ class _ModelBuilder:
     dtype: jnp.dtype
     backend: MoeBackend
     own_experts: range
+    dequantize: bool
 
     def model(self, mesh: Mesh | None, show_progress: bool) -> Model:
         config = self.checkpoint.config
@@ -152,6 +175,7 @@ class _ModelBuilder:
             config,
             self.checkpoint.tokenizer,
             mesh,
+            base=self.checkpoint.base,
             embedding=arrays["embedding"],
             head=Linear(arrays["head.weight"]),
             norm=RMSNorm(arrays["norm.scale"], config.norm_eps),
@@ -185,9 +209,11 @@ class _ModelBuilder:
         limit = self.checkpoint.config.swiglu_limit
         arguments = {spec.role.removeprefix("experts."): self._read(spec) for spec in specs}
 
-        if self.weights.packed:
-            return bridge.Experts.mxfp4(**arguments, alpha=alpha, limit=limit, backend=self.backend.kernel)
-        return bridge.Experts.dense(**arguments, alpha=alpha, limit=limit)
+        if not self.weights.packed:
+            return bridge.Experts.dense(**arguments, alpha=alpha, limit=limit)
+        if self.dequantize:
+            return dequantized(bridge.Experts.mxfp4(**arguments, alpha=alpha, limit=limit, backend="torch"), self.dtype)
+        return bridge.Experts.mxfp4(**arguments, alpha=alpha, limit=limit, backend=self.backend.kernel)
 
     def _read(self, spec: TensorSpec) -> jax.Array:
         return self.weights.for_model(spec, self.dtype, self.own_experts).block_until_ready()

@@ -10,12 +10,17 @@ from jax_moe.checkpoint import orbax
 from jax_moe.checkpoint.architectures import layout_of
 from jax_moe.checkpoint.architectures.base import Architecture
 from jax_moe.checkpoint.canonical import TensorSpec, tensor_specs
-from jax_moe.checkpoint.config_file import CONFIG, ConfigFile
+from jax_moe.checkpoint.config_file import ADAPTER_CONFIG, CONFIG, ConfigFile
+from jax_moe.checkpoint.peft import StoredAdapter
 from jax_moe.checkpoint.recipe import Recipe
-from jax_moe.checkpoint.shards import Safetensors
-from jax_moe.checkpoint.source import locate
+from jax_moe.checkpoint.shards import Safetensors, shards_of
+from jax_moe.checkpoint.source import Source, locate
 from jax_moe.checkpoint.weights import Weights
+from jax_moe.model.lora import HostAdapter, Site
+from jax_moe.model.low_rank import Base
 from jax_moe.text.tokenizer import Tokenizer
+
+Location = str | os.PathLike[str]
 
 GENERATION_CONFIG = "generation_config.json"
 SEEDED_MARK = "jax_moe_seeded"  # In the config of a checkpoint that was made for a benchmark.
@@ -26,9 +31,18 @@ _TIED_TO = {"embedding": "head", "head": "embedding"}
 class Checkpoint:
     """A checkpoint's config and tokenizer. Its weights are not touched, or downloaded, until they are asked for."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(self, source: Location, revision: str | None = None, adapter: Location | None = None) -> None:
         self.name = os.fspath(source)
         self._source = locate(source, revision)
+        self.adapter = _adapter_for(self._source, adapter)
+
+        # A trainer leaves the tokenizer that it used beside its adapter.
+        own_folder = self._source.folder
+        if self.adapter and not self._source.has_model:
+            name, revision = self.adapter.base
+            self._source = _locate_base(name, revision, self.adapter)
+        self._tokenizer_folder = own_folder if (own_folder / "tokenizer.json").is_file() else self._source.folder
+
         self.folder = self._source.folder
         self.is_orbax = orbax.has_manifest(self.folder)
 
@@ -41,6 +55,7 @@ class Checkpoint:
             self.layout.check_settings()
 
         self.tokenizer = self._read_tokenizer()
+        self.base = Base(self._source.name, revision, self.layout.adapter_factors())
 
     @property
     def opens_in_transformers(self) -> bool:
@@ -48,10 +63,17 @@ class Checkpoint:
 
     def weights(self) -> Weights:
         self._source.fetch_weights(self.is_orbax)
-        tensors = orbax.OrbaxTensors(self.folder) if self.is_orbax else Safetensors(self.folder, self.config_file)
+        tensors = (
+            orbax.OrbaxTensors(self.folder)
+            if self.is_orbax
+            else Safetensors(self.folder, shards_of(self.folder, self.config_file))
+        )
 
         specs = tensor_specs(self.config, self.layout.is_packed(tensors.stored))
         return Weights({spec: self._recipe(spec, tensors.stored) for spec in specs}, tensors)
+
+    def adapters(self) -> dict[Site, HostAdapter]:
+        return self.adapter.read(self.config) if self.adapter else {}
 
     def fingerprint(self) -> str:
         """Tells a fine-tuned model from its base, wherever either is kept. Files of results store it."""
@@ -59,6 +81,8 @@ class Checkpoint:
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for sample in self.weights().samples():
             digest.update(sample.tobytes())
+        for site, adapter in self.adapters().items():
+            digest.update(repr((*site, adapter.alpha)).encode() + adapter.a.tobytes() + adapter.b.tobytes())
         return digest.hexdigest()[:_FINGERPRINT_LENGTH]
 
     def _recipe(self, spec: TensorSpec, stored: Collection[str]) -> Recipe:
@@ -76,9 +100,36 @@ class Checkpoint:
         stop_ids = self.config_file.token_ids("eos_token_id")
         if (self.folder / GENERATION_CONFIG).is_file():
             stop_ids |= ConfigFile.read(self.folder / GENERATION_CONFIG).token_ids("eos_token_id")
-        tokenizer = Tokenizer.read(self.folder, frozenset(stop_ids))
+        tokenizer = Tokenizer.read(self._tokenizer_folder, frozenset(stop_ids))
 
         left_out = self.layout.stop_ids(tokenizer) - stop_ids
         if left_out:
             tokenizer = dataclasses.replace(tokenizer, stop_ids=left_out | stop_ids)
         return tokenizer
+
+
+def locate_adapter(location: Location) -> StoredAdapter:
+    source = locate(location)
+    if not source.has_adapter:
+        raise FileNotFoundError(f"{location} is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
+    return StoredAdapter(source)
+
+
+def _adapter_for(source: Source, given: Location | None) -> StoredAdapter | None:
+    if not source.has_adapter:
+        return None if given is None else locate_adapter(given)
+    if given is not None:
+        raise ValueError(f"{source.name} holds an adapter already: give its base model, to load another on that")
+    return StoredAdapter(source)
+
+
+def _locate_base(name: str, revision: str | None, adapter: StoredAdapter) -> Source:
+    try:
+        base = locate(name, revision)
+    except OSError as error:
+        hint = "load(base, adapter=...) takes it from elsewhere"
+        raise type(error)(f"cannot open the base model that {adapter.settings.path} names: {error}; {hint}") from error
+
+    if base.has_adapter:
+        adapter.settings.refuse(f"its base model {name} is an adapter too")
+    return base

@@ -1,4 +1,4 @@
-"""Writing a live model as a checkpoint."""
+"""Writing a live model as a checkpoint, or its adapters as PEFT's folder."""
 
 import operator
 import os
@@ -6,28 +6,35 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from flax import nnx
 
 from bridge.experts import in_checkpoint_order
-from jax_moe.checkpoint import orbax, writing
+from jax_moe.checkpoint import orbax, peft, shards, writing
 from jax_moe.checkpoint.canonical import EXPERTS_PATH, TensorSpec, tensor_specs
+from jax_moe.checkpoint.config_file import ADAPTER_CONFIG
 from jax_moe.checkpoint.staging import Stage, staged
 from jax_moe.distributed.ranks import Ranks, ranks_of
-from jax_moe.model import Model, adapters, sharding
+from jax_moe.model import Model, lora, merging, sharding
+from jax_moe.model.lora import HostAdapter
+from jax_moe.model.low_rank import LowRank
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write the model, its `nnx.LoRA` adapters merged in, as an Orbax checkpoint that `load` restores on any mesh.
+    """Write the model, its adapters merged in, as an Orbax checkpoint that `load` restores on any mesh.
 
     `path` must not exist yet. On a mesh every process calls this, with one path: on a file system
     that they share, or in an object store, such as `gs://bucket/run`.
     """
     mesh = model.mesh
     ranks = ranks_of(mesh)
-    if mesh is None and jax.process_count() > 1:
-        raise ValueError("in a job of several processes, save needs a model that was loaded on the job's mesh")
+    _check_job(model)
 
-    own_part = sharding.own_part(adapters.merged(model), mesh)
+    own_part = merging.without_wrappers(model)
     packed = own_part.blocks[0].moe.experts.layout != "dense"
+    if packed and any(site.per_expert for site in lora.adapters_of(model)):
+        raise ValueError(
+            "MXFP4 cannot hold the experts' adapters: use save_adapter, or merge them by loading with dequantize=True"
+        )
     specs = tensor_specs(model.config, packed)
 
     with staged(path, ranks) as stage:
@@ -43,6 +50,42 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
             values = writing.config_values(model.config, model.tokenizer, packed)
             (stage.folder / orbax.MANIFEST).write_text(orbax.MANIFEST_TEXT)
             writing.finish(stage.folder, values, model.tokenizer)
+
+
+def save_adapter(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write the adapters of `add_lora` or `load`, and the tokenizer, as a folder that PEFT and `load` read.
+
+    `path` is as for `save`.
+    """
+    ranks = ranks_of(model.mesh)
+    _check_job(model)
+    if any(isinstance(module, nnx.LoRA) for _, module in nnx.iter_modules(model)):
+        raise ValueError("save_adapter writes the adapters of add_lora, but the model has an nnx.LoRA: use save")
+
+    own_adapters = lora.adapters_of(sharding.own_part(model, model.mesh))
+    if not own_adapters:
+        raise ValueError("the model has no adapters: call add_lora first")
+
+    with staged(path, ranks, ADAPTER_CONFIG) as stage:
+        adapters = {site: _on_host(adapter, site.per_expert, ranks) for site, adapter in own_adapters.items()}
+        with ranks.synchronized():
+            if ranks.rank == 0:
+                shards.write_shard(stage.folder / peft.WEIGHTS, peft.tensors_of(model.config, adapters))
+                settings = peft.settings_of(model.config, model.base, adapters)
+                writing.finish(stage.folder, settings, model.tokenizer, ADAPTER_CONFIG)
+
+
+def _check_job(model: Model) -> None:
+    if model.mesh is None and jax.process_count() > 1:
+        raise ValueError("in a job of several processes, save needs a model that was loaded on the job's mesh")
+
+
+def _on_host(adapter: LowRank, per_expert: bool, ranks: Ranks) -> HostAdapter:
+    a = np.asarray(adapter.a[...], np.float32)
+    b = np.asarray(adapter.b[...], np.float32)
+    if per_expert:
+        return HostAdapter(ranks.concatenate(a), ranks.concatenate(b), adapter.alpha)
+    return HostAdapter(a, b, adapter.alpha)
 
 
 def _place_of(group: str, stage: Stage) -> Path:
@@ -71,8 +114,8 @@ def _tensors_of(model: Model, group: list[TensorSpec]) -> dict[str, jax.Array]:
     if layer is None:
         return {spec.name: operator.attrgetter(spec.path)(model)[...] for spec in group}
 
-    block = model.blocks[layer]
     with jax.set_mesh(None):
+        block = merging.merged_block(model.blocks[layer])
         experts = in_checkpoint_order(block.moe.expert_arrays)  # A kernel's layout is never stored.
 
         tensors = {}

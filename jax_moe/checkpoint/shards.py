@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +24,10 @@ _LENGTH_BYTES = 8  # A file is the length of its header, the header in JSON, and
 
 
 class Safetensors(Tensors):
-    def __init__(self, folder: Path, config_file: ConfigFile) -> None:
+    def __init__(self, folder: Path, paths: Iterable[Path]) -> None:
         super().__init__(folder)
         self._offsets: dict[str, int] = {}  # Where each tensor begins in its file.
-        for path in _shards_of(folder, config_file):
+        for path in paths:
             self._add_shard(path)
 
     def _add_shard(self, path: Path) -> None:
@@ -68,7 +68,7 @@ def _read_header(path: Path) -> tuple[JsonObject, int]:
         return json.loads(file.read(length)), _LENGTH_BYTES + length
 
 
-def _shards_of(folder: Path, config_file: ConfigFile) -> list[Path]:
+def shards_of(folder: Path, config_file: ConfigFile) -> list[Path]:
     """In `transformers`' order of preference, since saving over a folder leaves the old files in it."""
     if config_file.has(WEIGHTS_SETTING):
         path = _named_file(folder, config_file.get(WEIGHTS_SETTING, kind=str), config_file)

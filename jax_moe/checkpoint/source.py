@@ -11,12 +11,11 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from jax_moe.checkpoint import orbax, shards, stores
-from jax_moe.checkpoint.config_file import CONFIG
+from jax_moe.checkpoint.config_file import ADAPTER_CONFIG, CONFIG
 from jax_moe.checkpoint.staging import UNFINISHED
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SUBFOLDERS = "*/*"  # In a hub repository, they hold the same weights again, in other layouts.
-_ADAPTER_CONFIG = "adapter_config.json"
 _ORIGINAL = "original"  # The subfolder in which OpenAI publishes its own layout.
 _MAX_REASON = 300
 
@@ -30,6 +29,15 @@ class Source:
     """A local folder."""
 
     folder: Path
+    name: str  # By which it is found again, from any working folder.
+
+    @property
+    def has_model(self) -> bool:
+        return (self.folder / CONFIG).is_file()
+
+    @property
+    def has_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).is_file()
 
     def fetch_weights(self, is_orbax: bool) -> None:
         """Bring the weights into `folder`, unless they are there."""
@@ -37,15 +45,13 @@ class Source:
 
 @dataclass(frozen=True)
 class _HubSource(Source):
-    hub_id: str
-
     def fetch_weights(self, is_orbax: bool) -> None:
         # The folder is named after its commit, which keeps the weights and the config together.
         commit = self.folder.name
         if is_orbax:
-            _download(self.hub_id, [f"{orbax.WEIGHTS}/*"], ignored=[], revision=commit)
+            _download(self.name, [f"{orbax.WEIGHTS}/*"], ignored=[], revision=commit)
         else:
-            _download(self.hub_id, ["*.safetensors"], ignored=[_SUBFOLDERS], revision=commit)
+            _download(self.name, ["*.safetensors"], ignored=[_SUBFOLDERS], revision=commit)
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,7 @@ class _StoreSource(Source):
 
 
 def locate(source: str | os.PathLike[str], revision: str | None = None) -> Source:
-    """Find a checkpoint. Of a remote one, this fetches all but the weights, so that input can be checked first."""
+    """Find a checkpoint or an adapter. Of a remote one, this fetches all but the weights, so input can be checked."""
     is_hub_id = isinstance(source, str) and _HUB_ID.fullmatch(source) and not Path(source).exists()
     if revision not in (None, "main") and not is_hub_id:
         raise ValueError(f"only a hub model has revisions, so {source} has no {revision!r:.80}")
@@ -98,7 +104,7 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Sourc
 
     path = Path(source).expanduser()
     if path.is_dir():
-        return Source(_folder_with_config(path))
+        return Source(_folder_with_config(path), str(path.resolve()))
     if path.exists():
         raise ValueError(f"{source} is a file: give the folder that holds {CONFIG}")
 
@@ -106,22 +112,19 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Sourc
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
         raise FileNotFoundError(f"{source}: no such folder, and not a hub id such as openai/gpt-oss-20b")
     snapshot = _download(source, ["*.json", "*.jinja"], ignored=[f"{_SUBFOLDERS}.json"], revision=revision)
-    return _HubSource(_folder_with_config(snapshot), hub_id=source)
+    return _HubSource(_folder_with_config(snapshot), source)
 
 
 def _locate_in_store(store: stores.StoreFolder) -> Source:
     objects = store.objects()
-    if _ADAPTER_CONFIG in objects:
-        raise _adapter_error(store.url)
-
-    if CONFIG not in objects:
+    if CONFIG not in objects and ADAPTER_CONFIG not in objects:
         if f"{_ORIGINAL}/{CONFIG}" in objects:
             return _locate_in_store(stores.StoreFolder(f"{store.url}/{_ORIGINAL}"))
         is_unfinished = any(name.startswith(UNFINISHED) for name in objects)
         cause = ": a write to it was cut off, or is still running" if is_unfinished else ""
         raise FileNotFoundError(f"{store.url}/{CONFIG} is missing{cause}")
 
-    source = _StoreSource(_cache_folder(store.url, objects), store, objects)
+    source = _StoreSource(_cache_folder(store.url, objects), store.url, store, objects)
     source.fetch(_SETTINGS)
     return source
 
@@ -135,20 +138,13 @@ def _cache_folder(url: str, objects: dict[str, stores.StoredObject]) -> Path:
 
 
 def _folder_with_config(folder: Path) -> Path:
-    if (folder / _ADAPTER_CONFIG).is_file():
-        raise _adapter_error(folder)
+    if (folder / ADAPTER_CONFIG).is_file():
+        return folder
 
     for candidate in (folder, folder / _ORIGINAL):
         if (candidate / CONFIG).is_file():
             return candidate
     raise FileNotFoundError(f"{folder / CONFIG} is missing")
-
-
-def _adapter_error(where: object) -> ValueError:
-    return ValueError(
-        f"{where} holds a PEFT adapter ({_ADAPTER_CONFIG}), which is not supported: "
-        "merge it into its base model, and save that in a new folder"
-    )
 
 
 def _download(hub_id: str, patterns: list[str], ignored: list[str], revision: str | None = None) -> Path:

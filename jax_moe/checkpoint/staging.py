@@ -46,11 +46,11 @@ class Stage(abc.ABC):
 
 
 @contextmanager
-def staged(target: str | os.PathLike[str], ranks: Ranks) -> Iterator[Stage]:
-    """A kill leaves the stage behind, so write `config.json` last: without it, a folder does not load."""
+def staged(target: str | os.PathLike[str], ranks: Ranks, config: str = CONFIG) -> Iterator[Stage]:
+    """A kill leaves the stage behind, so write the file named `config` last: without it, a folder does not load."""
     token = ranks.all_gather(secrets.token_hex(4))[0]
     with ranks.synchronized():
-        stage = _StoreStage(target, token) if stores.is_url(target) else _LocalStage(target, token)
+        stage = _StoreStage(target, token, config) if stores.is_url(target) else _LocalStage(target, token)
 
     try:
         with ranks.synchronized(), _naming_the_target(stage):
@@ -132,7 +132,8 @@ class _StoreStage(Stage):
 
     is_shared = False
 
-    def __init__(self, url: str | os.PathLike[str], token: str) -> None:
+    def __init__(self, url: str | os.PathLike[str], token: str, config: str) -> None:
+        self._config = config
         self._store = stores.StoreFolder(url)
         self._claim = f"{UNFINISHED}{token}"
         self._sizes: dict[str, int] = {}  # Of the objects that are uploaded.
@@ -155,7 +156,7 @@ class _StoreStage(Stage):
     def flush(self) -> None:
         for path in sorted(self.folder.rglob("*")):
             name = path.relative_to(self.folder).as_posix()
-            if path.is_file() and name != CONFIG:
+            if path.is_file() and name != self._config:
                 self._store.upload(path, name)
                 self._sizes[name] = path.stat().st_size
                 self._to_remove.append(name)
@@ -171,7 +172,7 @@ class _StoreStage(Stage):
 
         # An upload can succeed and still report a failure, so from here on the weights must stay.
         self._to_remove = []
-        self._store.upload(self.folder / CONFIG, CONFIG)
+        self._store.upload(self.folder / self._config, self._config)
         self._to_remove = [self._claim]
 
     def clean_up(self) -> None:

@@ -24,9 +24,9 @@ def config_values(config: ModelConfig, tokenizer: Tokenizer, packed: bool) -> Js
     return values | {"eos_token_id": sorted(tokenizer.stop_ids)}
 
 
-def finish(folder: Path, values: JsonObject, tokenizer: Tokenizer) -> None:
+def finish(folder: Path, values: JsonObject, tokenizer: Tokenizer, config: str = CONFIG) -> None:
     """Write the tokenizer, and then the config, without which a folder does not load."""
     for name, text in tokenizer.files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text, "utf-8")
-    (folder / CONFIG).write_text(json.dumps(values, indent=2) + "\n")
+    (folder / config).write_text(json.dumps(values, indent=2) + "\n")

@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_reference(checkpoint: "Checkpoint", reference: "Checkpoint") -> None:
+    if checkpoint.adapter or reference.adapter:
+        raise ValueError("parity takes no PEFT adapter: give its base model, or merge it first")
     if not reference.opens_in_transformers:
         raise ValueError(f"transformers cannot read {reference.name}: give its Hugging Face form as --reference")
 

@@ -19,14 +19,10 @@ from jax_moe.engine.runner import LaunchedStep, Runner, StepResult
 from jax_moe.engine.scheduler import Plan, Scheduler
 from jax_moe.engine.sizing import choose_limits
 from jax_moe.engine.workload import ANY_WORKLOAD, Workload
-from jax_moe.model import Model, adapters, sharding
+from jax_moe.model import Model, merging
 from jax_moe.sampling_params import SamplerVariant, SamplingParams
 from jax_moe.text.matcher import Grammars
 from jax_moe.text.prompts import check_token_ids
-
-
-def _own_weights(model: Model) -> Model:
-    return sharding.own_part(adapters.merged(model), model.mesh)
 
 
 class Engine:
@@ -38,7 +34,7 @@ class Engine:
         self.ranks = ranks_of(model.mesh)
         self.ranks.check_same("other limits", dataclasses.asdict(options))
 
-        weights = _own_weights(model)
+        weights = merging.for_sampling(model)
         with self.ranks.synchronized():
             limits = limits or choose_limits(weights, options)
         # Free memory differs between ranks, but any of them must be able to take any request.
@@ -193,7 +189,7 @@ class Engine:
             self.runner.compile(buckets, workload.variants, workload.prompt_logprobs, shows_progress)
 
     def update_weights(self, model: Model) -> None:
-        self.runner.set_weights(_own_weights(model))
+        self.runner.set_weights(merging.for_sampling(model))
         self._drop_requests()  # And with them the prefixes that the old weights cached.
 
     def sleep(self) -> None:

@@ -15,7 +15,7 @@ from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.programs import Call, Flat
 from jax_moe.engine.scheduler import Plan
 from jax_moe.engine.steps import LoopState, Sampler, StepOutput
-from jax_moe.model import Model
+from jax_moe.model import Model, lora
 from jax_moe.ops.kv_cache import CacheSpec
 from jax_moe.ops.logprobs import TokenLogprobs
 from jax_moe.sampling_params import LogprobsMode, SamplerTier, SamplerVariant
@@ -38,6 +38,10 @@ class StepResult(NamedTuple):
     prompt_logprobs: TokenLogprobs | None  # [chunks, chunk_size, ...]
 
 
+def _adapter_ranks(model: Model) -> dict[lora.Site, int]:
+    return {site: adapter.rank for site, adapter in lora.adapters_of(model).items()}
+
+
 class Runner:
     """Its model is one rank's part, on one device."""
 
@@ -47,6 +51,7 @@ class Runner:
         self._spec = CacheSpec(model.config, model.dtype, limits.page_size)
         self._model = Flat.of(model)
         self._head = Flat.of(model.head)
+        self._adapter_ranks = _adapter_ranks(model)
         self._allocated: Buffers | None = None
 
         self._compiled: dict[Bucket, set[SamplerVariant]] = {}
@@ -66,6 +71,8 @@ class Runner:
 
     def set_weights(self, model: Model) -> None:
         """Nothing compiles, since weights are operands."""
+        if _adapter_ranks(model) != self._adapter_ranks:
+            raise ValueError("the new weights have other adapters than the LLM's: call add_lora before making the LLM")
         leaves = jax.tree.leaves(model)
         if model.config != self._spec.config or shapes_of(leaves) != shapes_of(self._model.leaves):
             raise ValueError("the new weights differ from the LLM's in architecture, dtype, backend or number of ranks")

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from bridge.experts import Experts, MoeBackend, on_this_rank
+from bridge.experts import Experts, MoeBackend, on_this_rank, with_adapters
+from bridge.spec import Adapters
 from jax_moe.config import ModelConfig
 from jax_moe.model.linear import Linear, RMSNorm, norm_then_project, project_and_add
+from jax_moe.model.low_rank import LowRank
 from jax_moe.ops import routing
 from jax_moe.ops.attention import attend_uncached
 from jax_moe.ops.kv_cache import LayerCache
@@ -28,10 +30,11 @@ class Attention(nnx.Module):
         self.qkv = qkv
         self.out = out
         self.sinks = nnx.Param(sinks)
+        self.lora: dict[str, LowRank] | None = nnx.data(None)  # From `add_lora`: on q, k, v and out.
 
     def __call__(self, x: jax.Array, step: StepInputs, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
         """x plus its attention, and the cache with the new keys and values."""
-        q, k, v = self._split_heads(norm_then_project(x, self.norm, self.qkv))
+        q, k, v = self._project(x, step)
 
         rotate = rotation(self.config, step.positions)
         q = rotate(q)
@@ -42,13 +45,24 @@ class Attention(nnx.Module):
         else:
             heads, cache = cache.attend(q, kv, self.sinks[...], step)
 
-        return project_and_add(x, heads.reshape(len(x), -1), self.out), cache
+        heads = heads.reshape(len(x), -1)
+        x = project_and_add(x, heads, self.out)
+        return self._adapted("out", x, heads, step), cache
 
-    def _split_heads(self, qkv: jax.Array) -> list[jax.Array]:
+    def _project(self, x: jax.Array, step: StepInputs) -> list[jax.Array]:
         """Queries, keys and values, each [tokens, heads, head_dim]."""
         q_size, k_size, _ = self.config.qkv_sizes
-        parts = jnp.split(qkv, [q_size, q_size + k_size], axis=-1)
-        return [part.reshape(len(qkv), -1, self.config.head_dim) for part in parts]
+        parts = jnp.split(norm_then_project(x, self.norm, self.qkv), [q_size, q_size + k_size], axis=-1)
+        if self.lora:
+            normed = self.norm(x)
+            parts = [self._adapted(name, part, normed, step) for name, part in zip("qkv", parts, strict=True)]
+        return [part.reshape(len(x), -1, self.config.head_dim) for part in parts]
+
+    def _adapted(self, matrix: str, output: jax.Array, x: jax.Array, step: StepInputs) -> jax.Array:
+        """A matrix's output for x, plus its adapter's, if it has one."""
+        if not self.lora or matrix not in self.lora:
+            return output
+        return output + self.lora[matrix](x, step.adapter_mask)
 
 
 class Packed(nnx.Variable):
@@ -66,17 +80,21 @@ class MoE(nnx.Module):
         self.norm = norm
         self.router = router
         self.experts = nnx.data(jax.tree.map(_as_variable, experts))
+        self.experts_lora: dict[str, LowRank] | None = nnx.data(None)  # From `add_lora`: on gate_up and down.
 
     @property
     def expert_arrays(self) -> Experts:
         return jax.tree.map(lambda each: each[...], self.experts, is_leaf=lambda each: isinstance(each, nnx.Variable))
 
-    def __call__(self, x: jax.Array, valid: jax.Array, expert_ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, x: jax.Array, step: StepInputs, expert_ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """The experts' output, and their ids [tokens, top_k]. Given `expert_ids`, the router only weighs them."""
-        x, (expert_ids, gates) = self._route(x, valid, expert_ids)
+        x, (expert_ids, gates) = self._route(x, step.valid, expert_ids)
+
+        adapters = {matrix: adapter.arrays(x.dtype) for matrix, adapter in (self.experts_lora or {}).items()}
+        experts = with_adapters(self.expert_arrays, Adapters(adapters.get("gate_up"), adapters.get("down")))
 
         # Here the tokens cross to torch: this is `bridge.moe`, for tokens that are already one rank's.
-        return on_this_rank(self.backend, x, expert_ids, gates, self.expert_arrays), expert_ids
+        return on_this_rank(self.backend, x, expert_ids, gates, experts, step.adapter_mask), expert_ids
 
     def _route(self, x: jax.Array, valid: jax.Array, expert_ids: jax.Array | None) -> tuple[jax.Array, Routing]:
         """The normed x, and its routing."""
@@ -105,7 +123,7 @@ class Block(nnx.Module):
         self, x: jax.Array, step: StepInputs, cache: LayerCache | None = None, expert_ids: jax.Array | None = None
     ) -> BlockOutput:
         x, cache = self.attention(x, step, cache)
-        mixed, expert_ids = self.moe(x, step.valid, expert_ids)
+        mixed, expert_ids = self.moe(x, step, expert_ids)
         return BlockOutput(x + mixed, cache, expert_ids)
 
     def with_router_logits(
@@ -113,5 +131,5 @@ class Block(nnx.Module):
     ) -> tuple[BlockOutput, jax.Array]:
         """The block without a cache, and its router's logits [tokens, experts]."""
         x, _ = self.attention(x, step, None)
-        mixed, expert_ids = self.moe(x, step.valid, expert_ids)
+        mixed, expert_ids = self.moe(x, step, expert_ids)
         return BlockOutput(x + mixed, None, expert_ids), self.moe.router(self.moe.norm(x), dtype=jnp.float32)

@@ -1,8 +1,10 @@
 """The layers that hold the dense weights.
 
 Users may wrap a `Linear` in an adapter, such as `nnx.LoRA`. So the model reaches each through the functions below,
-which fuse a plain one with its neighbours and simply call any other.
+which fuse a plain one with its neighbours, also inside an `nnx.LoRA`, and simply call any other.
 """
+
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -42,19 +44,36 @@ class Linear(nnx.Module):
         return dense.linear(x, self.arrays, dtype)
 
 
+def is_plain_lora(layer: nnx.Module) -> TypeGuard[nnx.LoRA]:
+    """A subclass may compute anything."""
+    return isinstance(layer, nnx.LoRA) and type(layer).__call__ is nnx.LoRA.__call__ and layer.base_module is not None
+
+
+def _lora_term(x: jax.Array, layer: nnx.LoRA) -> jax.Array:
+    x, a, b = layer.promote_dtype((x, layer.lora_a[...], layer.lora_b[...]), dtype=layer.dtype)
+    return x @ a @ b
+
+
 def norm_then_project(x: jax.Array, norm: RMSNorm, layer: Linear) -> jax.Array:
     if isinstance(layer, Linear):
         return dense.norm_linear(x, norm.arrays, layer.arrays)
-    return layer(norm(x)).astype(x.dtype)  # The cast undoes a float32 adapter's promotion.
+    # The casts undo a float32 adapter's promotion.
+    if is_plain_lora(layer):
+        return (norm_then_project(x, norm, layer.base_module) + _lora_term(norm(x), layer)).astype(x.dtype)
+    return layer(norm(x)).astype(x.dtype)
 
 
 def project_and_add(residual: jax.Array, x: jax.Array, layer: Linear) -> jax.Array:
     if isinstance(layer, Linear):
         return dense.linear_residual(residual, x, layer.arrays)
+    if is_plain_lora(layer):
+        return (project_and_add(residual, x, layer.base_module) + _lora_term(x, layer)).astype(residual.dtype)
     return residual + layer(x).astype(residual.dtype)
 
 
 def project_to_logits(x: jax.Array, head: Linear) -> jax.Array:
     if isinstance(head, Linear):
         return dense.logits(x, head.arrays)
+    if is_plain_lora(head):
+        return project_to_logits(x, head.base_module) + _lora_term(x, head)
     return head(x, dtype=jnp.float32)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import KeyPath
 
@@ -43,6 +44,14 @@ def join(weights: Weights, mesh: Mesh) -> Weights:
         return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, spec), [own])
 
     return jax.tree.map_with_path(make_global, weights)
+
+
+def from_host(whole: np.ndarray, mesh: Mesh | None, per_expert: bool) -> jax.Array:
+    """A new weight, of which every process has all the values."""
+    if mesh is None:
+        return jax.device_put(whole, jax.local_devices()[0])
+    spec = _by_rows(mesh) if per_expert else PartitionSpec()
+    return jax.make_array_from_callback(whole.shape, NamedSharding(mesh, spec), lambda own: whole[own])
 
 
 def own_part(weights: Weights, mesh: Mesh | None) -> Weights:

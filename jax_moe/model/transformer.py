@@ -17,6 +17,7 @@ from jax_moe.model import sharding
 from jax_moe.model.checks import checked_routing, checked_segments, checked_temperature, checked_tokens, is_concrete
 from jax_moe.model.layers import Block
 from jax_moe.model.linear import Linear, RMSNorm, project_to_logits
+from jax_moe.model.low_rank import Base
 from jax_moe.ops.kv_cache import PAGE_SIZE, CacheSpec, LayerCache
 from jax_moe.ops.loss import token_scores
 from jax_moe.ops.step import StepInputs
@@ -73,6 +74,7 @@ class Model(nnx.Module):
         tokenizer: Tokenizer,
         mesh: Mesh | None,
         *,
+        base: Base,
         embedding: jax.Array,
         blocks: Sequence[Block],
         norm: RMSNorm,
@@ -81,6 +83,7 @@ class Model(nnx.Module):
         self.config = config
         self.tokenizer = tokenizer  # For `LLM(model)` and `save(model)`, which are given nothing else.
         self.mesh = mesh
+        self.base = base
         self.embedding = nnx.Param(embedding)
         self.blocks = nnx.List(blocks)
         self.norm = norm

@@ -60,6 +60,8 @@ class StepInputs:
     valid: jax.Array  # [tokens]: false for padding.
     # [rows, width], if rows hold several examples: the column at which each token's example begins.
     example_starts: jax.Array | None = None
+    # [tokens, rank], if several adapters lie side by side along the rank: the part that each token uses.
+    adapter_mask: jax.Array | None = None
 
     @classmethod
     def of(cls, groups: Sequence[RowGroup]) -> Self:

@@ -122,13 +122,6 @@ def trainer_files(folder):
     (folder / "trainer_state.json").write_text("{}")
 
 
-def peft_adapter(folder):
-    name = "base_model.model.model.layers.0.self_attn.q_proj"
-    adapter = {f"{name}.lora_A.weight": torch.ones(2, 32), f"{name}.lora_B.weight": torch.ones(32, 2)}
-    save_file(adapter, folder / "adapter_model.safetensors", {"format": "pt"})
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "target_modules": ["q_proj"]}))
-
-
 def older_spelling(folder):
     values = json.loads((folder / "config.json").read_text())
     scaling = dict(values.get("rope_parameters") or YARN)
@@ -147,7 +140,6 @@ EDITS = {
     "weights named in the config": Edit(weights_named_in_the_config),
     "a trainer's files": Edit(trainer_files),
     "a pickle saved over shards": Edit(pickle_over_shards, "pickled weights are never read"),
-    "a PEFT adapter": Edit(peft_adapter, "PEFT adapter"),
     "tied, with another head stored": Edit(tensors(with_another_head, tie_word_embeddings=True)),
     "tied, with only the embedding stored": Edit(tensors(one_table(EMBEDDING), tie_word_embeddings=True)),
     "tied, with only the head stored": Edit(tensors(one_table(HEAD), tie_word_embeddings=True)),
@@ -242,12 +234,6 @@ def test_a_theta_that_rope_scaling_overrides_is_pointed_out(bases, tmp_path, cap
     folder = edited(bases / "granite", tmp_path, ["rope_scaling added"])
     np.testing.assert_allclose(jax_moe.load(folder)(IDS), logits_in_transformers(folder), atol=2e-4)
     assert "rope_theta is 10000 and not 1500000" in caplog.text
-
-
-def test_an_adapter_on_its_own_is_named(tmp_path):
-    peft_adapter(tmp_path)
-    with pytest.raises(ValueError, match="PEFT adapter"):
-        jax_moe.load(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["tied, with another head stored", "weights named in the config"])

@@ -9,7 +9,10 @@ from flax import nnx
 
 import jax_moe
 from jax_moe import LLM, SamplingParams
-from tests.support.checkpoints import SMALL, routing_of, tokens
+from jax_moe.model.linear import project_and_add
+from jax_moe.ops import dense, single_token
+from tests.support.adapters import write_adapter
+from tests.support.checkpoints import SMALL, greedy_of, ids_of, routing_of, tokens
 
 SAMPLED = SamplingParams(max_tokens=20, seed=0, logprobs=0, ignore_eos=True)
 PROMPTS = [tokens(length, seed=length).tolist() for length in (20, 9, 3, 30)]
@@ -58,6 +61,60 @@ def test_update_weights_merges_adapters_and_compiles_nothing(narrow, model, capl
     np.testing.assert_allclose(sampled_logprobs(after), unmerged[0, -20:], atol=1e-4)
     with pytest.raises(ValueError, match="differ from the LLM's in architecture"):
         llm.update_weights(model)
+
+
+class Doubled(nnx.LoRA):
+    def __call__(self, x, **options):
+        return self.base_module(x, **options) + 2 * x @ self.lora_a[...] @ self.lora_b[...]
+
+
+class Squashed(nnx.LoRA):
+    def __call__(self, x, **options):
+        return self.base_module(x, **options) + jax.nn.relu(x @ self.lora_a[...]) @ self.lora_b[...]
+
+
+def wrapped(folder, kind):
+    model = jax_moe.load(folder)
+    attention, random = model.blocks[1].attention, nnx.initializers.normal(0.3)
+    attention.out = kind(256, 2, 128, base_module=attention.out, b_initializer=random, rngs=nnx.Rngs(0))
+    return model
+
+
+def test_a_subclass_of_lora_is_merged_as_it_computes_or_is_refused(narrow):
+    doubled = wrapped(narrow.mxfp4, Doubled)
+    choice = LLM(doubled, **SMALL).generate(PROMPTS[0], SAMPLED)[0].outputs[0]
+    unmerged = doubled.logprobs(np.array([PROMPTS[0] + choice.token_ids]))
+    np.testing.assert_allclose(sampled_logprobs(choice), unmerged[0, -20:], atol=1e-4)
+
+    with pytest.raises(ValueError, match="Squashed is not a linear function"):
+        LLM(wrapped(narrow.mxfp4, Squashed), **SMALL)
+
+
+def test_a_wrapped_layer_keeps_the_kernels_for_one_token(narrow, monkeypatch):
+    model, x = wrapped(narrow.mxfp4, nnx.LoRA), np.random.default_rng(0).standard_normal((1, 256), np.float32)
+    layer, residual, calls = model.blocks[1].attention.out, np.ones((1, 128), np.float32), []
+    matvec = single_token.matvec_residual
+    monkeypatch.setattr(dense, "use_matvec", lambda x: True)
+    monkeypatch.setattr(single_token, "matvec_residual", lambda *arrays: calls.append(1) or matvec(*arrays))
+
+    np.testing.assert_allclose(project_and_add(residual, x, layer), residual + layer(x), atol=1e-4)
+    assert calls
+
+
+def test_the_engine_samples_with_unmerged_adapters_and_takes_new_ones_without_compiling(narrow, tmp_path, caplog):
+    oracles = [write_adapter(narrow.dense, tmp_path / str(seed), seed) for seed in (0, 1)]
+    first, second = (jax_moe.load(narrow.mxfp4, adapter=tmp_path / str(seed)) for seed in (0, 1))
+    greedy = jax_moe.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+
+    llm = LLM(first, **SMALL)
+    assert ids_of(llm.generate(PROMPTS[0], greedy)) == [greedy_of(oracles[0], PROMPTS[0], 8)]
+    with jax.log_compiles():
+        llm.update_weights(second)
+        assert ids_of(llm.generate(PROMPTS[0], greedy)) == [greedy_of(oracles[1], PROMPTS[0], 8)]
+    assert "Compiling" not in caplog.text
+
+    with pytest.raises(ValueError, match="other adapters than the LLM's"):
+        llm.update_weights(jax_moe.load(narrow.mxfp4))
 
 
 def test_routing_is_returned_even_after_preemption_and_can_be_replayed(narrow, narrow_model):

@@ -192,6 +192,26 @@ def packed_gradients():
         assert relative_error(shard(got), own(want[name]) if "experts" in name else want[name]) < 1e-4, name
 
 
+def adapters():
+    """Leaves their gradients in PEFT's folder, and new adapters beside it."""
+    model = jax_moe.load(GIVEN["mxfp4"], mesh=mesh, adapter=FOLDER / "adapter")
+    assert ids_of(LLM(model, **SMALL).generate(GIVEN["prompts"][1], GREEDY)) == [GIVEN["adapted"]]
+
+    gradient = nnx.grad(lambda model, ids: model.logprobs(ids).sum(), argnums=nnx.DiffState(0, nnx.LoRAParam))
+    nnx.update(model, nnx.jit(gradient)(model, sharded(GIVEN["ids"])))
+    jax_moe.save_adapter(model, FOLDER / "adapter-gradients")
+
+    model = jax_moe.load(GIVEN["mxfp4"], mesh=mesh)
+    try:
+        jax_moe.add_lora(model, rngs=nnx.Rngs(RANK))
+    except ValueError as error:
+        assert "other adapters: its key" in str(error)
+    else:
+        raise AssertionError("ranks must not start from different adapters")
+    jax_moe.add_lora(model, rngs=nnx.Rngs(0))
+    jax_moe.save_adapter(model, FOLDER / "new-adapter")
+
+
 def own_gradients():
     """On a GPU: each rank's gradients of its own sequences' loss, with no JAX collective."""
     from tests.support.checkpoints import by_name

@@ -148,7 +148,7 @@ def the_cache_follows_the_store():
 
 def refused_as_a_folder_is():
     bucket.rm_file("bucket/[a] b/hf/model.safetensors.index.json")
-    for name, refusal in [("pytorch_model.bin", "pickled weights"), ("adapter_config.json", "PEFT adapter")]:
+    for name, refusal in [("pytorch_model.bin", "pickled weights"), ("adapter_config.json", "peft_type is missing")]:
         bucket.pipe_file(f"bucket/[a] b/hf/{name}", b"{}")
         with pytest.raises(ValueError, match=refusal):
             jax_moe.load("gs://bucket/[a] b/hf")

@@ -44,6 +44,10 @@ class Layout(abc.ABC):
         """The stored tensors decide: unpacked fine-tunes often keep the quantization_config of their base."""
         return any(name.endswith("blocks") for name in stored)
 
+    def adapter_factors(self) -> dict[str, float]:
+        """The constants that `recipe` multiplies into matrices that can have adapters, by their `lora.TARGETS` name."""
+        return {}
+
     def stop_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
         """The tokens that end a reply, even where the checkpoint's settings leave them out."""
         return frozenset()
@@ -53,6 +57,8 @@ class Architecture(Layout):
     """A family's layout in `transformers`, which is the one that we also write."""
 
     defaults: ClassVar[common.Defaults]
+    experts_module: ClassVar[str]  # Its name within a layer, after which PEFT names the experts' adapters.
+    has_gate_before_up: ClassVar[bool]  # Whether an expert's first matrix has them in two halves, and not in turn.
 
     def check_settings(self) -> None:
         """Refuse a config that means something else to `transformers` than to us."""

@@ -50,6 +50,8 @@ def harmony_stop_ids(config: ModelConfig, tokenizer: Tokenizer) -> frozenset[int
 
 class GptOss(Architecture):
     defaults = common.Defaults(top_k=4, norm_eps=1e-5, rope_theta=150_000.0, rope=_PUBLISHED_YARN)
+    experts_module = "mlp.experts"
+    has_gate_before_up = False
 
     def _read_config(self) -> ModelConfig:
         return common.read_config(

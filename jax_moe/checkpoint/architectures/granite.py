@@ -26,6 +26,8 @@ _GATE_AND_UP_BIAS = (0.0, -1.0)  # GPT-OSS adds one to `up`, and this takes it a
 
 class Granite(Architecture):
     defaults = common.Defaults(top_k=2, norm_eps=1e-6, rope_theta=10_000.0, rope={})
+    experts_module = "block_sparse_moe.experts"
+    has_gate_before_up = True
 
     def _read_config(self) -> ModelConfig:
         file = self.config_file
@@ -78,6 +80,12 @@ class Granite(Architecture):
             case _:
                 return common.recipe(self.config, spec)
 
+    def adapter_factors(self) -> dict[str, float]:
+        residual = self.config_file.number("residual_multiplier", default=1)
+        # Granite's multiplier replaces the usual 1 / sqrt(head_dim), which our attention applies.
+        query = self.config_file.number("attention_multiplier", default=1) * math.sqrt(self.config.head_dim)
+        return {"q": query, "out": residual, "down": residual}
+
     def _factor(self, spec: TensorSpec) -> ArrayLike | None:
         file = self.config_file
         match spec.role:
@@ -86,11 +94,9 @@ class Granite(Architecture):
             case "head":
                 return 1 / file.number("logits_scaling", default=1)
             case "out" | "experts.down":
-                return file.number("residual_multiplier", default=1)
+                return self.adapter_factors()["out"]
             case "qkv":
-                # Granite's multiplier replaces the usual 1 / sqrt(head_dim), which our attention applies.
-                query_factor = file.number("attention_multiplier", default=1) * math.sqrt(self.config.head_dim)
-                factors = np.array([query_factor, 1, 1], np.float32)
+                factors = np.array([self.adapter_factors()["q"], 1, 1], np.float32)
                 return np.repeat(factors, self.config.qkv_sizes)[:, None]
             case _:
                 return None

@@ -1,0 +1,122 @@
+"""Putting adapters on a model, and finding them again."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jax_moe.config import ModelConfig
+from jax_moe.distributed.ranks import ranks_of
+from jax_moe.model import sharding
+from jax_moe.model.low_rank import LowRank
+from jax_moe.model.transformer import Model
+from jax_moe.validation import check_integer, check_number
+
+MAX_RANK = 256  # The experts' kernel holds a row of this length in registers.
+TARGETS = {"attention": ("q", "k", "v", "out"), "experts": ("gate_up", "down")}
+
+
+class Site(NamedTuple):
+    """A matrix that can have an adapter."""
+
+    layer: int
+    matrix: str  # One of those in `TARGETS`.
+
+    @property
+    def per_expert(self) -> bool:
+        return self.matrix in TARGETS["experts"]
+
+    def shapes(self, config: ModelConfig, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of an adapter's `a` and `b`."""
+        hidden = config.hidden_size
+        q_size, k_size, v_size = config.qkv_sizes
+        inputs, outputs = {
+            "q": (hidden, q_size),
+            "k": (hidden, k_size),
+            "v": (hidden, v_size),
+            "out": (q_size, hidden),
+            "gate_up": (hidden, 2 * config.intermediate_size),
+            "down": (config.intermediate_size, hidden),
+        }[self.matrix]
+
+        experts = (config.num_experts,) if self.per_expert else ()
+        return (*experts, inputs, rank), (*experts, rank, outputs)
+
+
+class HostAdapter(NamedTuple):
+    """A `LowRank` on the host, in float32 and with every rank's experts."""
+
+    a: np.ndarray
+    b: np.ndarray
+    alpha: float
+
+
+def add_lora(
+    model: Model,
+    rank: int = 16,
+    alpha: float = 32,
+    targets: Collection[str] = ("attention", "experts"),
+    *,
+    rngs: nnx.Rngs,
+) -> None:
+    """Put low-rank adapters on every layer, in place. They are `nnx.LoRAParam`s in float32, and at first add nothing.
+
+    Args:
+        model: From `jax_moe.load`. On a mesh, every process calls this with the same arguments.
+        rank: From 1 to 256.
+        alpha: An adapter's product is scaled by `alpha / rank`.
+        targets: "attention" is the query, key, value and output matrices. "experts" is both matrices of every expert,
+            whose weights stay packed.
+        rngs: Seeds the adapters. Their values are the same on any mesh.
+    """
+    ranks = ranks_of(model.mesh)
+    with ranks.synchronized():
+        check_integer("rank", rank, 1, MAX_RANK)
+        check_number("alpha", alpha, 1e-6, 1e6)
+        new_sites = sites(model.config, targets)
+        if adapters_of(model).keys() & new_sites:
+            raise ValueError("the model has adapters on those targets already: train those, or load its base again")
+
+    seed = np.asarray(jax.random.key_data(rngs.params())).tolist()
+    ranks.check_same("other adapters", {"rank": rank, "alpha": alpha, "targets": sorted(targets), "key": seed})
+
+    random = np.random.default_rng(seed)
+    for site in new_sites:
+        a_shape, b_shape = site.shapes(model.config, rank)
+        bound = 1 / math.sqrt(a_shape[-2])  # As in PEFT.
+        a = random.uniform(-bound, bound, a_shape).astype(np.float32)
+        attach(model, site, HostAdapter(a, np.zeros(b_shape, np.float32), alpha))
+
+
+def sites(config: ModelConfig, targets: Collection[str] = TARGETS) -> list[Site]:
+    if not targets or not set(targets) <= TARGETS.keys():
+        raise ValueError(f"targets must be a list with any of {' and '.join(TARGETS)}, not {targets!r:.80}")
+
+    matrices = [matrix for target in TARGETS if target in targets for matrix in TARGETS[target]]
+    return [Site(layer, matrix) for layer in range(config.num_layers) for matrix in matrices]
+
+
+def attach(model: Model, site: Site, adapter: HostAdapter) -> None:
+    a = sharding.from_host(adapter.a, model.mesh, site.per_expert)
+    b = sharding.from_host(adapter.b, model.mesh, site.per_expert)
+    put(model, site, LowRank(a, b, float(adapter.alpha), model.base.factors.get(site.matrix, 1.0)))
+
+
+def put(model: Model, site: Site, adapter: LowRank) -> None:
+    block = model.blocks[site.layer]
+    if site.per_expert:
+        block.moe.experts_lora = nnx.data({**(block.moe.experts_lora or {}), site.matrix: adapter})
+    else:
+        block.attention.lora = nnx.data({**(block.attention.lora or {}), site.matrix: adapter})
+
+
+def adapters_of(model: Model) -> dict[Site, LowRank]:
+    return {
+        Site(layer, matrix): adapter
+        for layer, block in enumerate(model.blocks)
+        for adapters in (block.attention.lora, block.moe.experts_lora)
+        for matrix, adapter in (adapters or {}).items()
+    }

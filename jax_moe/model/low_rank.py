@@ -1,0 +1,54 @@
+"""One low-rank adapter (LoRA), and what it needs to know of the checkpoint that it adapts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from bridge import spec
+
+
+@dataclass(frozen=True)
+class Base:
+    """A model's checkpoint. All compare equal, so that models of one architecture are pytrees of one structure."""
+
+    name: str = field(compare=False)  # A hub id, a URL or an absolute path.
+    revision: str | None = field(compare=False)
+    # The constants that loading multiplied into some matrices, by the matrix's name.
+    factors: Mapping[str, float] = field(compare=False)
+
+
+class LowRank(nnx.Module):
+    """Its matrix [inputs, outputs] acts as if `factor * alpha / rank * a @ b` were added to it.
+
+    `a` and `b` have PEFT's values, so that they also have its gradients. For the experts, a first axis counts them.
+    """
+
+    def __init__(self, a: jax.Array, b: jax.Array, alpha: float, factor: float = 1.0) -> None:
+        self.a = nnx.LoRAParam(a)  # [..., inputs, rank]
+        self.b = nnx.LoRAParam(b)  # [..., rank, outputs]
+        self.alpha = alpha
+        self.factor = factor  # From `Base.factors`.
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-1]
+
+    def arrays(self, dtype: DTypeLike) -> spec.LowRank[jax.Array]:
+        """With the scale in `b`."""
+        scale = self.factor * self.alpha / self.rank
+        b = self.b[...] if scale == 1 else self.b[...] * scale
+        return spec.LowRank(self.a[...].astype(dtype), b.astype(dtype))
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """The change in the matrix's output for x [tokens, inputs]. `mask` [tokens, rank] is what each token uses."""
+        a, b = self.arrays(x.dtype)
+        precision = "highest" if x.dtype == jnp.float32 else None
+
+        narrow = jnp.matmul(x, a, precision=precision)
+        if mask is not None:
+            narrow = jnp.where(mask, narrow, 0)
+        return jnp.matmul(narrow, b, precision=precision)

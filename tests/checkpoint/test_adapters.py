@@ -1,0 +1,219 @@
+"""`peft` is the oracle for adapters, in both directions."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from safetensors.numpy import load_file, save_file
+
+import jax_moe
+from jax_moe.checkpoint.reader import Checkpoint
+from jax_moe.cli import main
+from tests.support.adapters import EXPERTS, read_adapter, write_adapter
+from tests.support.checkpoints import edit_json, logits_of, tokens, write_granite
+
+IDS = tokens(2, 20)
+SETTINGS = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PATTERNS = {"rank_pattern": {"k_proj": 2, r"1\..*\.down_proj": 3}, "alpha_pattern": {"gate_up_proj": 1}}
+VARIANTS = {
+    "everything": {},
+    "two of attention, in one layer": {
+        "target_modules": ["q_proj", "v_proj"],
+        "layers_to_transform": [1],
+        "target_parameters": None,
+    },
+    "gate_up alone": {"target_modules": [], "target_parameters": EXPERTS[:1]},
+    "down alone": {"target_modules": [], "target_parameters": EXPERTS[1:]},
+    "patterns, and rsLoRA": {"use_rslora": True, "target_parameters": EXPERTS[::-1], **PATTERNS},
+}
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("granite")
+    write_granite(folder)
+    return folder
+
+
+@pytest.fixture(params=["gpt_oss", "granite"])
+def base(request, narrow, granite):
+    return narrow.dense if request.param == "gpt_oss" else granite
+
+
+@pytest.fixture(scope="module")
+def stored(narrow, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    return folder, logits_of(write_adapter(narrow.dense, folder), IDS)
+
+
+@pytest.fixture
+def adapter(stored, tmp_path):
+    return shutil.copytree(stored[0], tmp_path / "adapter")
+
+
+def close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, atol=5e-4)
+
+
+def trained(model):
+    random = np.random.default_rng(0)
+    state = nnx.state(model, nnx.LoRAParam)
+    nnx.update(model, jax.tree.map(lambda each: each + random.normal(0, 0.1, each.shape).astype(np.float32), state))
+    return model
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_pefts_adapter_loads_and_is_saved_again_as_it_was(base, tmp_path, variant):
+    want = logits_of(write_adapter(base, tmp_path / "theirs", **VARIANTS[variant]), IDS)
+    assert np.abs(jax_moe.load(base)(IDS) - want).max() > 0.005
+
+    model = jax_moe.load(tmp_path / "theirs")
+    close(model(IDS), want)
+
+    jax_moe.save_adapter(model, tmp_path / "ours")
+    close(logits_of(read_adapter(base, tmp_path / "ours"), IDS), want)
+    np.testing.assert_equal(load_file(tmp_path / "ours" / WEIGHTS), load_file(tmp_path / "theirs" / WEIGHTS))
+
+
+def test_gradients_are_pefts(base, narrow, tmp_path):
+    theirs = write_adapter(base, tmp_path / "theirs")
+    ids = torch.tensor(IDS).long()
+    theirs(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None]).sum().backward()
+
+    # The gradients go through `save_adapter`, to get PEFT's names and order.
+    model = jax_moe.load(narrow.mxfp4 if base == narrow.dense else base, adapter=tmp_path / "theirs")
+    gradients = nnx.grad(lambda model: model.logprobs(IDS).sum(), argnums=nnx.DiffState(0, nnx.LoRAParam))(model)
+    nnx.update(model, gradients)
+    jax_moe.save_adapter(model, tmp_path / "gradients")
+
+    ours = load_file(tmp_path / "gradients" / WEIGHTS)
+    want = {name.replace(".default", ""): each.grad for name, each in theirs.named_parameters() if each.requires_grad}
+    assert ours.keys() == want.keys()
+    for name, gradient in want.items():
+        np.testing.assert_allclose(ours[name], gradient, atol=5e-4 * float(gradient.abs().max()), err_msg=name)
+
+
+def test_new_adapters_change_nothing_and_peft_reads_them_once_trained(base, tmp_path):
+    model = jax_moe.load(base)
+    before = model(IDS)
+    jax_moe.add_lora(model, rank=4, alpha=6, rngs=nnx.Rngs(0))
+    close(model(IDS), before)
+
+    jax_moe.save_adapter(trained(model), tmp_path / "adapter")
+    assert np.abs(model(IDS) - before).max() > 0.005
+    close(model(IDS), logits_of(read_adapter(base, tmp_path / "adapter"), IDS))
+    np.testing.assert_array_equal(jax_moe.load(tmp_path / "adapter")(IDS), model(IDS))
+
+
+def test_save_merges_adapters_into_dense_experts_and_keeps_the_model(base, tmp_path):
+    want = logits_of(write_adapter(base, tmp_path / "adapter"), IDS)
+    model = jax_moe.load(tmp_path / "adapter")
+    jax_moe.save(model, tmp_path / "merged")
+    close(jax_moe.load(tmp_path / "merged")(IDS), want)
+    close(model(IDS), want)
+
+
+def test_packed_experts_merge_only_when_dequantized(narrow, stored, tmp_path):
+    folder, want = stored
+    with pytest.raises(ValueError, match=r"use save_adapter, or .* dequantize=True"):
+        jax_moe.save(jax_moe.load(narrow.mxfp4, adapter=folder), tmp_path / "merged")
+
+    jax_moe.save(jax_moe.load(narrow.mxfp4, adapter=folder, dequantize=True), tmp_path / "merged")
+    close(jax_moe.load(tmp_path / "merged")(IDS), want)
+
+
+def test_dequantized_experts_are_the_parameters_of_a_dense_checkpoint(narrow, narrow_model):
+    ours = nnx.state(jax_moe.load(narrow.mxfp4, dequantize=True), nnx.Param)
+    jax.tree.map(np.testing.assert_array_equal, ours, nnx.state(narrow_model, nnx.Param))
+
+
+def test_a_folder_with_a_model_and_an_adapter_is_adapted(narrow, stored, adapter):
+    shutil.copytree(narrow.dense, adapter, dirs_exist_ok=True)
+    edit_json(adapter / SETTINGS, base_model_name_or_path="/moved")
+    close(jax_moe.load(adapter)(IDS), stored[1])
+
+
+def test_a_base_that_has_moved_is_named_with_the_way_out(narrow, stored, adapter):
+    edit_json(adapter / SETTINGS, base_model_name_or_path="/moved")
+    with pytest.raises(FileNotFoundError, match=r"base model .* /moved: no such folder.* load\(base, adapter="):
+        jax_moe.load(adapter)
+    close(jax_moe.load(narrow.dense, adapter=adapter)(IDS), stored[1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "refusal"),
+    [
+        ({"use_dora": True}, "use_dora is not supported"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save is not supported"),
+        ({"bias": "all"}, "bias 'all' is not supported"),
+        ({"init_lora_weights": "pissa"}, "'pissa' is not supported"),
+        ({"peft_type": "IA3"}, "'IA3' is not supported"),
+        ({"r": 8}, r"has shape \[4, 128\], but the config implies \[8, 128\]"),
+        ({"r": 512}, "r must be from 1 to 256"),
+        ({"rank_pattern": {"(": 4}}, "not a regular expression"),
+        ({"base_model_name_or_path": None}, "names no base model"),
+    ],
+)
+def test_a_setting_that_we_lack_is_refused_by_name(adapter, changes, refusal):
+    edit_json(adapter / SETTINGS, **changes)
+    with pytest.raises(ValueError, match=refusal):
+        jax_moe.load(adapter)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_no_tensor_is_ignored(narrow, adapter, granite, tmp_path):
+    write_adapter(narrow.dense, tmp_path / "head", target_modules=["q_proj", "lm_head"], target_parameters=None)
+    with pytest.raises(ValueError, match=r"it has base_model\.model\.lm_head"):
+        jax_moe.load(tmp_path / "head")
+    with pytest.raises(ValueError, match="only adapters on this model's attention and experts"):
+        jax_moe.load(granite, adapter=adapter)
+
+    save_file({name: each * np.nan for name, each in load_file(adapter / WEIGHTS).items()}, adapter / WEIGHTS)
+    with pytest.raises(ValueError, match="not finite"):
+        jax_moe.load(adapter)
+
+    (adapter / WEIGHTS).rename(adapter / "adapter_model.bin")
+    with pytest.raises(FileNotFoundError, match="pickled weights are never read"):
+        jax_moe.load(adapter)
+
+
+def test_commands_do_not_take_an_adapter_for_its_base(narrow, adapter, tmp_path, capsys):
+    assert Checkpoint(adapter).fingerprint() != Checkpoint(narrow.dense).fingerprint()
+    for command in (["convert", str(adapter), str(tmp_path / "converted")], ["parity", "--model", str(adapter)]):
+        assert main(command) == 1
+        assert "PEFT adapter" in capsys.readouterr().err
+
+
+def test_the_saved_base_is_found_from_any_folder(narrow, tmp_path, monkeypatch):
+    monkeypatch.chdir(narrow.dense.parent)
+    model = jax_moe.load(narrow.dense.name)
+    jax_moe.add_lora(model, targets=["attention"], rngs=nnx.Rngs(0))
+    jax_moe.save_adapter(model, tmp_path / "adapter")
+    assert json.loads((tmp_path / "adapter" / SETTINGS).read_text())["base_model_name_or_path"] == str(narrow.dense)
+
+
+def test_misuse_is_named(narrow, adapter, tmp_path):
+    model = jax_moe.load(narrow.dense)
+    with pytest.raises(ValueError, match="no adapters"):
+        jax_moe.save_adapter(model, tmp_path / "none")
+    for arguments in ({"rank": 0}, {"rank": 257}, {"alpha": 0}, {"targets": ["router"]}, {"targets": "attention"}):
+        with pytest.raises(ValueError, match=f"{next(iter(arguments))} must be"):
+            jax_moe.add_lora(model, **arguments, rngs=nnx.Rngs(0))
+
+    jax_moe.add_lora(model, targets=["experts"], rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="adapters on those targets already"):
+        jax_moe.add_lora(model, rngs=nnx.Rngs(0))
+
+    model.head = nnx.LoRA(128, 2, 261, base_module=model.head, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"has an nnx\.LoRA"):
+        jax_moe.save_adapter(model, tmp_path / "some")
+
+    with pytest.raises(FileNotFoundError, match="is not a PEFT adapter"):
+        jax_moe.load(narrow.dense, adapter=narrow.dense)
+    with pytest.raises(ValueError, match="holds an adapter already"):
+        jax_moe.load(adapter, adapter=adapter)

@@ -1,0 +1,30 @@
+"""Adapters that `peft` makes, and `peft` as the oracle for them."""
+
+import peft
+import torch
+import transformers
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def base_of(folder):
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def write_adapter(base, folder, seed=0, **changes):
+    """As after training, so that B is not zero. Returns the adapted model."""
+    torch.manual_seed(seed)
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": ATTENTION, "target_parameters": EXPERTS}
+    model = peft.get_peft_model(base_of(base), peft.LoraConfig(**settings | changes)).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(0, 0.5)
+    model.save_pretrained(folder)
+    return model
+
+
+def read_adapter(base, folder):
+    return peft.PeftModel.from_pretrained(base_of(base), folder).eval()
