@@ -6,6 +6,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -205,15 +206,15 @@ class _ModelBuilder:
         return Block(attention, moe)
 
     def _experts(self, specs: list[TensorSpec]) -> bridge.Experts:
-        alpha = self.checkpoint.config.swiglu_alpha
-        limit = self.checkpoint.config.swiglu_limit
-        arguments = {spec.role.removeprefix("experts."): self._read(spec) for spec in specs}
+        config = self.checkpoint.config
+        arguments: dict[str, Any] = {spec.role.removeprefix("experts."): self._read(spec) for spec in specs}
+        arguments |= {"alpha": config.swiglu_alpha, "limit": config.swiglu_limit}
 
         if not self.weights.packed:
-            return bridge.Experts.dense(**arguments, alpha=alpha, limit=limit)
+            return bridge.Experts.dense(**arguments)
         if self.dequantize:
-            return dequantized(bridge.Experts.mxfp4(**arguments, alpha=alpha, limit=limit, backend="torch"), self.dtype)
-        return bridge.Experts.mxfp4(**arguments, alpha=alpha, limit=limit, backend=self.backend.kernel)
+            return dequantized(bridge.Experts.mxfp4(**arguments, backend="torch"), self.dtype)
+        return bridge.Experts.mxfp4(**arguments, backend=self.backend.kernel)
 
     def _read(self, spec: TensorSpec) -> jax.Array:
         return self.weights.for_model(spec, self.dtype, self.own_experts).block_until_ready()

@@ -128,7 +128,7 @@ class StoredAdapter:
 
 
 def tensors_of(config: ModelConfig, adapters: Mapping[Site, HostAdapter]) -> dict[str, np.ndarray]:
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for site, (a, b, _) in adapters.items():
         if site.per_expert:
             b = b[..., np.argsort(_their_columns(config, site, b.shape[-1]))]

@@ -6,14 +6,13 @@ import shutil
 import jax
 import numpy as np
 import pytest
-import torch
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import jax_moe
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.cli import main
-from tests.support.adapters import EXPERTS, read_adapter, write_adapter
+from tests.support.adapters import EXPERTS, adapter_gradients, assert_stored, read_adapter, write_adapter
 from tests.support.checkpoints import edit_json, logits_of, tokens, write_granite
 
 IDS = tokens(2, 20)
@@ -81,21 +80,14 @@ def test_pefts_adapter_loads_and_is_saved_again_as_it_was(base, tmp_path, varian
 
 
 def test_gradients_are_pefts(base, narrow, tmp_path):
-    theirs = write_adapter(base, tmp_path / "theirs")
-    ids = torch.tensor(IDS).long()
-    theirs(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None]).sum().backward()
+    want = adapter_gradients(write_adapter(base, tmp_path / "theirs"), IDS)
 
     # The gradients go through `save_adapter`, to get PEFT's names and order.
     model = jax_moe.load(narrow.mxfp4 if base == narrow.dense else base, adapter=tmp_path / "theirs")
     gradients = nnx.grad(lambda model: model.logprobs(IDS).sum(), argnums=nnx.DiffState(0, nnx.LoRAParam))(model)
     nnx.update(model, gradients)
     jax_moe.save_adapter(model, tmp_path / "gradients")
-
-    ours = load_file(tmp_path / "gradients" / WEIGHTS)
-    want = {name.replace(".default", ""): each.grad for name, each in theirs.named_parameters() if each.requires_grad}
-    assert ours.keys() == want.keys()
-    for name, gradient in want.items():
-        np.testing.assert_allclose(ours[name], gradient, atol=5e-4 * float(gradient.abs().max()), err_msg=name)
+    assert_stored(tmp_path / "gradients", want)
 
 
 def test_new_adapters_change_nothing_and_peft_reads_them_once_trained(base, tmp_path):

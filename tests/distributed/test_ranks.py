@@ -7,8 +7,11 @@ import jax
 import numpy as np
 import pytest
 import torch
+from flax import nnx
+from safetensors.numpy import load_file
 
 import jax_moe
+from tests.support.adapters import adapter_gradients, assert_stored, write_adapter
 from tests.support.checkpoints import gradients_of, greedy_of, logits_of, routing_of, tokens
 from tests.support.processes import free_port, job
 from tests.support.reference import relative_error
@@ -24,6 +27,7 @@ CHECKS = {
         "own_shard_map",
         "gradients",
         "packed_gradients",
+        "adapters",
         "reinforce",
     ],
     4: ["all_to_all", "logits", "generate", "restore"],
@@ -51,7 +55,10 @@ def folder(narrow, tmp_path_factory):
     folder, greedy = tmp_path_factory.mktemp("job"), [greedy_of(narrow.oracle, prompt, 20) for prompt in PROMPTS]
     np.save(folder / "logits.npy", logits_of(narrow.oracle, IDS))
     np.savez(folder / "gradients.npz", **gradients_of(narrow.oracle, IDS, LENGTHS))
-    return give(folder, dense=narrow.dense, mxfp4=narrow.mxfp4, prompts=PROMPTS, greedy=greedy)
+    adapted = write_adapter(narrow.dense, folder / "adapter")
+    np.savez(folder / "adapter-gradients.npz", **adapter_gradients(adapted, IDS))
+    replies = {"greedy": greedy, "adapted": greedy_of(adapted, PROMPTS[1], 20)}
+    return give(folder, dense=narrow.dense, mxfp4=narrow.mxfp4, prompts=PROMPTS, **replies)
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +78,15 @@ def test_every_rank_exits_cleanly(jobs):
 def test_saved_on_two_ranks_and_restored_on_one(jobs, folder):
     want = np.concatenate([np.load(folder / f"saved-{rank}.npy") for rank in range(2)])
     np.testing.assert_allclose(jax_moe.load(folder / "saved")(IDS), want, atol=1e-4)
+
+
+def test_adapters_on_two_ranks_start_as_on_one_and_get_pefts_gradients(jobs, folder, narrow):
+    assert_stored(folder / "adapter-gradients", np.load(folder / "adapter-gradients.npz"))
+
+    model = jax_moe.load(narrow.mxfp4)
+    jax_moe.add_lora(model, rngs=nnx.Rngs(0))
+    jax_moe.save_adapter(model, folder / "new-adapter-alone")
+    assert_stored(folder / "new-adapter", load_file(folder / "new-adapter-alone" / "adapter_model.safetensors"))
 
 
 @pytest.mark.gpu

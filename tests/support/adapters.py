@@ -1,8 +1,10 @@
 """Adapters that `peft` makes, and `peft` as the oracle for them."""
 
+import numpy as np
 import peft
 import torch
 import transformers
+from safetensors.numpy import load_file
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -28,3 +30,18 @@ def write_adapter(base, folder, seed=0, **changes):
 
 def read_adapter(base, folder):
     return peft.PeftModel.from_pretrained(base_of(base), folder).eval()
+
+
+def adapter_gradients(model, ids):
+    """Of the summed log-probabilities, under the names in the adapter's file."""
+    ids = torch.tensor(ids, device=model.device).long()
+    model(ids).logits[:, :-1].float().log_softmax(-1).gather(2, ids[:, 1:, None]).sum().backward()
+    trained = {name.replace(".default", ""): each for name, each in model.named_parameters() if each.requires_grad}
+    return {name: each.grad.float().cpu().numpy() for name, each in trained.items()}
+
+
+def assert_stored(folder, want):
+    stored = load_file(folder / "adapter_model.safetensors")
+    assert set(stored) == set(want)
+    for name, values in want.items():
+        np.testing.assert_allclose(stored[name], values, atol=5e-4 * np.abs(values).max(), err_msg=name)
