@@ -191,6 +191,8 @@ def test_a_job_that_is_cut_short(command, tmp_path, victim):
         try:
             while launcher.poll() is None and not (out.exists() and out.stat().st_size):
                 time.sleep(0.02)
+            assert launcher.returncode is None, launcher.stderr.read()
+
             ranks = psutil.Process(launcher.pid).children()
             listening = {c.laddr.ip for rank in ranks for c in rank.net_connections() if c.status == "LISTEN"}
             if victim == "ctrl-c":
