@@ -98,6 +98,7 @@ def gpus_taken():
             mock.patch.dict(os.environ, variables),
             mock.patch.object(jax_distributed, "_jax"),
             mock.patch.object(jax_distributed, "global_state", jax_distributed.State()),
+            mock.patch.object(distributed.memory, "share_device"),
             mock.patch.object(jax, "devices", side_effect=Started),
             mock.patch.object(distributed, "gpu_count", return_value=gpus),
             mock.patch.multiple(distributed.rendezvous, rank=lambda: 1, share=lambda _, own: [own, own]),
