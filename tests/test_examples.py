@@ -1,12 +1,19 @@
 import json
 import runpy
+import shutil
 import sys
 
+import numpy as np
 import pytest
+import torch
+import transformers
 
-from tests.support.checkpoints import greedy_of
+from tests.support.adapters import read_adapter
+from tests.support.checkpoints import greedy_of, logits_of
 from tests.support.harmony import CALLING
 from tests.support.processes import ROOT
+
+ORDERS = ROOT / "examples/orders.jsonl"
 
 
 @pytest.fixture
@@ -38,6 +45,64 @@ def test_lora(example, narrow, tmp_path):
     printed = dict(line.split(": ", 1) for line in example("lora.py", narrow.mxfp4, tmp_path / "out").splitlines())
     assert float(printed["held-out loss after"]) < 0.8 * float(printed["held-out loss before"])
     assert printed["before"] != printed["after"] == printed["restored"]
+
+
+def fields_of(printed):
+    return dict(line.split(": ", 1) for line in printed.splitlines())
+
+
+def held_out_loss(oracle, tokenizer):
+    """Of the assistant's tokens, with each chat alone, as the small models' template writes it."""
+    losses = []
+    for line in np.random.default_rng(0).permutation(ORDERS.read_text().splitlines())[:8]:
+        ids, is_reply = [], []
+        for message in json.loads(line)["messages"]:
+            header = tokenizer.encode(f"<|start|>{message['role']}")
+            body = tokenizer.encode(f"<|message|>{message['content']}<|end|>")
+            ids += header + body
+            is_reply += [False] * len(header) + [message["role"] == "assistant"] * len(body)
+        logprobs = torch.tensor(logits_of(oracle, [ids])[0]).log_softmax(1).numpy()
+        losses.extend(-logprobs[np.arange(len(ids) - 1), ids[1:]][is_reply[1:]])
+    return np.mean(losses)
+
+
+def test_sft(example, narrow, tmp_path):
+    command = ("sft.py", narrow.mxfp4, ORDERS, tmp_path, "--rows", 2, "--steps", 8, "--save-every", 4)
+    unbroken = fields_of(example(*command))
+    before, after = (float(unbroken[f"held-out loss {when}"]) for when in ("before", "after"))
+    assert after < 0.8 * before
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(narrow.dense)
+    assert before == pytest.approx(held_out_loss(narrow.oracle, tokenizer), rel=1e-4)
+    tuned = read_adapter(narrow.dense, tmp_path / "adapter-8")
+    assert after == pytest.approx(held_out_loss(tuned, tokenizer), rel=1e-4)
+
+    for folder in ("state/8", "adapter-8"):  # As if it had been killed.
+        shutil.rmtree(tmp_path / folder)
+    resumed = fields_of(example(*command))
+    assert "step 4" not in resumed
+    for name in ("step 5", "step 8", "held-out loss after"):
+        assert resumed[name] == unbroken[name]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "error"),
+    [("{}", [], "line 1 of"), (ORDERS.read_text(), ["--length", 9], "raise --length"), ("", [], "at least 10")],
+    ids=["no messages", "too long", "too few"],
+)
+def test_sft_refuses_bad_chats(example, narrow, tmp_path, capsys, text, options, error):
+    (tmp_path / "chats.jsonl").write_text(text)
+    with pytest.raises(SystemExit):
+        example("sft.py", narrow.mxfp4, tmp_path / "chats.jsonl", tmp_path / "out", *options)
+    assert error in capsys.readouterr().err
+
+
+def test_grpo(example, narrow, tmp_path):
+    options = ("--steps", 15, "--group", 16, "--max-tokens", 3, "--learning-rate", 3e-3)
+    printed = fields_of(example("grpo.py", narrow.mxfp4, tmp_path / "out", *options))
+    assert float(printed["held-out reward after"]) > float(printed["held-out reward before"]) + 0.05
+    assert float(printed["step 15"].split()[-1]) < 1e-4  # The sampler has the trainer's weights.
+    assert (tmp_path / "out/adapter_config.json").is_file()
 
 
 def test_own_model(example):
