@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from jax_moe.checkpoint.loading import load
     from jax_moe.checkpoint.saving import save, save_adapter
     from jax_moe.llm import LLM
+    from jax_moe.lora_request import LoRARequest
     from jax_moe.model.lora import add_lora
     from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
     from jax_moe.text.training import ChatEncoder
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "ChatEncoder",
+    "LoRARequest",
     "SamplingParams",
     "StructuredOutputsParams",
     "add_lora",
@@ -27,6 +29,7 @@ __all__ = [
 _HOMES = {
     "ChatEncoder": "text.training",
     "LLM": "llm",
+    "LoRARequest": "lora_request",
     "SamplingParams": "sampling_params",
     "StructuredOutputsParams": "sampling_params",
     "add_lora": "model.lora",

@@ -15,7 +15,9 @@ from jax_moe.checkpoint.loading import load
 from jax_moe.distributed import memory
 from jax_moe.engine import offline
 from jax_moe.engine.engine import Engine
+from jax_moe.engine.messages import ServedAdapter
 from jax_moe.engine.options import EngineOptions
+from jax_moe.lora_request import LoRARequest
 from jax_moe.model import Model
 from jax_moe.outputs import RequestOutput
 from jax_moe.sampling_params import SamplingParams
@@ -27,6 +29,7 @@ from jax_moe.validation import check_integer, is_integer
 PromptLike = str | Mapping[str, JsonValue] | Sequence[int]
 Messages = Sequence[Mapping[str, JsonValue]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Encode = Callable[[JsonValue, SamplingParams], Prompt]
 
 _SLEEP_TAGS = ("weights", "kv_cache")
@@ -59,6 +62,9 @@ class LLM:
             which is 0.95 if `LLM` starts JAX, and 0.9 if `jax_moe.load` or `jax_moe.distributed.initialize` did.
         logprobs_mode: "raw_logprobs" are the model's own. "processed_logprobs" are those from which the token was
             drawn, after the penalties, temperature and filters. "raw_logits" and "processed_logits" are not normalised.
+        enable_lora: Let each request choose an adapter, by its `lora_request`.
+        max_loras: Adapters that run at once. By default, 64 divided by `max_lora_rank`.
+        max_lora_rank: The highest rank of such an adapter.
         tensor_parallel_size: Only 1. For several GPUs, give a `mesh`.
         trust_remote_code: It has no effect, since no code from a checkpoint ever runs.
     """
@@ -84,6 +90,9 @@ class LLM:
         parse_special_tokens: bool = False,
         gpu_memory_utilization: float | None = None,
         logprobs_mode: str = EngineOptions.logprobs_mode,
+        enable_lora: bool = False,
+        max_loras: int | None = None,
+        max_lora_rank: int = EngineOptions.max_lora_rank,
         revision: str | None = None,
         tensor_parallel_size: int = 1,
         trust_remote_code: bool = False,
@@ -106,7 +115,12 @@ class LLM:
         self._lock = threading.Lock()
 
     def generate(
-        self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or a list of them, and return the results in the same order.
 
@@ -116,7 +130,7 @@ class LLM:
         def encode(prompt: PromptLike, params: SamplingParams) -> Prompt:
             return self._encoder.encode(_fields_of(prompt), params.structured_outputs)
 
-        return self._run(_list_of_prompts(prompts), encode, sampling_params, use_tqdm)
+        return self._run(_list_of_prompts(prompts), encode, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -124,6 +138,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         tools: Sequence[Mapping[str, JsonValue]] | None = None,
         chat_template_kwargs: Mapping[str, JsonValue] | None = None,
         add_generation_prompt: bool | None = None,
@@ -149,7 +164,7 @@ class LLM:
             fields = {"messages": conversation, "tool_choice": tool_choice}
             return self._encoder.encode(fields, params.structured_outputs, **variables)
 
-        return self._run(_list_of_conversations(messages), encode, sampling_params, use_tqdm)
+        return self._run(_list_of_conversations(messages), encode, sampling_params, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> tokenizers.Tokenizer:
         """The checkpoint's tokenizer. It encodes the spelling of a control token as `generate` does."""
@@ -178,17 +193,32 @@ class LLM:
             with self._lock:
                 self._engine.wake_up()
 
-    def _run(self, inputs: Sequence[JsonValue], encode: Encode, params: Params, use_tqdm: bool) -> list[RequestOutput]:
+    def _run(
+        self, inputs: Sequence[JsonValue], encode: Encode, params: Params, adapters: Adapters, use_tqdm: bool
+    ) -> list[RequestOutput]:
         with self._lock:
             with self._engine.ranks.synchronized():  # Bad input on one rank is an error on all.
-                jobs = self._checked_jobs(inputs, encode, params)
+                jobs = self._checked_jobs(inputs, encode, params, self._read_adapters(adapters, len(inputs)))
 
             with closing(offline.generate(self._engine, jobs, progress=use_tqdm)) as finished:
                 bar = tqdm(finished, "Generating", len(jobs), unit="prompt", disable=None if use_tqdm else True)
                 results = dict(iter(bar))
         return [results[index] for index in range(len(jobs))]
 
-    def _checked_jobs(self, inputs: Sequence[JsonValue], encode: Encode, params: Params) -> list[offline.Job]:
+    def _read_adapters(self, requests: Adapters, count: int) -> list[ServedAdapter | None]:
+        each = requests if isinstance(requests, list | tuple) else [requests] * count
+        if len(each) != count:
+            raise ValueError(f"there are {count} prompts but {len(each)} lora_requests")
+        if not all(isinstance(request, LoRARequest | None) for request in each):
+            raise ValueError("lora_request must be a LoRARequest, or a list with one or None for each prompt")
+
+        paths = [request.lora_path if request else None for request in each]
+        adapters = {path: self._engine.read_adapter(path) for path in set(paths) if path is not None}
+        return [None if path is None else adapters[path] for path in paths]
+
+    def _checked_jobs(
+        self, inputs: Sequence[JsonValue], encode: Encode, params: Params, adapters: Sequence[ServedAdapter | None]
+    ) -> list[offline.Job]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(inputs)
         if len(params) != len(inputs):
@@ -199,7 +229,7 @@ class LLM:
             name = f"prompt {index}"
             try:
                 prompt = encode(given, params[index])
-                job = offline.Job(name, prompt, prompt.constrained(params[index]))
+                job = offline.Job(name, prompt, prompt.constrained(params[index]), adapters[index])
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
 

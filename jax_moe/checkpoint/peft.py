@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -64,11 +65,14 @@ class StoredAdapter:
             self.settings.refuse("it names no base model: use load(base, adapter=...)")
         return name, self.settings.get("revision", kind=str, default="") or None
 
+    def version(self) -> str:
+        """Differs between adapters, and whenever this one's files are written again."""
+        path = self._weights_file()
+        status = path.stat()
+        return repr((str(path.resolve()), status.st_size, status.st_ctime_ns, self.settings.values))
+
     def read(self, config: ModelConfig) -> dict[Site, HostAdapter]:
-        self._source.fetch_weights(is_orbax=False)
-        if not (self.folder / WEIGHTS).is_file():
-            raise FileNotFoundError(f"{self.folder / WEIGHTS} is missing; pickled weights are never read")
-        tensors = Safetensors(self.folder, [self.folder / WEIGHTS])
+        tensors = Safetensors(self.folder, [self._weights_file()])
 
         stems = dict(_stored_stems(config, tensors))
         others = tensors.stored.keys() - {name for stem in stems.values() for name in _tensor_names(stem)}
@@ -77,6 +81,12 @@ class StoredAdapter:
             supported = "only adapters on this model's attention and experts are supported"
             raise ValueError(f"{self.folder / WEIGHTS}: {found}, but {supported}")
         return {site: self._read_one(config, tensors, site, stem) for site, stem in stems.items()}
+
+    def _weights_file(self) -> Path:
+        self._source.fetch_weights(is_orbax=False)
+        if not (self.folder / WEIGHTS).is_file():
+            raise FileNotFoundError(f"{self.folder / WEIGHTS} is missing; pickled weights are never read")
+        return self.folder / WEIGHTS
 
     def _read_one(self, config: ModelConfig, tensors: Safetensors, site: Site, stem: str) -> HostAdapter:
         target = _target(config, site)

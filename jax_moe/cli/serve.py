@@ -51,6 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_engine_flags(parser)
     launcher.add_flags(parser)
 
+    group = parser.add_argument_group("adapters")
+    group.add_argument("--lora-modules", nargs="+", default=[], metavar="NAME=PATH", help="serve each as a model")
+    group.add_argument("--enable-lora", action="store_true", help="implied by --lora-modules, and needs it")
+    group.add_argument("--max-loras", type=int, metavar="N", help="that run at once; default: 64 / the highest rank")
+    group.add_argument("--max-lora-rank", type=int, default=16, metavar="N", help="default: %(default)s")
+
     group = parser.add_argument_group("vLLM's flags for what is always so")
     group.add_argument("--tensor-parallel-size", "-tp", type=int, default=1, metavar="1")
     group.add_argument("--pipeline-parallel-size", "-pp", type=int, default=1, metavar="1")
@@ -117,6 +123,22 @@ def _allowed_origins(words: list[str]) -> list[str]:
     return origins
 
 
+def _lora_modules(args: argparse.Namespace) -> dict[str, str]:
+    """Each adapter's place, by its name."""
+    if args.enable_lora and not args.lora_modules:
+        raise ValueError("--enable-lora needs --lora-modules: adapters cannot be added to a running server")
+
+    modules: dict[str, str] = {}
+    for word in args.lora_modules:
+        name, _, path = word.partition("=")
+        if not name or not path:
+            raise ValueError(f"--lora-modules takes NAME=PATH, not {word!r}")
+        if name in modules or name in (args.served_model_name or [args.model]):
+            raise ValueError(f"--lora-modules: the name {name!r} is taken")
+        modules[name] = path
+    return modules
+
+
 def _bind(args: argparse.Namespace) -> socket.socket:
     """Before the model loads, so that a port in use is told at once. It refuses connections until we are ready."""
     try:
@@ -140,6 +162,7 @@ async def _serve(args: argparse.Namespace, engine: "Engine", listener: socket.so
 
     options = ServerOptions(
         names=args.served_model_name or [args.model],
+        adapters={name: engine.read_adapter(path) for name, path in args.lora_modules.items()},
         api_keys=args.api_key,
         allowed_origins=args.allowed_origins,
         response_store_bytes=args.response_store_bytes,
@@ -174,6 +197,8 @@ def _warm_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
     model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange, revision=args.revision)
 
     engine = multi_rank.engine_for(model, options, args.seed)
+    for path in args.lora_modules.values():  # A bad one is told before the long wait.
+        engine.read_adapter(path)
     engine.warm_up(progress=True)
     with suppress(ValueError):  # Then a request that needs a grammar gets the error.
         engine.constraints.grammars.load()
@@ -205,6 +230,8 @@ def _follow(args: argparse.Namespace, mesh: "Mesh | None") -> None:
 def run(args: argparse.Namespace) -> None:
     _check_flags(args)
     args.model = args.model or args.source
+    args.lora_modules = _lora_modules(args)
+    args.enable_lora = bool(args.lora_modules)
     args.exchange = _exchange(args)
     args.api_key = _api_keys(args)
     args.allowed_origins = _allowed_origins(args.allowed_origins)

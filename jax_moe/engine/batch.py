@@ -18,7 +18,7 @@ from jax_moe.sampling_params import COLUMNS
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
-_ROW_FIELDS = ("start", "count", "samples", "restore", "save", "slot", "prompt_length", "bias_count")
+_ROW_FIELDS = ("start", "count", "samples", "restore", "save", "slot", "prompt_length", "bias_count", "adapter")
 _HEADER = np.dtype(
     [(name, np.int32) for name in _ROW_FIELDS]
     + [("seed_high", np.uint32), ("seed_low", np.uint32)]
@@ -35,10 +35,20 @@ class Layout(NamedTuple):
     chunk_size: int
     table_width: int
     has_snapshots: bool
+    adapter_places: int
+    adapter_rank: int
 
     @classmethod
     def of(cls, bucket: Bucket, limits: Limits) -> "Layout":
-        return cls(bucket.decodes, bucket.chunks, limits.chunk_size, limits.table_width, limits.snapshots > 0)
+        return cls(
+            decodes=bucket.decodes,
+            chunks=bucket.chunks,
+            chunk_size=limits.chunk_size,
+            table_width=limits.table_width,
+            has_snapshots=limits.snapshots > 0,
+            adapter_places=limits.adapter_places,
+            adapter_rank=limits.adapter_rank,
+        )
 
     @property
     def rows(self) -> int:
@@ -56,6 +66,11 @@ class Layout(NamedTuple):
     def first_tokens(self) -> np.ndarray:
         """[rows]: where each row begins among the step's tokens."""
         return np.concatenate([np.arange(self.decodes), self.decodes + self.chunk_size * np.arange(self.chunks)])
+
+    @property
+    def row_of_token(self) -> np.ndarray:
+        """[tokens]"""
+        return np.repeat(np.arange(self.rows), [1] * self.decodes + [self.chunk_size] * self.chunks)
 
 
 @dataclass(frozen=True)
@@ -107,6 +122,7 @@ def pack(plan: Plan, layout: Layout) -> np.ndarray:
             request.slot,
             request.prompt_length,
             len(request.params.logit_bias or ()),
+            request.adapter_place,
             *divmod(request.seed, 2**32),
             *request.columns,
         )

@@ -2,15 +2,17 @@
 
 import dataclasses
 import itertools
+import os
 import random
 from collections.abc import Sequence
 
 import jax
 
 from jax_moe.distributed.ranks import ranks_of
+from jax_moe.engine.adapter_bank import AdapterBank
 from jax_moe.engine.constraints import Constraints
 from jax_moe.engine.limits import Bucket, Limits
-from jax_moe.engine.messages import NewRequest, Status, Update
+from jax_moe.engine.messages import NewRequest, ServedAdapter, Status, Update
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.request import Request
 from jax_moe.engine.results import process_results
@@ -34,13 +36,14 @@ class Engine:
         self.ranks = ranks_of(model.mesh)
         self.ranks.check_same("other limits", dataclasses.asdict(options))
 
-        weights = merging.for_sampling(model)
+        self._bank = AdapterBank(model, options) if options.enable_lora else None
+        weights = self._own_weights(model)
         with self.ranks.synchronized():
             limits = limits or choose_limits(weights, options)
         # Free memory differs between ranks, but any of them must be able to take any request.
         self.limits = dataclasses.replace(limits, context=min(self.ranks.all_gather(limits.context)))
 
-        self.runner = Runner(weights, self.limits, options)
+        self.runner = Runner(weights, self.limits, options, self._bank)
         self.scheduler = Scheduler(self.limits)
         self.constraints = Constraints(Grammars(self.tokenizer, self.config.vocab_size))
         self.idle = True  # Whether the last step found no work on any rank, and no request has come since.
@@ -52,6 +55,17 @@ class Engine:
         self._asleep = False
         self.wake_up()
 
+    def _own_weights(self, model: Model) -> Model:
+        weights = merging.for_sampling(model)
+        if self._bank:
+            self._bank.put_on(weights)
+        return weights
+
+    def read_adapter(self, location: str | os.PathLike[str]) -> ServedAdapter:
+        if self._bank is None:
+            raise ValueError("a lora_request needs enable_lora=True")
+        return self._bank.read(location)
+
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
         if self._asleep:
             raise ValueError("the LLM is asleep: call wake_up() first")
@@ -61,10 +75,12 @@ class Engine:
         if params.stop and not self.tokenizer.available:
             raise ValueError("stop strings need a tokenizer, and the checkpoint has none")
 
-    def add(self, prompt: Sequence[int], params: SamplingParams, choice: int = 0) -> int:
+    def add(
+        self, prompt: Sequence[int], params: SamplingParams, choice: int = 0, adapter: ServedAdapter | None = None
+    ) -> int:
         """Queue one completion of a prompt that has passed `check`. Returns the id that its updates will have."""
         seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + choice
-        new = NewRequest(next(self._request_ids), prompt, params, seed)
+        new = NewRequest(next(self._request_ids), prompt, params, seed, adapter)
         self.submit(new)
         self.idle = False
         return new.request_id
@@ -189,7 +205,7 @@ class Engine:
             self.runner.compile(buckets, workload.variants, workload.prompt_logprobs, shows_progress)
 
     def update_weights(self, model: Model) -> None:
-        self.runner.set_weights(merging.for_sampling(model))
+        self.runner.set_weights(self._own_weights(model))
         self._drop_requests()  # And with them the prefixes that the old weights cached.
 
     def sleep(self) -> None:

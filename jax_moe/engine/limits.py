@@ -41,6 +41,8 @@ class Limits:
     caches_prefixes: bool = False
     snapshots: int = 0  # Rings beyond the slots'. A model that has windows and caches prefixes has some.
     multi_step: int = 1  # Steps that a lone request takes in one launch.
+    adapter_places: int = 0  # Adapters that one step can use.
+    adapter_rank: int = 0  # Of each place.
 
     @property
     def rings(self) -> int:

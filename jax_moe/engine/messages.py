@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out. The same records cross from thread to thread, and from rank to rank."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,8 +11,18 @@ from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
 if TYPE_CHECKING:
     import numpy as np
 
+    from jax_moe.model.lora import Site
+
 Json = dict[str, Any]
 PositionLogprobs = dict[int, Logprob]  # The token that stands at a position, and the likeliest ones.
+
+
+@dataclass(frozen=True, eq=False)
+class ServedAdapter:
+    """An adapter that a request has chosen, on the host. It never crosses to another rank."""
+
+    key: bytes  # No two adapters have the same.
+    matrices: Mapping["Site", tuple["np.ndarray", "np.ndarray"]]  # Its `a`, and its `b` with the scale.
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class NewRequest:
     prompt: Sequence[int]
     params: SamplingParams
     seed: int
+    adapter: ServedAdapter | None = None
 
     def to_json(self) -> Json:
         return vars(self) | {"params": dataclasses.asdict(self.params)}

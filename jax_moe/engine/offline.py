@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax_moe.engine.completion import Completion
 from jax_moe.engine.engine import Engine
 from jax_moe.engine.interrupts import deferred_interrupts
-from jax_moe.engine.messages import PositionLogprobs
+from jax_moe.engine.messages import PositionLogprobs, ServedAdapter
 from jax_moe.outputs import CompletionOutput, RequestOutput
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.encoder import Prompt
@@ -20,6 +20,7 @@ class Job(NamedTuple):
     name: str  # For error messages: "prompt 3", or a file and a line.
     prompt: Prompt
     params: SamplingParams
+    adapter: ServedAdapter | None = None
 
 
 def check(engine: Engine, job: Job) -> None:
@@ -98,7 +99,7 @@ class _Run:
             reply = job.prompt.text_parser(self._engine.tokenizer, params)
             completion = Completion(choice, job.prompt.token_ids, params, reply)
             self._completions[index].append(completion)
-            self._live[self._engine.add(job.prompt.token_ids, params, choice)] = (index, completion)
+            self._live[self._engine.add(job.prompt.token_ids, params, choice, job.adapter)] = (index, completion)
 
 
 def _request_output(index: int, job: Job, completions: list[Completion], tokenizer: Tokenizer) -> RequestOutput:

@@ -8,6 +8,8 @@ from typing import Any
 from jax_moe.sampling_params import LogprobsMode
 from jax_moe.validation import check_integer, check_number
 
+_USUAL_LORA_WIDTH = 64  # The ranks of all places together. Every step pays for them all.
+
 
 def _option(default: float | str | None, meaning: str) -> Any:
     return dataclasses.field(default=default, metadata={"help": meaning})
@@ -33,22 +35,33 @@ class EngineOptions:
     logprobs_mode: str = _option(
         "raw_logprobs", "raw_logprobs (default), raw_logits, processed_logprobs or processed_logits"
     )
+    enable_lora: bool = False
+    max_loras: int | None = None
+    max_lora_rank: int = 16
     favours_latency: bool = False  # A server's: a long prefill step would hold up every reply that is being streamed.
 
     def __post_init__(self) -> None:
-        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_bytes"):
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_bytes", "max_loras"):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, 1, 2**62)
 
         if self.gpu_memory_utilization is not None:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.001, 0.999)
 
+        check_integer("max_lora_rank", self.max_lora_rank, 1)
         check_integer("block_size", self.block_size, 2)
         if self.block_size & (self.block_size - 1):
             raise ValueError(f"block_size must be a power of two, not {self.block_size}")
 
         if self.logprobs_mode not in list(LogprobsMode):
             raise ValueError(f"logprobs_mode must be one of {', '.join(LogprobsMode)}, not {self.logprobs_mode!r}")
+
+    @property
+    def lora_places(self) -> int:
+        """Adapters that one step can use."""
+        if not self.enable_lora:
+            return 0
+        return self.max_loras or max(1, _USUAL_LORA_WIDTH // self.max_lora_rank)
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "EngineOptions":

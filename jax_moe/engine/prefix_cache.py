@@ -121,7 +121,8 @@ class PrefixCache:
 
     def _extend_digests(self, request: Request) -> None:
         size = self._pages.size
+        origin = request.adapter.key if request.adapter else b""  # An adapter changes every key and value.
         for first in range(len(request.digests) * size, len(request.tokens) - size + 1, size):
-            before = request.digests[-1] if request.digests else b""
+            before = request.digests[-1] if request.digests else origin
             page = array("i", request.tokens[first : first + size]).tobytes()
             request.digests.append(hashlib.sha256(before + page).digest())

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
     from jax_moe.text.matcher import Matcher
 
+NO_ADAPTER = -1
 _LARGEST_OPTION = 1e30  # Within float32.
 
 
@@ -26,6 +27,7 @@ class Request:
         self.id = new.request_id
         self.params = params
         self.seed = new.seed % 2**64
+        self.adapter = new.adapter
         self.variant = SamplerVariant.of(params)
         self.columns = tuple(min(getattr(params, name), _LARGEST_OPTION) for name in COLUMNS)
 
@@ -42,6 +44,7 @@ class Request:
         self.pending = 0  # Tokens that are sampled, but have not reached the host.
         self.decoding = False  # Whether its next input is the token that the device holds at its slot.
         self.slot: int | None = None
+        self.adapter_place = NO_ADAPTER  # In the `AdapterBank`, while it runs.
         self.pages: list[int] = []
         self.digests: list[bytes] = []  # Of its full pages.
         self.reply_chunk: ReplyChunk | None = None

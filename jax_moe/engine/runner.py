@@ -8,11 +8,13 @@ import numpy as np
 
 from bridge.interop import shapes_of
 from jax_moe.engine import batch, programs, rules
+from jax_moe.engine.adapter_bank import AdapterBank
 from jax_moe.engine.batch import Layout
 from jax_moe.engine.buffers import Buffers
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.programs import Call, Flat
+from jax_moe.engine.request import Request
 from jax_moe.engine.scheduler import Plan
 from jax_moe.engine.steps import LoopState, Sampler, StepOutput
 from jax_moe.model import Model, lora
@@ -45,7 +47,9 @@ def _adapter_ranks(model: Model) -> dict[lora.Site, int]:
 class Runner:
     """Its model is one rank's part, on one device."""
 
-    def __init__(self, model: Model, limits: Limits, options: EngineOptions) -> None:
+    def __init__(self, model: Model, limits: Limits, options: EngineOptions, bank: AdapterBank | None = None) -> None:
+        self._bank = bank
+        self._module = model
         self._limits = limits
         self._options = options
         self._spec = CacheSpec(model.config, model.dtype, limits.page_size)
@@ -76,6 +80,7 @@ class Runner:
         leaves = jax.tree.leaves(model)
         if model.config != self._spec.config or shapes_of(leaves) != shapes_of(self._model.leaves):
             raise ValueError("the new weights differ from the LLM's in architecture, dtype, backend or number of ranks")
+        self._module = model
         self._model = Flat(leaves, self._model.tree)
         self._head = Flat(jax.tree.leaves(model.head), self._head.tree)
 
@@ -114,6 +119,7 @@ class Runner:
         buffers.upload(batch.pack(plan, Layout.of(bucket, self._limits)))
 
         for chunk in plan.chunks:
+            self._upload_adapter(chunk.request)
             if chunk.samples and rules.has_rules(chunk.request):
                 buffers.upload_rules(chunk.request)
 
@@ -155,6 +161,13 @@ class Runner:
         """Wait for the device."""
         output, prompt_logprobs = jax.tree.map(np.array, (result.output, result.prompt_logprobs))
         return result._replace(output=output, prompt_logprobs=prompt_logprobs)
+
+    def _upload_adapter(self, request: Request) -> None:
+        if self._bank and request.adapter and not self._bank.holds(request.adapter_place, request.adapter):
+            try:
+                self._bank.write(request.adapter_place, request.adapter)
+            finally:  # The old arrays were donated.
+                self._model = Flat(jax.tree.leaves(self._module), self._model.tree)
 
     def _forward_call(self, bucket: Bucket) -> Call:
         buffers = self._buffers

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jax_moe.engine.limits import Limits
 from jax_moe.engine.pages import Pages
 from jax_moe.engine.prefix_cache import CachedPrefix, PrefixCache
-from jax_moe.engine.request import Request
+from jax_moe.engine.request import NO_ADAPTER, Request
 
 
 class ScheduledDecode(NamedTuple):
@@ -54,6 +54,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.preemptions = 0
         self._prefixes = PrefixCache(limits, self.pages)
+        self._adapter_keys: list[bytes | None] = [None] * limits.adapter_places
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -173,17 +174,35 @@ class Scheduler:
             return None
         request = self.waiting[0]
 
+        adapter_place = self._place_for_adapter(request)
+        if adapter_place is None:
+            return None
+
         prefix = self._prefixes.find(request)
         # Pages for the whole prompt are taken now, or a half-done prompt could be preempted over and over.
         if not self.pages.grow(request.pages, len(request.tokens), prefix.pages):
             return None
 
         request.slot = self.free_slots.pop()
+        request.adapter_place = adapter_place
+        if request.adapter:
+            self._adapter_keys[adapter_place] = request.adapter.key
         request.computed = len(prefix.pages) * self.pages.size
         if len(request.tokens) == request.prompt_length:
             request.cached_tokens = request.computed
         self.running.append(self.waiting.popleft())
         return prefix
+
+    def _place_for_adapter(self, request: Request) -> int | None:
+        """Where its adapter is already, or else a place that no running request uses."""
+        if request.adapter is None:
+            return NO_ADAPTER
+        if request.adapter.key in self._adapter_keys:
+            return self._adapter_keys.index(request.adapter.key)
+
+        used = {each.adapter_place for each in self.running}
+        unused = [place for place in range(self.limits.adapter_places) if place not in used]
+        return min(unused, key=lambda place: self._adapter_keys[place] is not None, default=None)  # An empty one first.
 
     def _release_slot(self, request: Request) -> None:
         assert request.slot is not None

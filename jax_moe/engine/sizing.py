@@ -110,6 +110,8 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: Defaults) -> 
         chunks=max(1, (options.max_num_batched_tokens or prompt_tokens) // chunk_size),
         context=context,
         multi_step=1 if step_by_step else defaults.multi_step,
+        adapter_places=options.lora_places,
+        adapter_rank=options.max_lora_rank if options.enable_lora else 0,
     )
 
 

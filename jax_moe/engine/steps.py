@@ -1,5 +1,6 @@
 """What the device computes in one engine step: pure functions, which `programs` compiles for each bucket."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -84,7 +85,16 @@ def _inputs(batch: Batch, slots: SlotState) -> tuple[jax.Array, StepInputs]:
     if layout.chunks:
         groups.append(group(chunks, layout.chunk_size, layout.has_snapshots))
     tokens = jnp.concatenate([slots.next_tokens[groups[0].slot], batch.chunk_tokens.reshape(-1)])
-    return tokens, StepInputs.of(groups)
+    return tokens, dataclasses.replace(StepInputs.of(groups), adapter_mask=_adapter_mask(batch))
+
+
+def _adapter_mask(batch: Batch) -> jax.Array | None:
+    """[tokens, ranks of all places]: see `adapter_bank`."""
+    layout = batch.layout
+    if not layout.adapter_places:
+        return None
+    place_of_rank = np.repeat(np.arange(layout.adapter_places), layout.adapter_rank)
+    return batch.field("adapter")[layout.row_of_token, None] == place_of_rank
 
 
 def forward(model: Model, batch: Batch, slots: SlotState, caches: Caches) -> tuple[Hidden, Caches]:
@@ -164,7 +174,7 @@ def _count_new_tokens(batch: Batch, slots: SlotState) -> jax.Array:
     ends_prompt = (start < prompt_length) & (prompt_length <= start + batch.field("count"))
     counts = slots.counts.at[jnp.where(ends_prompt, batch.field("slot"), len(slots.counts))].set(0, mode="drop")
 
-    row = np.repeat(np.arange(layout.rows), [1] * layout.decodes + [layout.chunk_size] * layout.chunks)
+    row = layout.row_of_token
     is_new = step.valid & (step.positions >= prompt_length[row])
     return counts.at[batch.field("slot")[row], tokens].add(is_new.astype(counts.dtype))
 

@@ -62,7 +62,7 @@ class Routes:
         with _as_bad_request():
             await self._service.check_grammar(endpoint.params)
 
-        with self._service.admit(endpoint.prompts, endpoint.params) as choices:
+        with self._service.admit(endpoint.prompts, endpoint.params, endpoint.model) as choices:
             if endpoint.streams:
                 return await self._stream(request, endpoint, choices)
             async for _ in self._service.updates(choices):
@@ -124,7 +124,7 @@ class Routes:
         return web.json_response(text=text)
 
     async def _models(self, request: web.Request) -> web.Response:
-        cards = [self._model_card(name) for name in self._service.options.names]
+        cards = [self._model_card(name) for name in self._service.names]
         return web.json_response({"object": "list", "data": cards})
 
     async def _model(self, request: web.Request) -> web.Response:

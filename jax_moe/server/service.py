@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax_moe.engine.engine import Engine
-from jax_moe.engine.messages import Update
+from jax_moe.engine.messages import ServedAdapter, Update
 from jax_moe.sampling_params import MAX_CHOICES, SamplingParams
 from jax_moe.server.choices import Choice
 from jax_moe.server.errors import ApiError
@@ -24,6 +24,7 @@ from jax_moe.text.reply import Reply
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     names: Sequence[str]  # Under which the model is served.
+    adapters: Mapping[str, ServedAdapter] = field(default_factory=dict)  # Each is served as a model of that name.
     api_keys: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
     chat_template: str | None = None
@@ -39,6 +40,7 @@ class Service:
 
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self.options = options
+        self.names = [*options.names, *options.adapters]
         self.tokenizer = engine.tokenizer
         self.context = engine.limits.context
         self.vocab_size = engine.config.vocab_size
@@ -56,8 +58,8 @@ class Service:
     def served_name(self, name: str | None) -> str:
         if not name:
             return self.options.names[0]
-        if name not in self.options.names:
-            message = f"the model {name!r:.200} is not served here, only {', '.join(self.options.names)}"
+        if name not in self.names:
+            message = f"the model {name!r:.200} is not served here, only {', '.join(self.names)}"
             raise ApiError(message, 404, param="model", code="model_not_found")
         return name
 
@@ -95,7 +97,7 @@ class Service:
         check_compiled(compiling)
 
     @contextmanager
-    def admit(self, prompts: Sequence[Prompt], params: SamplingParams) -> Iterator[list[Choice]]:
+    def admit(self, prompts: Sequence[Prompt], params: SamplingParams, model: str) -> Iterator[list[Choice]]:
         """Whatever has not finished when the block ends is aborted."""
         if self.worker.load + len(prompts) * params.n > self._capacity:
             raise ApiError("the queue is full: try again shortly", 429, code="queue_full")
@@ -105,7 +107,8 @@ class Service:
         for prompt in prompts:
             for number in range(params.n):
                 reply = prompt.chat.parser(params) if prompt.chat else Reply(self.tokenizer, params)
-                choices.append(Choice(len(choices), Submission(prompt.token_ids, params, number, updates), reply))
+                submission = Submission(prompt.token_ids, params, number, updates, self.options.adapters.get(model))
+                choices.append(Choice(len(choices), submission, reply))
 
         self.worker.submit([choice.submission for choice in choices])
         try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from jax_moe.engine.engine import Engine
-from jax_moe.engine.messages import Update
+from jax_moe.engine.messages import ServedAdapter, Update
 from jax_moe.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ class Submission:
     params: SamplingParams
     choice: int
     updates: "asyncio.Queue[tuple[Submission, Update]]"
+    adapter: ServedAdapter | None = None
 
 
 class _Command(NamedTuple):
@@ -96,7 +97,9 @@ class Worker:
     def _apply(self, command: _Command) -> None:
         for submission in command.submissions:
             if command.verb == "add":
-                request_id = self._engine.add(submission.prompt, submission.params, submission.choice)
+                request_id = self._engine.add(
+                    submission.prompt, submission.params, submission.choice, submission.adapter
+                )
                 self._submissions[request_id] = submission
                 self._request_ids[submission] = request_id
             elif submission in self._request_ids:
