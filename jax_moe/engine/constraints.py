@@ -1,5 +1,6 @@
-"""Requests under a grammar: each waits until its grammar has compiled, and then gets a mask for each of its tokens."""
+"""The masks of requests under a grammar or under `Bans`. A request waits here until its grammar has compiled."""
 
+from collections.abc import Mapping
 from concurrent import futures
 from typing import TYPE_CHECKING
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from jax_moe.engine.request import Request
 from jax_moe.engine.runner import LaunchedStep
+from jax_moe.ops.edits import ALL_TOKENS, set_words, token_set
 from jax_moe.sampling_params import StructuredOutputsParams
-from jax_moe.text.matcher import Grammars
+from jax_moe.text.matcher import Grammars, Matcher
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -43,17 +45,29 @@ class Constraints:
         rows = dict(enumerate(decode.request for decode in step.plan.decodes))
         rows |= {row: chunk.request for row, chunk in enumerate(step.plan.chunks, step.bucket.decodes) if chunk.samples}
 
-        matchers = {}
-        for row, request in rows.items():
-            if request.matcher and not request.finish_reason:
-                request.matcher.advance(request.tokens[request.prompt_length + request.matcher.length :])
-                if not request.matcher.has_ended:
-                    matchers[row] = request.matcher
-        if not matchers:
+        rows = {row: request for row, request in rows.items() if request.is_masked and not request.finish_reason}
+        if not rows:
             return None
 
-        masks = self.grammars.masks(matchers, rows=step.bucket.decodes + step.bucket.chunks)
-        for row, matcher in matchers.items():
-            if error := matcher.error:
-                rows[row].grammar_error = f"the schema or grammar failed after {matcher.length} tokens: {error}"
+        vocab = self.grammars.vocab_size
+        shape = (step.bucket.decodes + step.bucket.chunks, set_words(vocab))
+        matchers = _advanced_matchers(rows)
+        masks = self.grammars.masks(matchers, shape[0]) if matchers else np.full(shape, ALL_TOKENS, np.int32)
+
+        for row, request in rows.items():
+            if request.bans:
+                masks[row] &= ~token_set(request.bans.after(request.tokens), vocab)
+            if (matcher := matchers.get(row)) and (error := matcher.error):
+                request.grammar_error = f"the schema or grammar failed after {matcher.length} tokens: {error}"
         return masks
+
+
+def _advanced_matchers(rows: Mapping[int, Request]) -> dict[int, Matcher]:
+    """Of the requests that are still inside a grammar, once each has taken its request's latest tokens."""
+    matchers = {}
+    for row, request in rows.items():
+        if request.matcher:
+            request.matcher.advance(request.tokens[request.prompt_length + request.matcher.length :])
+            if not request.matcher.has_ended:
+                matchers[row] = request.matcher
+    return matchers

@@ -43,6 +43,7 @@ class NewRequest:
         options = dict(fields["params"])
         if structured := options["structured_outputs"]:
             options["structured_outputs"] = StructuredOutputsParams(**structured)
+        options["_banned_runs"] = tuple(map(tuple, options["_banned_runs"]))
         return cls(fields["request_id"], fields["prompt"], SamplingParams(**options), fields["seed"])
 
 

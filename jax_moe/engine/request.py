@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from jax_moe.engine.bans import Bans
 from jax_moe.engine.messages import NewRequest, PositionLogprobs
 from jax_moe.sampling_params import COLUMNS, SamplerVariant
 
@@ -38,10 +39,12 @@ class Request:
         self.finish_reason: str | None = None
         self.matcher: Matcher | None = None  # Once its grammar has compiled, if it has one.
         self.grammar_error: str | None = None
+        self.bans = Bans(params._banned_runs) if params._banned_runs else None
 
         # The scheduler's. While steps are in flight, the first two are upper bounds.
         self.computed = 0  # Positions whose keys and values are in the cache.
         self.pending = 0  # Tokens that are sampled, but have not reached the host.
+        self.is_stale = False  # Whether those follow a token that was dropped.
         self.decoding = False  # Whether its next input is the token that the device holds at its slot.
         self.slot: int | None = None
         self.adapter_place = NO_ADAPTER  # In the `AdapterBank`, while it runs.
@@ -54,6 +57,11 @@ class Request:
         self.prompt_logprobs: list[PositionLogprobs] = []  # From the second token on.
         self.unsent_routing: list[np.ndarray] = []
         self.routed = 0  # Positions whose routing has been read.
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether each of its tokens needs a mask from the host."""
+        return bool(self.matcher or (self.bans and self.bans.are_masked))
 
     @property
     def skippable(self) -> int:

@@ -12,6 +12,7 @@ from jax_moe.engine.scheduler import ScheduledChunk, Scheduler
 from jax_moe.engine.steps import NOT_FINITE
 from jax_moe.ops.logprobs import TokenLogprobs
 from jax_moe.outputs import Logprob
+from jax_moe.sampling_params import SamplerTier
 
 _FAILED = "error"
 
@@ -25,6 +26,9 @@ def process_results(result: StepResult, scheduler: Scheduler, routing_log: Routi
     for row, (request, max_tokens, _) in enumerate(plan.decodes):
         if request.finish_reason:
             continue
+        if request.is_stale:
+            scheduler.discard(request, max_tokens)
+            continue
         pages = request.pages  # Before it may give them up.
         token_ids = _accept(scheduler, request, tokens_by_row[row], max_tokens)
 
@@ -33,7 +37,8 @@ def process_results(result: StepResult, scheduler: Scheduler, routing_log: Routi
             if pages:  # A preempted request has none.
                 routing_log.write(pages, request.routed, expert_ids)
             _keep_routing(request, expert_ids)
-        updates.append(_update(request, token_ids, result, row))
+        if token_ids or request.finish_reason:
+            updates.append(_update(request, token_ids, result, row))
 
     for index, chunk in enumerate(plan.chunks):
         if routing_log is not None:  # Even if its request has finished, since others may have found the chunk.
@@ -45,19 +50,30 @@ def process_results(result: StepResult, scheduler: Scheduler, routing_log: Routi
         if chunk.samples:
             row = result.layout.decodes + index
             token_ids = _accept(scheduler, chunk.request, tokens_by_row[row], 1)
-            updates.append(_update(chunk.request, token_ids, result, row))
+            if token_ids or chunk.request.finish_reason:
+                updates.append(_update(chunk.request, token_ids, result, row))
     return updates
 
 
 def _accept(scheduler: Scheduler, request: Request, token_ids: list[int], max_tokens: int) -> list[int]:
-    """A token that is not finite fails its request, unless the request has ended before it."""
+    """Unless the request ends before it, a token that is not finite fails it, and a banned one is drawn again."""
     if request.grammar_error:
         scheduler.finish(request, _FAILED)
         return []
-    if NOT_FINITE not in token_ids:
+    if NOT_FINITE in token_ids:
+        accepted = _accept(scheduler, request, token_ids[: token_ids.index(NOT_FINITE)], max_tokens)
+        scheduler.finish(request, _FAILED)
+        return accepted
+
+    bans = request.bans
+    if not bans or bans.are_masked or (banned := bans.first_among(token_ids, request.tokens)) is None:
         return scheduler.accept(request, token_ids, max_tokens)
-    accepted = scheduler.accept(request, token_ids[: token_ids.index(NOT_FINITE)], max_tokens)
-    scheduler.finish(request, _FAILED)
+
+    accepted = scheduler.accept(request, token_ids[:banned], max_tokens)
+    if not request.finish_reason:
+        bans.are_masked = True
+        request.variant = request.variant._replace(tier=SamplerTier.FULL)
+        scheduler.rewind(request)
     return accepted
 
 

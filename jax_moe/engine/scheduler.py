@@ -1,7 +1,7 @@
 """Decides what each step runs. Plain host code: it never needs a token's value, so it can run steps ahead.
 
-First come, first served: `running` and then `waiting` are always in order of arrival, and only the youngest running
-request is ever preempted. The oldest fits the cache on its own, so it always advances, and nothing starves.
+First come, first served: `running` and then `waiting` are in order of arrival, or of `rewind`, and only the youngest
+running request is ever preempted. The oldest fits the cache on its own, so it always advances, and nothing starves.
 
 A step may give a request any number of tokens up to a bound. The scheduler reserves pages for the bound, the device
 keeps the true length, and `accept` settles the difference.
@@ -104,12 +104,24 @@ class Scheduler:
         else:
             self._release_slot(request)
 
+    def rewind(self, request: Request) -> None:
+        """Go on from the tokens that the host has accepted, although the device is past them. That happens once."""
+        request.is_stale = request.pending > 0
+        if request.slot is not None:
+            self._release_slot(request)
+            self.waiting.appendleft(request)
+
+    def discard(self, request: Request, max_tokens: int) -> None:
+        """In place of `accept`, for a step that was in flight when the request was rewound."""
+        request.pending -= max_tokens
+        request.is_stale = request.pending > 0
+
     def _reserve_multi_step(self) -> Request | None:
         """The request that can take several steps in one launch: it is all there is, and it has that far to go."""
         if self.limits.multi_step == 1 or self.waiting or len(self.running) != 1:
             return None
         (request,) = self.running
-        if request.matcher:  # Each of its tokens needs a mask from the host.
+        if request.is_masked:
             return None
         end = request.computed + self.limits.multi_step
         if not request.decoding or end >= request.max_length or self._prefixes.passes_chunk_end(request.computed, end):

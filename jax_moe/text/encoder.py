@@ -40,9 +40,11 @@ class Prompt(NamedTuple):
 
     def constrained(self, params: SamplingParams) -> SamplingParams:
         """For the engine. In a chat, the answer's format is only a part of the reply's grammar."""
-        if self.chat and self.chat.grammar:
+        if self.chat is None:
+            return params
+        if self.chat.grammar:
             return dataclasses.replace(params, structured_outputs=self.chat.grammar)
-        return params
+        return dataclasses.replace(params, _banned_runs=self.chat.format.banned_runs(self.chat.request))
 
     def text_parser(self, tokenizer: Tokenizer, params: SamplingParams) -> ReplyParser:
         """Reads a completion as one text."""

@@ -1,5 +1,6 @@
 """How a model chats: the prompt for a conversation, and the reading of its reply."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
@@ -24,6 +25,9 @@ class ChatFormat(Protocol):
 
     def grammar(self, request: ChatRequest) -> StructuredOutputsParams | None:
         """What the whole reply must match, if anything."""
+
+    def banned_runs(self, request: ChatRequest) -> Sequence[Sequence[int]]:
+        """The runs of tokens that a reply without a grammar must not hold."""
 
     def parser(self, request: ChatRequest, params: SamplingParams) -> ReplyParser:
         """For one reply."""

@@ -50,7 +50,7 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.tokenizer = tokenizer
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._vocabulary: LLTokenizer | None = None
         self._loading = threading.Lock()
         self._compilers = ThreadPoolExecutor(thread_name_prefix="grammar")
@@ -67,7 +67,7 @@ class Grammars:
         with self._loading:
             if self._vocabulary is None:
                 source = tokenizer.files["tokenizer.json"]
-                self._vocabulary = llguidance.LLTokenizer(source, self._vocab_size, sorted(tokenizer.stop_ids))
+                self._vocabulary = llguidance.LLTokenizer(source, self.vocab_size, sorted(tokenizer.stop_ids))
             return self._vocabulary
 
     def matcher(self, compiled: "LLMatcher") -> Matcher:
@@ -77,7 +77,7 @@ class Grammars:
         """int32 [rows, words], with a bit for each token. A row that has no matcher allows them all."""
         from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
-        masks = allocate_token_bitmask(rows, self._vocab_size)
+        masks = allocate_token_bitmask(rows, self.vocab_size)
         fill_next_token_bitmask_par(self._mask_threads, [(each.library, row) for row, each in matchers.items()], masks)
         return masks
 

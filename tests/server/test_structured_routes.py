@@ -11,7 +11,7 @@ import pytest
 import jax_moe
 from jax_moe import SamplingParams, StructuredOutputsParams
 from jax_moe.text import grammar
-from jax_moe.text.harmony.tokens import END
+from jax_moe.text.harmony.tokens import CALL, END
 from tests.support import checkpoints
 from tests.support.requests import CHAT, GOOD, MESSAGES, RESPONSES, TEXT
 from tests.support.schemas import varied_schema
@@ -93,6 +93,19 @@ def test_a_tool_that_must_be_called(harmony_server, harmony_llm):
     (result,) = harmony_llm.chat(MESSAGES, SamplingParams(max_tokens=None, **BRIEF), tools=nested, tool_choice=named)
     (call,) = result.outputs[0].tool_calls
     assert call.function.name == "reorder" and json.loads(call.function.arguments) in SIZES
+
+
+def test_without_tools_no_call_can_be_drawn(harmony_server, library):
+    (to,) = library.encode(" to")
+    body = {"messages": MESSAGES, "max_tokens": 2, "seed": 0, "return_token_ids": True}
+    tools = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+
+    def drawn(favourite, **fields):
+        return harmony_server.send(CHAT, body | fields | {"logit_bias": {favourite: 100}})[1]["choices"][0]["token_ids"]
+
+    assert drawn(CALL, **tools) == [CALL] and drawn(to, **tools) == [to, to]
+    assert CALL not in drawn(CALL)
+    assert [token == to for token in drawn(to)] == [False, True]  # Only after the role does it begin a recipient.
 
 
 def test_a_strict_tool_that_cannot_be_enforced_is_refused(harmony_server):

@@ -3,6 +3,7 @@
 import pytest
 
 from jax_moe import StructuredOutputsParams
+from jax_moe.engine.bans import Bans
 from jax_moe.text.chat import AnswerFormat, ChatRequest, Message, Tool, ToolChoice
 from tests.support.harmony import ANSWER, CALLING, THOUGHT, WEATHER, expected
 
@@ -83,6 +84,21 @@ def test_what_may_be_said(harmony_llm, library, case):
         return True
 
     assert [reply for reply in allowed + forbidden if can_be_sampled(reply)] == allowed
+
+
+def test_without_tools_a_call_is_stopped_at_its_recipient(harmony_llm, library):
+    bans = Bans(harmony_llm._encoder.chat_format.banned_runs(ChatRequest(HELLO)))
+    prompt = harmony_llm._encoder.chat(ChatRequest(HELLO)).token_ids
+
+    def unsaid(reply):
+        ids = library.encode(reply, allowed_special="all")
+        index = bans.first_among(ids, prompt)
+        return "" if index is None else library.decode(ids[index:])
+
+    search = " to=browser.search<|message|>{}<|call|>"
+    for opening in ("", THOUGHT, "<|channel|>analysis", f"{THOUGHT}<|channel|>commentary"):
+        assert unsaid(opening + search) == search
+    assert not unsaid(f"{THOUGHT}{FINAL}Leave the analysis to an assistant to do.<|return|>")
 
 
 @pytest.mark.parametrize("instructions", ["", "# Instructions\n\nBe brief.\n\n"])

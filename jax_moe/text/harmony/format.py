@@ -1,12 +1,14 @@
 """Harmony as a `ChatFormat`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_moe.text.chat import ChatRequest
+from jax_moe.text.harmony.header import CHANNELS
 from jax_moe.text.harmony.reply import HarmonyReply
+from jax_moe.text.harmony.tokens import CALL, CHANNEL, START
 from jax_moe.text.harmony.turn import turn_grammar
 from jax_moe.text.tokenizer import Tokenizer
 
@@ -45,7 +47,21 @@ class HarmonyFormat:
         source = turn_grammar(request)
         return StructuredOutputsParams(grammar=source) if source else None
 
+    def banned_runs(self, request: ChatRequest) -> Sequence[Sequence[int]]:
+        """Nobody could answer a call if there are no tools. A grammar would forbid one too, but slow every chat."""
+        return () if _has_tools(request) else self._signs_of_a_call
+
+    @functools.cached_property
+    def _signs_of_a_call(self) -> Sequence[Sequence[int]]:
+        """The token that ends a call, and the headers up to the first token of their recipient."""
+        headers = [(START, "assistant"), *((CHANNEL, channel) for channel in CHANNELS)]
+        encode = functools.partial(self._tokenizer.encode, whole_prompt=False)
+        return ((CALL,), *((control, *encode(f"{name} to")) for control, name in headers))
+
     def parser(self, request: ChatRequest, params: SamplingParams) -> HarmonyReply:
-        has_tools = bool(request.offered_tools or request.template_variables.get("builtin_tools"))
         continues_answer = request.continue_final_message and request.messages[-1].role == "assistant"
-        return HarmonyReply(self._tokenizer, params, has_tools=has_tools, continues_answer=continues_answer)
+        return HarmonyReply(self._tokenizer, params, has_tools=_has_tools(request), continues_answer=continues_answer)
+
+
+def _has_tools(request: ChatRequest) -> bool:
+    return bool(request.offered_tools or request.template_variables.get("builtin_tools"))

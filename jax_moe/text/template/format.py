@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 
 from jax_moe.outputs import ToolCall
@@ -44,6 +45,9 @@ class TemplateFormat:
         if request.tool_choice.mode == "required" or request.tool_choice.names is not None:
             raise ValueError("a tool_choice other than auto and none needs GPT-OSS's harmony format")
         return request.answer_format.structured if request.answer_format else None
+
+    def banned_runs(self, request: ChatRequest) -> Sequence[Sequence[int]]:
+        return ()
 
     def parser(self, request: ChatRequest, params: SamplingParams) -> Reply:
         return Reply(self._tokenizer, params)
