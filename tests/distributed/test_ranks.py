@@ -24,6 +24,7 @@ CHECKS = {
         "all_to_all",
         "logits",
         "generate",
+        "structured",
         "own_shard_map",
         "gradients",
         "packed_gradients",

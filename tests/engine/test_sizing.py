@@ -57,3 +57,14 @@ def test_a_server_takes_short_steps(limits_for):
 
 def test_ranks_choose_alike_whatever_each_has_free(limits_for):
     assert {sizes(limits_for("120b", free, mesh=object())) for free in (10**10, 6 * 10**10)} == {(512, 4096)}
+
+
+@pytest.mark.parametrize(("utilization", "gigabytes"), [(None, 58), (0.5, 26), (0.95, 58)])
+def test_gpu_memory_utilization_is_a_share_of_the_whole_card(monkeypatch, caplog, utilization, gigabytes):
+    """JAX has 72 GB of 80, and the weights take 14."""
+    device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 72 * 10**9, "bytes_in_use": 14 * 10**9})
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    monkeypatch.setattr(memory, "gpu_bytes", lambda: 80 * 10**9)
+
+    assert 0.95 * gigabytes < memory.free_for_engine(utilization) / 1e9 <= gigabytes
+    assert ("JAX has started with 0.90" in caplog.text) == (utilization == 0.95)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from jax_moe import LLM, SamplingParams
+from jax_moe import LLM, SamplingParams, StructuredOutputsParams
 from jax_moe.cli import main
 from tests.support.processes import ROOT, python
 
@@ -54,6 +54,15 @@ def test_two_ranks_give_the_same_tokens(want, tmp_path):
     result = python("-m", "jax_moe", "generate", "--model", GRANITE, *flags, "--data-parallel-size=2")
     for line, (_, ids) in zip(result.stdout.splitlines(), want, strict=True):
         assert json.loads(line)["token_ids"] == (ids[: ids.index(0) + 1] if 0 in ids else ids)
+
+
+def test_an_answer_under_a_schema():
+    properties = {"capital": {"type": "string"}, "is_in_europe": {"type": "boolean"}}
+    schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    params = SamplingParams(temperature=0, max_tokens=40, structured_outputs=StructuredOutputsParams(json=schema))
+    question = [{"role": "user", "content": "What is the capital of France? Answer in JSON."}]
+    (result,) = LLM(GRANITE, dtype="float32").chat(question, params)
+    assert json.loads(result.outputs[0].content) == {"capital": "Paris", "is_in_europe": True}
 
 
 def test_parity():

@@ -3,7 +3,9 @@
 Each check asserts on this rank's own shards, so none needs a JAX collective unless it says so.
 """
 
+import dataclasses
 import json
+import re
 import sys
 import time
 from pathlib import Path
@@ -16,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import bridge
 import jax_moe
-from jax_moe import LLM, SamplingParams
+from jax_moe import LLM, SamplingParams, StructuredOutputsParams
 from jax_moe.checkpoint.shards import Safetensors
 from jax_moe.model import sharding
 
@@ -157,6 +159,21 @@ def generate():
     else:
         raise AssertionError("a bad prompt on one rank must raise on all")
     assert ids_of(llm.generate(GIVEN["prompts"][RANK], GREEDY)) == [GIVEN["greedy"][RANK]]
+
+
+def structured():
+    """Rank 0 is under a grammar, while the other draws a banned token again."""
+    llm = LLM(GIVEN["mxfp4"], mesh=mesh, **SMALL)
+    prompt = GIVEN["prompts"][1]
+    free = GIVEN["greedy"][1]
+    if RANK == 0:
+        digits = SamplingParams(n=2, structured_outputs=StructuredOutputsParams(regex="[0-9]{5}"))
+        (result,) = llm.generate(prompt, digits)
+        assert [bool(re.fullmatch("[0-9]{5}", each.text)) for each in result.outputs] == [True, True]
+    else:
+        (banned,) = ids_of(llm.generate(prompt, dataclasses.replace(GREEDY, _banned_runs=[[free[4]]])))
+        assert len(banned) == 20 and free[4] not in banned
+        assert banned[: free.index(free[4])] == free[: free.index(free[4])]
 
 
 def gradients():
