@@ -107,7 +107,7 @@ class LLM:
             model = load(model, dtype, backend, mesh, exchange=exchange, revision=revision)
         elif dtype is not None or revision or {backend, exchange} != {"auto"} or mesh not in (None, model.mesh):
             raise ValueError(
-                "a loaded model has its revision, dtype, backend, mesh and exchange already: pass them to jax_moe.load"
+                "a loaded model has its dtype, backend, mesh, exchange and revision already: pass them to jax_moe.load"
             )
 
         self._engine = Engine(model, options, seed)

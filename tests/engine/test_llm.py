@@ -187,7 +187,7 @@ def test_a_checkpoint_without_a_tokenizer(narrow, want):
         ([], "the prompt is empty"),
         ([261], "token id 261 is outside the vocabulary"),
         ([1.0], "prompt_token_ids must be a list of integers"),
-        ([1] * 64, "the prompt has 64 tokens.* a context of 64"),
+        ([1] * 64, "the prompt has 64 tokens.* the context of 64 that max_model_len"),
         ({"prompt": "a", "suffix": "b"}, "unknown field 'suffix'"),
         ("\ud800", "the text has a lone surrogate"),
     ],
