@@ -206,10 +206,11 @@ class LLM:
         return [results[index] for index in range(len(jobs))]
 
     def _read_adapters(self, requests: Adapters, count: int) -> list[ServedAdapter | None]:
-        each = requests if isinstance(requests, list | tuple) else [requests] * count
+        given: Sequence[object] = requests if isinstance(requests, list | tuple) else [requests] * count
+        each = [request for request in given if isinstance(request, LoRARequest | None)]
+        if len(given) != count:
+            raise ValueError(f"there are {count} prompts but {len(given)} lora_requests")
         if len(each) != count:
-            raise ValueError(f"there are {count} prompts but {len(each)} lora_requests")
-        if not all(isinstance(request, LoRARequest | None) for request in each):
             raise ValueError("lora_request must be a LoRARequest, or a list with one or None for each prompt")
 
         paths = [request.lora_path if request else None for request in each]
