@@ -1,6 +1,7 @@
 """What a reinforcement-learning loop needs of one model object."""
 
 import gc
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from tests.support.checkpoints import SMALL, greedy_of, ids_of, routing_of, toke
 
 SAMPLED = SamplingParams(max_tokens=20, seed=0, logprobs=0, ignore_eos=True)
 PROMPTS = [tokens(length, seed=length).tolist() for length in (20, 9, 3, 30)]
+ONE_TOKEN_PRODUCTS = ("norm_matvec", "matvec_residual", "matvec")
 
 
 def sampled_logprobs(choice):
@@ -90,6 +92,16 @@ def test_a_subclass_of_lora_is_merged_as_it_computes_or_is_refused(narrow):
         LLM(wrapped(narrow.mxfp4, Squashed), **SMALL)
 
 
+def test_a_subclass_of_lora_is_saved_as_it_computes_or_is_refused(narrow, tmp_path):
+    doubled, ids = wrapped(narrow.mxfp4, Doubled), tokens(1, 9)
+    jax_moe.save(doubled, tmp_path / "doubled")
+    np.testing.assert_allclose(jax_moe.load(tmp_path / "doubled")(ids), doubled(ids), atol=1e-4)
+
+    with pytest.raises(ValueError, match="Squashed is not a linear function"):
+        jax_moe.save(wrapped(narrow.mxfp4, Squashed), tmp_path / "squashed")
+    assert [path.name for path in tmp_path.iterdir()] == ["doubled"]
+
+
 def test_a_wrapped_layer_keeps_the_kernels_for_one_token(narrow, monkeypatch):
     model, x = wrapped(narrow.mxfp4, nnx.LoRA), np.random.default_rng(0).standard_normal((1, 256), np.float32)
     layer, residual, calls = model.blocks[1].attention.out, np.ones((1, 128), np.float32), []
@@ -99,6 +111,29 @@ def test_a_wrapped_layer_keeps_the_kernels_for_one_token(narrow, monkeypatch):
 
     np.testing.assert_allclose(project_and_add(residual, x, layer), residual + layer(x), atol=1e-4)
     assert calls
+
+
+def test_a_step_through_wrapped_layers_takes_each_kernel_for_one_token(narrow, monkeypatch):
+    def with_lora(base):
+        random = nnx.initializers.normal(0.3)
+        return nnx.LoRA(
+            base.in_features, 3, base.out_features, base_module=base, b_initializer=random, rngs=nnx.Rngs(0)
+        )
+
+    model = jax_moe.load(narrow.mxfp4)
+    model.head = with_lora(model.head)
+    for block in model.blocks:
+        block.attention.qkv = with_lora(block.attention.qkv)
+        block.attention.out = with_lora(block.attention.out)
+    want = model([[5]])
+
+    kernels = {name: mock.Mock(wraps=getattr(single_token, name)) for name in ONE_TOKEN_PRODUCTS}
+    monkeypatch.setattr(dense, "use_matvec", lambda x: True)
+    with mock.patch.multiple(single_token, **kernels):
+        logits, _ = model.step([[5]], model.init_cache(1, 8))
+
+    np.testing.assert_allclose(logits, want, atol=1e-4)
+    assert not [name for name, kernel in kernels.items() if not kernel.called]
 
 
 def test_the_engine_samples_with_unmerged_adapters_and_takes_new_ones_without_compiling(narrow, tmp_path, caplog):
