@@ -153,6 +153,21 @@ def test_every_option_and_result_field_of_generation_is_documented():
     assert not [spellings for spellings in options()["generate"] if not spellings & documented]
 
 
+@pytest.mark.parametrize(
+    ("page", "facts"),
+    [
+        ("install.md", ["driver 580 or newer"]),
+        ("install.md", ["Triton", "`gcc` or `clang`"]),
+        ("serving.md", ["LangChain", "Agents SDK", "no reasoning back", "use_responses_api=True"]),
+        ("adapters.md", ["Qwix", "`add_lora`"]),
+    ],
+    ids=["the driver", "the C compiler", "clients that drop the reasoning", "Qwix"],
+)
+def test_what_other_software_needs_or_silently_lacks_is_stated(page, facts):
+    paragraphs = [" ".join(text.split()) for text in prose(PAGES[page]).split("\n\n")]
+    assert any(all(fact in paragraph for fact in facts) for paragraph in paragraphs)
+
+
 def code_of(page, model):
     return "\n".join(blocks(page, "python")).replace(MODEL, str(model))
 
