@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from jax_moe import SamplingParams
 from jax_moe.cli import main
 from jax_moe.engine import multi_rank
-from tests.support.harmony import AFTER_THE_CALL, ANSWER, ARGUMENTS, CALLING, RESULT, WEATHER, expected
+from tests.support.harmony import AFTER_THE_CALL, ANSWER, ARGUMENTS, CALLING, RESULT, THOUGHT, WEATHER, expected
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -104,6 +104,18 @@ def test_a_reply_cut_off_anywhere_is_the_text_so_far(harmony_server, script, lib
         assert "It is clear. Done.".startswith(message.get("reasoning", ""))
         assert "Clear ☀️ skies. Done.".startswith(message["content"].rstrip("\ufffd"))
     assert message["content"] == "Clear ☀️ skies. Done."
+
+
+def test_a_reply_that_ends_inside_a_recipient_has_no_content_and_says_length(harmony_server, script, library):
+    script(CALLING)
+    body = {"messages": [{"role": "user", "content": "?"}], "tools": [{"type": "function", "function": WEATHER}]}
+    begun = f"{THOUGHT}<|channel|>commentary"
+
+    for recipient in (" to", " to=", " to=functions", " to=functions.weather"):
+        count = len(library.encode(begun + recipient, allowed_special="all"))
+        (choice,) = harmony_server.send("/v1/chat/completions", body | {"max_tokens": count})[1]["choices"]
+        assert not choice["message"]["content"] and not choice["message"].get("tool_calls")
+        assert choice["finish_reason"] == "length"
 
 
 @pytest.mark.parametrize("stream", [False, True])
