@@ -105,6 +105,7 @@ def test_without_tools_no_call_can_be_drawn(harmony_server, library):
 
     assert drawn(CALL, **tools) == [CALL] and drawn(to, **tools) == [to, to]
     assert CALL not in drawn(CALL)
+    assert drawn(to, **tools, tool_choice="none")[0] != to
     assert [token == to for token in drawn(to)] == [False, True]  # Only after the role does it begin a recipient.
 
 
