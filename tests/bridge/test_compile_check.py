@@ -25,9 +25,18 @@ LAYER = MoeSpec(
 )
 
 
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton_kernels") is None, reason="needs triton_kernels")
+
+
 def with_triton(test):
-    missing = importlib.util.find_spec("triton_kernels") is None
-    return pytest.mark.any_device(pytest.mark.skipif(missing, reason="needs triton_kernels")(test))
+    return pytest.mark.any_device(needs_triton(test))
+
+
+@pytest.mark.slow
+@needs_triton
+@pytest.mark.parametrize("capability", ["8.0", "8.9", "9.0", "10.0", "12.0"])
+def test_every_kernel_of_the_published_shapes_compiles_and_fits(capability, capsys):
+    assert main(["doctor", "--compile", capability]) == 0, capsys.readouterr().out
 
 
 @with_triton
