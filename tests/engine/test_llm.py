@@ -1,4 +1,5 @@
 import gc
+import inspect
 import itertools
 import os
 import random
@@ -231,15 +232,25 @@ def test_a_request_whose_logits_are_not_finite_fails_alone(narrow, want):
     assert good.token_ids == want[1]
 
 
-def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_next_call_works(llm, want):
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_next_call_works(llm, want, interruptible):
     """The signal is raised at the n-th Python call of a run, torch's callbacks among them."""
 
     def run_with_interrupt_at(moment):
         calls = itertools.count(1)
 
         def profile(frame, event, arg):
-            # Python itself swallows what is raised while an object is destroyed.
-            if event == "call" and frame.f_code.co_filename.startswith(str(ROOT)) and next(calls) == moment:
+            # Python itself swallows what is raised while an object is destroyed: a library's, or a half-read generator.
+            code = frame.f_code
+            is_our_function = code.co_filename.startswith(str(ROOT)) and not code.co_flags & inspect.CO_GENERATOR
+            if event == "call" and is_our_function and next(calls) == moment:
                 signal.raise_signal(signal.SIGINT)
 
         sys.setprofile(profile)
@@ -250,10 +261,15 @@ def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_next_call_works(ll
         return next(calls)
 
     run_with_interrupt_at(None)
+    interrupted = 0
     for moment in random.Random(0).sample(range(1, run_with_interrupt_at(None) * 9 // 10), 40):
-        with pytest.raises(KeyboardInterrupt):
-            run_with_interrupt_at(moment)
+        try:
+            # XLA runs a callback on this thread or on another, so runs differ in their number of calls.
+            assert run_with_interrupt_at(moment) <= moment, "the signal was raised, and lost"
+        except KeyboardInterrupt:
+            interrupted += 1
         assert ids_of(llm.generate(PROMPTS[1], like(GREEDY, max_tokens=3))) == [want[1][:3]]
+    assert interrupted >= 20
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
