@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from bridge.interop import WritableArray
-from jax_moe.engine import programs, rules
+from jax_moe.engine import programs, token_options
 from jax_moe.engine.batch import Layout
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.request import Request
@@ -45,7 +45,7 @@ class Buffers:
             self.copy_rings(np.array([[0, NO_RING]], np.int32))  # So that it compiles now.
 
         # The full tier's. They are allocated when it is first used.
-        self._rules: Uploader | None = None
+        self._token_options: Uploader | None = None
         self._allowed: dict[int, WritableArray] = {}  # By the number of rows.
         self._restricted: set[int] = set()  # Those of them that do not allow every token.
 
@@ -69,10 +69,10 @@ class Buffers:
         for some in padded.reshape(-1, _RINGS_AT_ONCE, 2):
             self.caches = programs.copy_rings(self._ring_copies.upload(some), self.caches)
 
-    def upload_rules(self, request: Request) -> None:
-        assert self._rules is not None
-        row = self._rules.upload(rules.pack(request, self._spec.config.vocab_size))
-        self._slots = self._slots._replace(rules=programs.set_row(request.slot, row, self._slots.rules))
+    def upload_token_options(self, request: Request) -> None:
+        assert self._token_options is not None
+        row = self._token_options.upload(token_options.pack(request, self._spec.config.vocab_size))
+        self._slots = self._slots._replace(token_options=programs.set_row(request.slot, row, self._slots.token_options))
 
     def allowed(self, rows: int, token_sets: np.ndarray | None) -> jax.Array:
         """The tokens that each row may draw: those of `token_sets`, or all. No sampler may still be running."""
@@ -86,12 +86,12 @@ class Buffers:
         return allowed.array
 
     def slots(self, tier: SamplerTier = SamplerTier.GREEDY) -> SlotState:
-        """With the counts and rules only for the tier that reads them."""
+        """With the counts and token options only for the tier that reads them."""
         return self._slots if tier == SamplerTier.FULL else SlotState(self._slots.lengths, self._slots.next_tokens)
 
     def set_slots(self, slots: SlotState) -> None:
         if slots.counts is None:
-            slots = slots._replace(counts=self._slots.counts, rules=self._slots.rules)
+            slots = slots._replace(counts=self._slots.counts, token_options=self._slots.token_options)
         self._slots = slots
 
     def prepare(self, bucket: Bucket, variant: SamplerVariant) -> None:
@@ -114,11 +114,11 @@ class Buffers:
 
     def _prepare_full_tier(self, rows: int) -> None:
         vocab = self._spec.config.vocab_size
-        if self._rules is None:
-            self._rules = Uploader(np.zeros(rules.row_size(vocab), np.int32), self._device)
+        if self._token_options is None:
+            self._token_options = Uploader(np.zeros(token_options.row_size(vocab), np.int32), self._device)
             self._slots = self._slots._replace(
                 counts=jnp.zeros((self._limits.slots, vocab), jnp.int32, device=self._device),
-                rules=self._zeros(self._limits.slots, rules.row_size(vocab)),
+                token_options=self._zeros(self._limits.slots, token_options.row_size(vocab)),
             )
         if rows not in self._allowed:
             everything = np.full((rows, edits.set_words(vocab)), edits.ALL_TOKENS, np.int32)

@@ -82,7 +82,7 @@ class _Run:
                 self._on_tokens(index, completion.token_ids[known:], text)
 
             if completion.finish_reason:
-                self._engine.abort(update.request_id)
+                self._engine.abort(update.request_id)  # The engine does not see a stop string.
                 del self._live[update.request_id]
                 if all(each.finish_reason for each in self._completions[index]):
                     finished.append((index, self._completions.pop(index)))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from bridge.interop import shapes_of
-from jax_moe.engine import batch, programs, rules
+from jax_moe.engine import batch, programs, token_options
 from jax_moe.engine.adapter_bank import AdapterBank
 from jax_moe.engine.batch import Layout
 from jax_moe.engine.buffers import Buffers
@@ -120,8 +120,8 @@ class Runner:
 
         for chunk in plan.chunks:
             self._upload_adapter(chunk.request)
-            if chunk.samples and rules.has_rules(chunk.request):
-                buffers.upload_rules(chunk.request)
+            if chunk.samples and token_options.are_set(chunk.request):
+                buffers.upload_token_options(chunk.request)
 
         if bucket.steps == 1:
             buffers.hidden[bucket], buffers.caches = self._forward_call(bucket).launch()

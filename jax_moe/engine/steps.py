@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_moe.engine import rules
+from jax_moe.engine import token_options
 from jax_moe.engine.batch import Batch
 from jax_moe.model import Model, transformer
 from jax_moe.model.linear import Linear, project_to_logits
@@ -31,7 +31,7 @@ class SlotState(NamedTuple):
     next_tokens: jax.Array  # [slots]: the token last sampled, which is the next input.
     # Only the full tier has these:
     counts: jax.Array | None = None  # [slots, vocab]: of its new tokens.
-    rules: jax.Array | None = None  # [slots, ...]: see `engine.rules`.
+    token_options: jax.Array | None = None  # [slots, ...]: see `engine.token_options`.
 
 
 class Sampler(NamedTuple):
@@ -156,11 +156,11 @@ def _score(sampler: Sampler, logits: jax.Array, arrays: SamplingArrays, token_id
 
 
 def _edits(batch: Batch, slots: SlotState, end: jax.Array, allowed: jax.Array | None) -> Edits:
-    assert slots.counts is not None and slots.rules is not None
+    assert slots.counts is not None and slots.token_options is not None
     slot = batch.field("slot")
-    own_rules = rules.unpack(slots.rules[slot], batch.field("bias_count"), vocab=slots.counts.shape[1])
+    own = token_options.unpack(slots.token_options[slot], batch.field("bias_count"), vocab=slots.counts.shape[1])
     generated = end - batch.field("prompt_length")
-    return Edits(allowed=allowed, generated=generated, counts=slots.counts[slot], **own_rules._asdict())
+    return Edits(allowed=allowed, generated=generated, counts=slots.counts[slot], **own._asdict())
 
 
 def _count_new_tokens(batch: Batch, slots: SlotState) -> jax.Array:

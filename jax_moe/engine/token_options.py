@@ -15,7 +15,7 @@ from jax_moe.ops.edits import set_words, token_set
 from jax_moe.sampling_params import MAX_BIASES
 
 
-class Rules(NamedTuple):
+class TokenOptions(NamedTuple):
     """As in `ops.edits.Edits`."""
 
     bias_ids: jax.Array
@@ -28,7 +28,7 @@ def row_size(vocab: int) -> int:
     return 2 * MAX_BIASES + 2 * set_words(vocab)
 
 
-def has_rules(request: Request) -> bool:
+def are_set(request: Request) -> bool:
     params = request.params
     return bool(params.logit_bias or params.min_tokens or params.repetition_penalty != 1)
 
@@ -45,10 +45,10 @@ def pack(request: Request, vocab: int) -> np.ndarray:
     return np.concatenate([bias_ids, biases.view(np.int32), stops, in_prompt])
 
 
-def unpack(rows: jax.Array, bias_count: jax.Array, vocab: int) -> Rules:
+def unpack(rows: jax.Array, bias_count: jax.Array, vocab: int) -> TokenOptions:
     """`rows` is [rows, row_size], and `bias_count` [rows]."""
     bias_ids, biases, stops, in_prompt = jnp.split(rows, np.cumsum([MAX_BIASES, MAX_BIASES, set_words(vocab)]), axis=1)
     is_used = jnp.arange(MAX_BIASES) < bias_count[:, None]
-    return Rules(
+    return TokenOptions(
         jnp.where(is_used, bias_ids, vocab), jax.lax.bitcast_convert_type(biases, jnp.float32), stops, in_prompt
     )
