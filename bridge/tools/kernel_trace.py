@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,7 @@ def record(work: Callable[[], None]) -> list[Kernel]:
     """The kernels and copies that `work` launches, in the order in which they begin."""
     device = torch_device()
     torch.cuda.synchronize(device)
+    warnings.filterwarnings("ignore", ".*Profiler clears events at the end of each cycle")  # There is only one cycle.
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
         work()
         torch.cuda.synchronize(device)
