@@ -26,7 +26,7 @@ Scratch: TypeAlias = Any
 
 @dataclass(frozen=True, kw_only=True)
 class MoeSpec:
-    tokens: int  # The rows that this rank may receive.
+    tokens: int  # The most that this rank may receive.
     top_k: int
     experts: int  # On this rank.
     ranks: int

@@ -77,6 +77,7 @@ def run(
     with forked(len(heights)) as streams:
         for height, stream in zip(heights, streams, strict=True):
             tiles = low_rank.Tiles(order, tables[height], height)
+            # The options name the height, by which `matmul_ogs` picks its tiles from `routing`.
             with torch.cuda.stream(stream), _constrained(tuning.matmul_options(spec, layout.family, height)):
                 first_product(tiles)
                 second_product(tiles)

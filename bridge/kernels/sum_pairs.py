@@ -19,7 +19,7 @@ def sum_pairs(
     out: torch.Tensor,
     early: bool,
 ) -> None:
-    """Write every row of `out` [tokens, hidden]. A token that has no expert gets exactly zero.
+    """Write all of `out` [tokens, hidden]. A token that has no expert gets exactly zero.
 
     Args:
         results: [rows, parts, hidden]. A row's parts add up to one pair's result.

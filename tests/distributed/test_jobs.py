@@ -143,9 +143,9 @@ def test_ranks_that_were_started_differently(narrow, tmp_path):
 
     def code(rank):
         return f"""{START}mesh = jax_moe.distributed.initialize('127.0.0.1:{port}', 2, {rank})
-for source, seats in {[([str(narrow.mxfp4), str(other.parent)][rank], 1), (str(narrow.mxfp4), 1 + rank)]}:
+for source, slots in {[([str(narrow.mxfp4), str(other.parent)][rank], 1), (str(narrow.mxfp4), 1 + rank)]}:
     try:
-        jax_moe.LLM(source, mesh=mesh, max_num_seqs=seats)
+        jax_moe.LLM(source, mesh=mesh, max_num_seqs=slots)
     except ValueError as error:
         print(error)"""
 
