@@ -23,6 +23,7 @@ ALONE = [
     "replaced_while_it_is_read",
     "the_cache_follows_the_store",
     "refused_as_a_folder_is",
+    "an_adapter",
 ]
 
 # Without these, gcsfs asks the cloud's metadata server where it runs, and Google about the bucket.

@@ -15,6 +15,7 @@ import pytest
 
 import jax_moe
 from jax_moe.cli import main
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import greedy_of, ids_of, logits_of, tokens
 from tests.support.processes import environment, noise
 from tests.support.servers import Remote, eventually
@@ -24,8 +25,8 @@ SIZES = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "block_size": 8, "max_m
 
 
 @contextmanager
-def serving(folder, log):
-    flags = [*VLLM.split(), "--port=0", *(f"--{name}={value}" for name, value in SIZES.items())]
+def serving(folder, log, flags):
+    flags = [*flags, "--port=0", *(f"--{name}={value}" for name, value in SIZES.items())]
     with log.open("w") as file:
         process = subprocess.Popen(
             [sys.executable, "-m", "jax_moe", "serve", folder, *flags], stderr=file, env=environment()
@@ -47,7 +48,7 @@ def test_vllms_command_on_two_ranks_and_then_sigterm(narrow, narrow_model, tmp_p
     alone = [ids_of(llm.generate(prompts, jax_moe.SamplingParams(**case))) for case in cases]
     assert all(plain not in filtered for plain, *filtered in zip(*alone, strict=True))  # No rank can ignore a filter.
 
-    with serving(narrow.mxfp4, tmp_path / "log") as (process, server), ThreadPoolExecutor() as pool:
+    with serving(narrow.mxfp4, tmp_path / "log", VLLM.split()) as (process, server), ThreadPoolExecutor() as pool:
 
         def complete(**body):
             return server.send(
@@ -77,13 +78,26 @@ def test_vllms_command_on_two_ranks_and_then_sigterm(narrow, narrow_model, tmp_p
 
 
 def test_health_fails_once_a_rank_has_died(narrow, tmp_path):
-    with serving(narrow.mxfp4, tmp_path / "log") as (process, server):
+    with serving(narrow.mxfp4, tmp_path / "log", VLLM.split()) as (process, server):
         assert server.send("/health")[0] == 200
         next(rank for rank in psutil.Process(process.pid).children() if "--process-id=1" in rank.cmdline()).kill()
         assert process.wait(60) == 1
         with pytest.raises(OSError):
             server.send("/health")
     assert "rank 1 died" in (tmp_path / "log").read_text()
+
+
+def test_lora_modules(narrow, tmp_path):
+    prompt = tokens(11).tolist()
+    oracles = {str(narrow.mxfp4): narrow.oracle, "tuned": write_adapter(narrow.dense, tmp_path / "adapter")}
+    want = {name: greedy_of(oracle, prompt, 8) for name, oracle in oracles.items()}
+    assert want["tuned"] != want[str(narrow.mxfp4)]
+
+    body = {"prompt": prompt, "temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+    with serving(narrow.mxfp4, tmp_path / "log", ["--lora-modules", f"tuned={tmp_path}/adapter"]) as (_, server):
+        for name, reply in want.items():
+            _, response = server.send("/v1/completions", body | {"model": name})
+            assert response["choices"][0]["token_ids"] == reply
 
 
 @pytest.mark.parametrize(
@@ -96,6 +110,9 @@ def test_health_fails_once_a_rank_has_died(narrow, tmp_path):
         ("--allowed-origins localhost:3000/app", "--allowed-origins takes * or origins"),
         ('--allowed-origins ["*"] --chat-template=none.jinja', "is neither a file nor Jinja"),
         ("--api-key=", "--api-key is empty"),
+        ("--enable-lora", "--enable-lora needs --lora-modules"),
+        ("--lora-modules adapter", "--lora-modules takes NAME=PATH"),
+        ("--lora-modules a=one a=other", "the name 'a' is taken"),
     ],
 )
 def test_flags_that_are_refused_by_name(capsys, flags, message):

@@ -13,6 +13,7 @@ import fsspec
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jax_moe
 from jax_moe.checkpoint.reader import Checkpoint
@@ -162,6 +163,13 @@ def replaced_while_it_is_read():
     bucket.pipe_file(shard, bucket.cat_file(shard)[:-1] + b"x")
     with pytest.raises(OSError, match="changed while the checkpoint was read"):
         checkpoint.weights()
+
+
+def an_adapter():
+    model = jax_moe.load(VERSION_1)
+    jax_moe.add_lora(model, rngs=nnx.Rngs(0))
+    jax_moe.save_adapter(model, "gs://bucket/adapter")
+    assert_same(jax_moe.load("gs://bucket/adapter"), model)
 
 
 def on_a_mesh():
