@@ -14,7 +14,7 @@ import torch
 import bridge
 from bridge.experts.weights import in_checkpoint_order
 from bridge.interop import card
-from bridge.kernels import select, tuning
+from bridge.kernels import select
 from bridge.kernels.family import GpuFamily
 from bridge.tools.compile_check import TARGETS
 from tests.support.reference import Layer, relative_error, worst_row_error
@@ -96,6 +96,8 @@ def test_ampere_and_ada(force, compiled, monkeypatch, capability, kind, experts,
 
 def test_blackwells_persistent_kernel_reads_our_routing(force, compiled, monkeypatch):
     """On dense weights, since Hopper has no persistent kernel for MXFP4."""
+    from bridge.kernels import tuning
+
     force(GpuFamily.BLACKWELL)
     options = tuning.matmul_options
     monkeypatch.setattr(tuning, "matmul_options", lambda *args: options(*args) | {"is_persistent": True})
