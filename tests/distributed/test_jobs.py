@@ -175,6 +175,14 @@ def test_results_come_back_in_input_order(command, narrow):
     assert [json.loads(line)["token_ids"] for line in result.stdout.splitlines()] == want
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_healthy_run_on_a_gpu_is_quiet(command, ranks):
+    result = python(*command([[1, 2, 3]], [8]), "--json", "--data-parallel-size", ranks, XLA_FLAGS=None)
+    assert result.returncode == 0, result.stderr
+    assert not [line for line in noise(result.stderr) if "they take turns" not in line]
+
+
 def test_experts_that_do_not_divide(command):
     result = python(*command([[1]], [1]), "--data-parallel-size", 3)
     assert (result.returncode, result.stdout) == (1, "")
