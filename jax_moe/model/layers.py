@@ -9,7 +9,7 @@ from flax import nnx
 from bridge.experts import Experts, MoeBackend, on_this_rank, with_adapters
 from bridge.spec import Adapters
 from jax_moe.config import ModelConfig
-from jax_moe.model.linear import Linear, RMSNorm, norm_then_project, project_and_add
+from jax_moe.model.linear import Linear, RMSNorm, as_one_matrix, norm_then_project, project_and_add
 from jax_moe.model.low_rank import LowRank
 from jax_moe.ops import routing
 from jax_moe.ops.attention import attend_uncached
@@ -98,8 +98,8 @@ class MoE(nnx.Module):
 
     def _route(self, x: jax.Array, valid: jax.Array, expert_ids: jax.Array | None) -> tuple[jax.Array, Routing]:
         """The normed x, and its routing."""
-        if expert_ids is None and isinstance(self.router, Linear):
-            return routing.norm_and_choose(x, valid, self.norm.arrays, self.router.arrays, self.top_k, self.backend)
+        if expert_ids is None and (router := as_one_matrix(self.router)):
+            return routing.norm_and_choose(x, valid, self.norm.arrays, router, self.top_k, self.backend)
 
         x = self.norm(x)
         logits = self.router(x, dtype=jnp.float32)

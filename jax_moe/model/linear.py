@@ -54,6 +54,17 @@ def _lora_term(x: jax.Array, layer: nnx.LoRA) -> jax.Array:
     return x @ a @ b
 
 
+def as_one_matrix(layer: nnx.Module) -> LinearWeights | None:
+    """A small layer with its `nnx.LoRA` added in, in float32 so that no update is rounded away. None for any other."""
+    if isinstance(layer, Linear):
+        return layer.arrays
+    if is_plain_lora(layer) and (base := as_one_matrix(layer.base_module)):
+        a = layer.lora_a[...].astype(jnp.float32)
+        b = layer.lora_b[...].astype(jnp.float32)
+        return base._replace(weight=base.weight + jnp.matmul(a, b, precision="highest").T)
+    return None
+
+
 def norm_then_project(x: jax.Array, norm: RMSNorm, layer: Linear) -> jax.Array:
     if isinstance(layer, Linear):
         return dense.norm_linear(x, norm.arrays, layer.arrays)

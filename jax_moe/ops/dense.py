@@ -31,7 +31,7 @@ def rms_norm(x: jax.Array, norm: NormWeights) -> jax.Array:
 
 def linear(x: jax.Array, layer: LinearWeights, dtype: DTypeLike | None = None) -> jax.Array:
     # A GPU would otherwise round float32 inputs to TF32.
-    precision = "highest" if x.dtype == jnp.float32 else None
+    precision = "highest" if jnp.float32 in (x.dtype, layer.weight.dtype) else None
     y = jnp.einsum("...i,oi->...o", x, layer.weight, precision=precision, preferred_element_type=dtype)
     return y if layer.bias is None else y + layer.bias
 

@@ -11,7 +11,8 @@ from flax import nnx
 import jax_moe
 from jax_moe import LLM, SamplingParams
 from jax_moe.model.linear import project_and_add
-from jax_moe.ops import dense, single_token
+from jax_moe.ops import dense, routing, single_token
+from jax_moe.ops.step import StepInputs
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import SMALL, greedy_of, ids_of, routing_of, tokens
 
@@ -134,6 +135,22 @@ def test_a_step_through_wrapped_layers_takes_each_kernel_for_one_token(narrow, m
 
     np.testing.assert_allclose(logits, want, atol=1e-4)
     assert not [name for name, kernel in kernels.items() if not kernel.called]
+
+
+@pytest.mark.any_device
+def test_a_wrapped_router_keeps_its_kernels_and_routes_as_it_computes(narrow):
+    moe = jax_moe.load(narrow.mxfp4).blocks[0].moe
+    random = nnx.initializers.normal(0.3)
+    moe.router = nnx.LoRA(128, 2, 8, base_module=moe.router, b_initializer=random, rngs=nnx.Rngs(0))
+    x = jax.random.normal(jax.random.key(0), (16, 128), moe.norm.scale.dtype)
+
+    with mock.patch.object(routing, "norm_and_choose", wraps=routing.norm_and_choose) as fast_path:
+        _, expert_ids = moe(x, StepInputs.of_sequences(16, np.array([0]), np.array([16])), None)
+
+    logits = np.asarray(moe.router(moe.norm(x), dtype=np.float32))
+    chosen = np.take_along_axis(logits, np.asarray(expert_ids), axis=1)
+    assert fast_path.called
+    np.testing.assert_allclose(chosen, -np.sort(-logits)[:, : moe.top_k], atol=0.02)
 
 
 def test_the_engine_samples_with_unmerged_adapters_and_takes_new_ones_without_compiling(narrow, tmp_path, caplog):
