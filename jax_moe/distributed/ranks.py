@@ -182,6 +182,10 @@ class JobRanks(Ranks):
             self.abort(error)
         self._watchdog.stop()
 
+        # JAX closes the coordinator next. A GPU's client lives as long as any array does, and would warn of that.
+        if jax.config.values["jax_logging_level"] == "NOTSET":
+            jax.config.update("jax_logging_level", "ERROR")
+
 
 @functools.cache
 def everyone() -> Ranks:
