@@ -21,7 +21,7 @@ parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--prompts", type=int, default=2, help="in a step")
 parser.add_argument("--group", type=int, default=4, help="replies to each prompt")
 parser.add_argument("--max-tokens", type=int, default=256, help="in a reply, with its reasoning")
-parser.add_argument("--learning-rate", type=float, default=1e-3)
+parser.add_argument("--learning-rate", type=float, default=1e-4)
 args = parser.parse_args()
 if args.output.exists():
     parser.error(f"{args.output} exists already")
