@@ -35,8 +35,10 @@ class Rows(NamedTuple):
 
 def read_examples(encoder: jax_moe.ChatEncoder) -> list[tuple[np.ndarray, np.ndarray]]:
     examples = []
-    with args.chats.open(encoding="utf-8") as lines:
+    with args.chats.open(encoding="utf-8-sig") as lines:
         for number, line in enumerate(lines, 1):
+            if line.isspace():
+                continue
             try:
                 chat = json.loads(line)
                 ids, mask = encoder.encode(chat["messages"], tools=chat.get("tools"))

@@ -51,8 +51,8 @@ def main(source: str, chats: str, output: str) -> None:
     jax_moe.add_lora(model, rank=16, alpha=32, rngs=nnx.Rngs(0))
 
     encoder = jax_moe.ChatEncoder(model)
-    with Path(chats).open(encoding="utf-8") as lines:
-        examples = [encoder.encode(json.loads(line)["messages"]) for line in lines]
+    with Path(chats).open(encoding="utf-8-sig") as lines:
+        examples = [encoder.encode(json.loads(line)["messages"]) for line in lines if line.strip()]
     length = max(len(ids) for ids, _ in examples)
     held_out, *batches = (batch_of(examples[at : at + BATCH], length) for at in range(0, len(examples), BATCH))
 

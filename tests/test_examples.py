@@ -67,7 +67,9 @@ def held_out_loss(oracle, tokenizer):
 
 
 def test_sft(example, narrow, tmp_path):
-    command = ("sft.py", narrow.mxfp4, ORDERS, tmp_path, "--rows", 2, "--steps", 8, "--save-every", 4)
+    chats = tmp_path / "chats.jsonl"  # As an editor on Windows may leave it.
+    chats.write_text(ORDERS.read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
+    command = ("sft.py", narrow.mxfp4, chats, tmp_path, "--rows", 2, "--steps", 8, "--save-every", 4)
     unbroken = fields_of(example(*command))
     before, after = (float(unbroken[f"held-out loss {when}"]) for when in ("before", "after"))
     assert after < 0.8 * before
