@@ -25,6 +25,7 @@ from jax_moe.text.encoder import Prompt, PromptEncoder, read_chat_template
 from jax_moe.text.prompts import FORMS
 from jax_moe.textfile import JsonValue
 from jax_moe.validation import check_integer, is_integer
+from jax_moe.vllm_arguments import check_vllm_arguments
 
 PromptLike = str | Mapping[str, JsonValue] | Sequence[int]
 Messages = Sequence[Mapping[str, JsonValue]]
@@ -65,8 +66,8 @@ class LLM:
         enable_lora: Let each request choose an adapter, by its `lora_request`.
         max_loras: Adapters that run at once. By default, 64 divided by `max_lora_rank`.
         max_lora_rank: The highest rank of such an adapter.
-        tensor_parallel_size: Only 1. For several GPUs, give a `mesh`.
         trust_remote_code: It has no effect, since no code from a checkpoint ever runs.
+        vllm_arguments: Others of vLLM's that ask for nothing, such as `tensor_parallel_size=1`. The rest are refused.
     """
 
     def __init__(
@@ -94,11 +95,10 @@ class LLM:
         max_loras: int | None = None,
         max_lora_rank: int = EngineOptions.max_lora_rank,
         revision: str | None = None,
-        tensor_parallel_size: int = 1,
         trust_remote_code: bool = False,
+        **vllm_arguments: object,
     ) -> None:
-        if tensor_parallel_size != 1:
-            raise ValueError("tensor_parallel_size must be 1: for several GPUs, give the mesh of jax_moe.distributed")
+        check_vllm_arguments(vllm_arguments)
         options = EngineOptions.among(locals())
         template = read_chat_template(chat_template)
 

@@ -146,7 +146,7 @@ def test_names_exist(page, narrow_model, words_of_the_source):
 def test_every_option_and_result_field_of_generation_is_documented():
     records = (jax_moe.SamplingParams, outputs.RequestOutput, outputs.CompletionOutput, outputs.Logprob)
     names = {field.name for record in records for field in dataclasses.fields(record)} - {"_banned_runs"}
-    names |= inspect.signature(jax_moe.LLM).parameters.keys() - {"model"}
+    names |= inspect.signature(jax_moe.LLM).parameters.keys() - {"model", "vllm_arguments"}
     assert not names - set(spans("generating.md"))
 
     documented = flags_in(" ".join(spans("generating.md") + spans("several-gpus.md"))) | {"--help"}

@@ -12,6 +12,7 @@ GREEDY = {"temperature": 0, "max_tokens": 4}
 @pytest.fixture(scope="module")
 def llm(narrow):
     options = {"tensor_parallel_size": 1, "trust_remote_code": True, "revision": "main", "dtype": "auto"}
+    options |= {"pipeline_parallel_size": 1, "quantization": None, "swap_space": 4, "disable_log_stats": True}
     return LLM(model=str(narrow.dense), parse_special_tokens=True, **options, **SMALL)
 
 
@@ -41,6 +42,14 @@ def test_sleep_by_level_and_wake_up_by_tag(llm, narrow):
     assert ids_of(llm.generate([5, 6], SamplingParams(**GREEDY))) == [greedy_of(narrow.oracle, [5, 6], 4)]
 
 
-def test_what_we_lack_is_refused_by_name():
-    with pytest.raises(ValueError, match="tensor_parallel_size must be 1"):
-        LLM("nowhere", tensor_parallel_size=2)
+@pytest.mark.parametrize(
+    ("arguments", "kind", "message"),
+    [
+        ({"tensor_parallel_size": 2}, ValueError, "tensor_parallel_size must be 1, not 2: for several GPUs"),
+        ({"kv_cache_dtype": "fp8"}, ValueError, "kv_cache_dtype must be 'auto', not 'fp8'"),
+        ({"max_model_length": 9}, TypeError, "no argument 'max_model_length'"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(arguments, kind, message):
+    with pytest.raises(kind, match=message):
+        LLM("nowhere", **arguments)
