@@ -187,7 +187,8 @@ class SamplingParams:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)
-            check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
+            if self.min_tokens > self.max_tokens:
+                raise ValueError(f"min_tokens is {self.min_tokens}, but max_tokens is only {self.max_tokens}")
         if self.logprobs is not None:
             check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         if self.prompt_logprobs is not None:

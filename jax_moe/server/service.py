@@ -71,7 +71,7 @@ class Service:
         chat_format = self.encoder.chat_format
         if not chat_format.reasons_and_calls_tools:
             if request.offered_tools:
-                raise ApiError("tools need GPT-OSS's harmony format")
+                raise ApiError("tools need GPT-OSS's harmony format: serve that model, or ask for a JSON schema")
             if request.effort:
                 raise ApiError("a reasoning effort needs GPT-OSS's harmony format")
         if unknown := chat_format.unknown_variables(request):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _CACHED_GRAMMARS = 128
 _MASK_THREADS = 8
 _MAX_ERROR_LENGTH = 400
-_SCHEMA_ERROR = re.compile(r"failed to compile JSON schema: (.*?)(\n *\d+ \| |$)", re.DOTALL)
+_OWN_ERROR = re.compile(r"(?:failed to compile JSON schema: |(?=invalid regex))(.*?)(\n *\d+ \| |$)", re.DOTALL)
 
 
 class Matcher:
@@ -123,6 +123,6 @@ def _unsupported(error: str) -> ValueError:
 def _readable(error: str) -> str:
     error = error.partition("<backtrace>")[0].removesuffix("<non-verbose/>")
     error = error.replace("NoExtensionBias", "no text can match it")
-    if about_schema := _SCHEMA_ERROR.search(error):  # The rest quotes a grammar that the user has not written.
-        error = about_schema[1]
+    if own := _OWN_ERROR.search(error):  # The rest quotes a grammar that the user has not written.
+        error = own[1]
     return " ".join(error.split())[:_MAX_ERROR_LENGTH]

@@ -111,7 +111,7 @@ def memory_settings() -> str:
         raise Doubt(f"XLA_PYTHON_CLIENT_ALLOCATOR={allocator} moves buffers, so CUDA graphs do not replay: unset it")
     if "xla_gpu_enable_command_buffer" in os.environ.get("XLA_FLAGS", ""):
         raise Doubt("XLA_FLAGS sets xla_gpu_enable_command_buffer, and decode is slow without CUDA graphs: remove it")
-    return f"JAX takes {float(share):.0%} of a GPU"
+    return f"JAX may take {float(share):.0%} of any GPU"
 
 
 def c_compiler() -> str:

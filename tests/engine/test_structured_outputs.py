@@ -138,6 +138,7 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(engine, want):
         ({"json": CHAIN}, "nested too deeply"),
         ({"json": {"description": "long " * 400, "uniqueItems": True}}, "uniqueItems"),
         ({"regex": "(?=a)"}, "look-around"),
+        ({"regex": "[a"}, "supported: invalid regex .* unclosed character class$"),
         ({"grammar": "words"}, "neither Lark"),
         ({"grammar": "start: missing"}, "missing"),
         ({"choice": "yes"}, "list of at least one string"),
