@@ -44,7 +44,7 @@ class Linear(nnx.Module):
         return dense.linear(x, self.arrays, dtype)
 
 
-def is_plain_lora(layer: nnx.Module) -> TypeGuard[nnx.LoRA]:
+def is_plain_lora(layer: nnx.Module | None) -> TypeGuard[nnx.LoRA]:
     """A subclass may compute anything."""
     return isinstance(layer, nnx.LoRA) and type(layer).__call__ is nnx.LoRA.__call__ and layer.base_module is not None
 
@@ -54,7 +54,7 @@ def _lora_term(x: jax.Array, layer: nnx.LoRA) -> jax.Array:
     return x @ a @ b
 
 
-def as_one_matrix(layer: nnx.Module) -> LinearWeights | None:
+def as_one_matrix(layer: nnx.Module | None) -> LinearWeights | None:
     """A small layer with its `nnx.LoRA` added in, in float32 so that no update is rounded away. None for any other."""
     if isinstance(layer, Linear):
         return layer.arrays
