@@ -188,7 +188,7 @@ class SamplingParams:
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)
             if self.min_tokens > self.max_tokens:
-                raise ValueError(f"min_tokens is {self.min_tokens}, but max_tokens is only {self.max_tokens}")
+                raise ValueError(f"min_tokens must be at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
         if self.logprobs is not None:
             check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         if self.prompt_logprobs is not None:

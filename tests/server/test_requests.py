@@ -35,7 +35,7 @@ BAD = [
     (TEXT, {"stream": 1}, 400, "stream must be true or false"),
     (TEXT, {"stop": ["a"] * 65}, 400, "stop can have up to 64"),
     (TEXT, {"logit_bias": {"261": 1}}, 400, "logit_bias has the token id 261"),
-    (TEXT, {"min_tokens": 3}, 400, "min_tokens is 3, but max_tokens is only 2"),
+    (TEXT, {"min_tokens": 3}, 400, "min_tokens must be at most max_tokens (2), not 3"),
     (TEXT, {"colour": "red"}, 400, "colour is not supported: leave it out"),
     (TEXT, {"best_of": 3}, 400, "best_of = 3 is not supported"),
     (TEXT, {"use_beam_search": True}, 400, "use_beam_search = true is not supported, only false: sample"),
