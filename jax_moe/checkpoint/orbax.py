@@ -9,8 +9,9 @@ import json
 import os
 import re
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax
@@ -30,6 +31,7 @@ WEIGHTS = "weights"
 _DTYPE_NAMES = {dtype.name: name for name, dtype in DTYPES.items()}
 _CHUNK_BYTES = 32 << 20  # A rank reads whole chunks.
 _WRITE_BUFFER_GB = 2
+_FAILING_SECONDS = 1
 _OS_ERROR = re.compile(r"os_error_code='(\d+)'")  # In TensorStore's messages.
 
 
@@ -114,4 +116,20 @@ def _plain_name(folder: Path) -> Iterator[Path]:
             raise ValueError(f"Orbax cannot write by way of {scratch}: set TMPDIR to a path without brackets")
         link = Path(scratch) / WEIGHTS
         link.symlink_to(folder.resolve())
-        yield link
+        try:
+            yield link
+        except BaseException:
+            _stop_writes_through(link)
+            raise
+
+
+def _stop_writes_through(link: Path) -> None:
+    """After one write has failed, Orbax leaves the others running, and they would make their folders again.
+
+    It has no way to wait for them. Under a plain file, each fails as soon as it is tried.
+    """
+    blocker = link.with_name("blocker")
+    with suppress(OSError):  # This disk may be the full one.
+        blocker.touch()
+        blocker.replace(link)
+    time.sleep(_FAILING_SECONDS)
