@@ -66,7 +66,6 @@ class LLM:
         enable_lora: Let each request choose an adapter, by its `lora_request`.
         max_loras: Adapters that run at once. By default, 64 divided by `max_lora_rank`.
         max_lora_rank: The highest rank of such an adapter.
-        trust_remote_code: It has no effect, since no code from a checkpoint ever runs.
         vllm_arguments: Others of vLLM's that ask for nothing, such as `tensor_parallel_size=1`. The rest are refused.
     """
 
@@ -95,7 +94,6 @@ class LLM:
         max_loras: int | None = None,
         max_lora_rank: int = EngineOptions.max_lora_rank,
         revision: str | None = None,
-        trust_remote_code: bool = False,
         **vllm_arguments: object,
     ) -> None:
         check_vllm_arguments(vllm_arguments)

@@ -1,9 +1,16 @@
-"""Checks of the numbers that users pass, and integer arithmetic."""
+"""Checks of the values that users pass, and integer arithmetic."""
 
 import math
 import numbers
 import sys
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
+
+
+class Lacking(NamedTuple):
+    """An option of another engine, for which we have no feature."""
+
+    neutral: object  # The value that asks for nothing.
+    advice: str
 
 
 def is_integer(value: object) -> TypeGuard[int]:

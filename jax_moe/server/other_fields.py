@@ -1,9 +1,7 @@
 """The fields of OpenAI's and vLLM's requests for which we have no feature."""
 
-from typing import NamedTuple
-
 from jax_moe.server.fields import Fields
-from jax_moe.textfile import JsonValue
+from jax_moe.validation import Lacking
 
 # They label, cache or schedule a request, and cannot change its answer.
 LABELS = ("metadata", "client_metadata", "provider_specific_fields", "cache_control")
@@ -23,38 +21,32 @@ _WITHOUT_EFFECT = (
     "max_tool_calls",  # It counts only the tools that a server runs itself.
 )
 
-
-class _Lacking(NamedTuple):
-    neutral: JsonValue  # The value that asks for nothing.
-    advice: str
-
-
 _LACKING = {
-    "allowed_token_ids": _Lacking(None, "raise those tokens with logit_bias"),
-    "background": _Lacking(False, "stream the response, or wait for it"),
-    "bad_words": _Lacking([], "lower their tokens with logit_bias"),
-    "cache_salt": _Lacking(None, "start the server with --no-enable-prefix-caching"),
-    "chat_template": _Lacking(None, "start the server with --chat-template"),
-    "conversation": _Lacking(None, "use previous_response_id"),
-    "documents": _Lacking([], "put them in a message, or in chat_template_kwargs"),
-    "echo": _Lacking(False, "use /v1/completions"),
-    "function_call": _Lacking("auto", "use tool_choice"),
-    "functions": _Lacking([], "use tools"),
-    "guided_choice": _Lacking(None, "use structured_outputs.choice"),
-    "guided_grammar": _Lacking(None, "use structured_outputs.grammar"),
-    "guided_json": _Lacking(None, "use structured_outputs.json"),
-    "guided_regex": _Lacking(None, "use structured_outputs.regex"),
-    "include_reasoning": _Lacking(True, "the reasoning comes apart from the answer, so you can skip it"),
-    "length_penalty": _Lacking(1, "there is no beam search, so sample several completions with n"),
-    "modalities": _Lacking(["text"], "the model writes only text"),
-    "priority": _Lacking(0, "requests run in the order in which they arrive"),
-    "prompt_logprobs": _Lacking(None, "use /v1/completions with echo and logprobs"),
-    "return_tokens_as_token_ids": _Lacking(False, "use return_token_ids"),
-    "suffix": _Lacking("", "the model can only continue a text"),
-    "truncate_prompt_tokens": _Lacking(None, "shorten the prompt; /tokenize counts its tokens"),
-    "truncation": _Lacking("disabled", "shorten the input; /tokenize counts its tokens"),
-    "use_beam_search": _Lacking(False, "sample several completions with n"),
-    "verbosity": _Lacking("medium", "ask for a length in the instructions"),
+    "allowed_token_ids": Lacking(None, "raise those tokens with logit_bias"),
+    "background": Lacking(False, "stream the response, or wait for it"),
+    "bad_words": Lacking([], "lower their tokens with logit_bias"),
+    "cache_salt": Lacking(None, "start the server with --no-enable-prefix-caching"),
+    "chat_template": Lacking(None, "start the server with --chat-template"),
+    "conversation": Lacking(None, "use previous_response_id"),
+    "documents": Lacking([], "put them in a message, or in chat_template_kwargs"),
+    "echo": Lacking(False, "use /v1/completions"),
+    "function_call": Lacking("auto", "use tool_choice"),
+    "functions": Lacking([], "use tools"),
+    "guided_choice": Lacking(None, "use structured_outputs.choice"),
+    "guided_grammar": Lacking(None, "use structured_outputs.grammar"),
+    "guided_json": Lacking(None, "use structured_outputs.json"),
+    "guided_regex": Lacking(None, "use structured_outputs.regex"),
+    "include_reasoning": Lacking(True, "the reasoning comes apart from the answer, so you can skip it"),
+    "length_penalty": Lacking(1, "there is no beam search, so sample several completions with n"),
+    "modalities": Lacking(["text"], "the model writes only text"),
+    "priority": Lacking(0, "requests run in the order in which they arrive"),
+    "prompt_logprobs": Lacking(None, "use /v1/completions with echo and logprobs"),
+    "return_tokens_as_token_ids": Lacking(False, "use return_token_ids"),
+    "suffix": Lacking("", "the model can only continue a text"),
+    "truncate_prompt_tokens": Lacking(None, "shorten the prompt; /tokenize counts its tokens"),
+    "truncation": Lacking("disabled", "shorten the input; /tokenize counts its tokens"),
+    "use_beam_search": Lacking(False, "sample several completions with n"),
+    "verbosity": Lacking("medium", "ask for a length in the instructions"),
 }
 
 
