@@ -54,14 +54,19 @@ def _lora_term(x: jax.Array, layer: nnx.LoRA) -> jax.Array:
     return x @ a @ b
 
 
+@jax.jit
+def add_product(weight: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    product = jnp.matmul(left, right, precision="highest", preferred_element_type=jnp.float32)
+    return (weight + product).astype(weight.dtype)
+
+
 def as_one_matrix(layer: nnx.Module | None) -> LinearWeights | None:
     """A small layer with its `nnx.LoRA` added in, in float32 so that no update is rounded away. None for any other."""
     if isinstance(layer, Linear):
         return layer.arrays
     if is_plain_lora(layer) and (base := as_one_matrix(layer.base_module)):
-        a = layer.lora_a[...].astype(jnp.float32)
-        b = layer.lora_b[...].astype(jnp.float32)
-        return base._replace(weight=base.weight + jnp.matmul(a, b, precision="highest").T)
+        weight = add_product(base.weight.astype(jnp.float32), layer.lora_b[...].T, layer.lora_a[...].T)
+        return base._replace(weight=weight)
     return None
 
 

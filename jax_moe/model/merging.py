@@ -7,7 +7,7 @@ from flax import nnx
 
 from jax_moe.model import lora, sharding
 from jax_moe.model.layers import Block
-from jax_moe.model.linear import Linear, is_plain_lora
+from jax_moe.model.linear import Linear, add_product, is_plain_lora
 from jax_moe.model.low_rank import LowRank
 from jax_moe.model.transformer import Model
 
@@ -51,21 +51,15 @@ def merged_block(block: Block) -> Block:
         weight = (attention.out if matrix == "out" else attention.qkv).weight
         a, b = adapter.arrays(jnp.float32)
         rows = slice(first_rows[matrix], first_rows[matrix] + b.shape[1])
-        weight[...] = weight[...].at[rows].set(_add_product(weight[...][rows], b.T, a.T))
+        weight[...] = weight[...].at[rows].set(add_product(weight[...][rows], b.T, a.T))
 
     for matrix, adapter in (block.moe.experts_lora or {}).items():
         weight = getattr(block.moe.experts, matrix).weight
-        weight[...] = _add_product(weight[...], *adapter.arrays(jnp.float32))
+        weight[...] = add_product(weight[...], *adapter.arrays(jnp.float32))
 
     attention.lora = nnx.data(None)
     block.moe.experts_lora = nnx.data(None)
     return block
-
-
-@jax.jit
-def _add_product(weight: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
-    product = jnp.matmul(left, right, precision="highest", preferred_element_type=jnp.float32)
-    return (weight + product).astype(weight.dtype)
 
 
 def _unwrapped(layer: nnx.Module) -> Linear:
@@ -77,7 +71,7 @@ def _unwrapped(layer: nnx.Module) -> Linear:
     layer.base_module = base = _unwrapped(layer.base_module)
     if not is_plain_lora(layer):
         return _measured(layer, base)
-    base.weight[...] = _add_product(base.weight[...], layer.lora_b[...].T, layer.lora_a[...].T)
+    base.weight[...] = add_product(base.weight[...], layer.lora_b[...].T, layer.lora_a[...].T)
     return base
 
 

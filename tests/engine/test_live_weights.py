@@ -76,10 +76,15 @@ class Squashed(nnx.LoRA):
         return self.base_module(x, **options) + jax.nn.relu(x @ self.lora_a[...]) @ self.lora_b[...]
 
 
+def with_lora(base, rank, kind=nnx.LoRA):
+    random = nnx.initializers.normal(0.3)
+    return kind(base.in_features, rank, base.out_features, base_module=base, b_initializer=random, rngs=nnx.Rngs(0))
+
+
 def wrapped(folder, kind):
     model = jax_moe.load(folder)
-    attention, random = model.blocks[1].attention, nnx.initializers.normal(0.3)
-    attention.out = kind(256, 2, 128, base_module=attention.out, b_initializer=random, rngs=nnx.Rngs(0))
+    attention = model.blocks[1].attention
+    attention.out = with_lora(attention.out, rank=2, kind=kind)
     return model
 
 
@@ -115,17 +120,11 @@ def test_a_wrapped_layer_keeps_the_kernels_for_one_token(narrow, monkeypatch):
 
 
 def test_a_step_through_wrapped_layers_takes_each_kernel_for_one_token(narrow, monkeypatch):
-    def with_lora(base):
-        random = nnx.initializers.normal(0.3)
-        return nnx.LoRA(
-            base.in_features, 3, base.out_features, base_module=base, b_initializer=random, rngs=nnx.Rngs(0)
-        )
-
     model = jax_moe.load(narrow.mxfp4)
-    model.head = with_lora(model.head)
+    model.head = with_lora(model.head, rank=3)
     for block in model.blocks:
-        block.attention.qkv = with_lora(block.attention.qkv)
-        block.attention.out = with_lora(block.attention.out)
+        block.attention.qkv = with_lora(block.attention.qkv, rank=3)
+        block.attention.out = with_lora(block.attention.out, rank=3)
     want = model([[5]])
 
     kernels = {name: mock.Mock(wraps=getattr(single_token, name)) for name in ONE_TOKEN_PRODUCTS}
@@ -140,8 +139,7 @@ def test_a_step_through_wrapped_layers_takes_each_kernel_for_one_token(narrow, m
 @pytest.mark.any_device
 def test_a_wrapped_router_keeps_its_kernels_and_routes_as_it_computes(narrow):
     moe = jax_moe.load(narrow.mxfp4).blocks[0].moe
-    random = nnx.initializers.normal(0.3)
-    moe.router = nnx.LoRA(128, 2, 8, base_module=moe.router, b_initializer=random, rngs=nnx.Rngs(0))
+    moe.router = with_lora(moe.router, rank=2)
     x = jax.random.normal(jax.random.key(0), (16, 128), moe.norm.scale.dtype)
 
     with mock.patch.object(routing, "norm_and_choose", wraps=routing.norm_and_choose) as fast_path:
