@@ -262,14 +262,16 @@ def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_next_call_works(ll
 
     run_with_interrupt_at(None)
     interrupted = 0
-    for moment in random.Random(0).sample(range(1, run_with_interrupt_at(None) * 9 // 10), 40):
+    for moment in random.Random(0).sample(range(1, run_with_interrupt_at(None) * 9 // 10), 80):
         try:
             # XLA runs a callback on this thread or on another, so runs differ in their number of calls.
             assert run_with_interrupt_at(moment) <= moment, "the signal was raised, and lost"
         except KeyboardInterrupt:
             interrupted += 1
         assert ids_of(llm.generate(PROMPTS[1], like(GREEDY, max_tokens=3))) == [want[1][:3]]
-    assert interrupted >= 20
+        if interrupted == 40:
+            break
+    assert interrupted == 40
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
