@@ -99,18 +99,33 @@ class Routed(NamedTuple, Generic[Array]):
     adapter_mask: Array | None = None  # bool [tokens, rank]: the part that each token uses.
 
 
+class Backward(Protocol):
+    """One call's backward pass, from which each gradient is taken when it is wanted."""
+
+    def to_x(self, d_x: torch.Tensor) -> None:
+        """Write `d_x` [tokens, hidden]."""
+
+    def to_gates(self) -> torch.Tensor:
+        """The gates' gradient [tokens, top_k]."""
+
+    def to_weights(self, d_weights: Weights[torch.Tensor]) -> None:
+        """Write `d_weights`, but for its adapters. A packed matrix is not trained, and has None there."""
+
+    def to_adapters(self, d_adapters: Adapters[torch.Tensor]) -> None:
+        """Write `d_adapters`."""
+
+
 class Kernel(Protocol):
     """Computes the experts of one rank."""
 
-    @property
-    def capturable(self) -> bool:
-        """Whether a CUDA graph can record `run`."""
+    def is_capturable(self, spec: MoeSpec) -> bool:
+        """Whether a CUDA graph may record `run`."""
 
     def scratch(self, spec: MoeSpec) -> Scratch:
         """The shapes of the temporaries that XLA must provide. Raises `ValueError` for a call that cannot be made."""
 
     def warm_up(self, spec: MoeSpec, weights: Weights[jax.ShapeDtypeStruct]) -> None:
-        """Compile what `run` needs for these shapes."""
+        """Compile what `run` needs for these shapes, before it is captured."""
 
     def run(
         self,
@@ -122,7 +137,15 @@ class Kernel(Protocol):
     ) -> None:
         """Write every row of `out` [tokens, hidden], applying each bias and gate exactly once."""
 
-    def matrix(
-        self, projection: Projection[torch.Tensor], inputs: int, dtype: torch.dtype, expert: int
-    ) -> torch.Tensor:
-        """One expert's matrix, unpacked, as [inputs, outputs]."""
+    def backward_scratch(self, spec: MoeSpec) -> Scratch:
+        """As `scratch`, for `backward`."""
+
+    def backward(
+        self,
+        spec: MoeSpec,
+        tokens: Routed[torch.Tensor],
+        weights: Weights[torch.Tensor],
+        d_out: torch.Tensor,
+        scratch: Scratch,
+    ) -> Backward:
+        """From `d_out`, the gradient of `run`'s result. It computes the activations again."""

@@ -11,7 +11,6 @@ from bridge.experts.weights import Experts, in_checkpoint_order, sizes_of
 from bridge.interop.custom_call import custom_call
 from bridge.interop.trees import shapes_of
 from bridge.kernels import select
-from bridge.kernels.backward import Backward
 from bridge.spec import Adapters, Array, Kernel, MoeSpec, Projection, Routed, Scratch, Weights
 
 
@@ -40,9 +39,10 @@ def forward(backend: MoeBackend, experts: Experts, tokens: Routed[jax.Array]) ->
     layer, weights = _prepare(backend, experts, tokens)
     # Scratch is a result, so that XLA keeps it for as long as a graph can replay into it.
     results = (shapes_of(tokens.x), layer.kernel.scratch(layer.spec))
-    layer.kernel.warm_up(layer.spec, shapes_of(weights))
 
-    capture = layer.kernel.capturable and layer.exchange.capturable
+    capture = layer.kernel.is_capturable(layer.spec) and layer.exchange.capturable
+    if capture:
+        layer.kernel.warm_up(layer.spec, shapes_of(weights))
     out, _ = custom_call(layer.forward, results, tokens, weights, capture=capture)
     return out
 
@@ -53,13 +53,15 @@ def backward(backend: MoeBackend, experts: Experts, inputs: BackwardInputs[jax.A
     def as_received(array: jax.Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((layer.spec.tokens, array.shape[1]), array.dtype)
 
-    results = Gradients(
+    shapes = Gradients(
         d_x=shapes_of(inputs.tokens.x),
         d_gates=shapes_of(inputs.tokens.gates),
         d_adapters=shapes_of(weights.adapters),
         received=jax.tree.map(as_received, inputs) if layer.spec.ranks > 1 else None,
     )
-    return custom_call(layer.backward, results, inputs, weights, capture=False)
+    results = (shapes, layer.kernel.backward_scratch(layer.spec))
+    gradients, _ = custom_call(layer.backward, results, inputs, weights, capture=False)
+    return gradients
 
 
 def weight_gradients(backend: MoeBackend, experts: Experts, received: BackwardInputs[jax.Array]) -> Weights[jax.Array]:
@@ -70,8 +72,10 @@ def weight_gradients(backend: MoeBackend, experts: Experts, received: BackwardIn
         is_dense = projection.scales is None
         return Projection(weight=projection.weight if is_dense else None, scales=None, bias=projection.bias)
 
-    results = shapes_of(Weights(trainable(weights.gate_up), trainable(weights.down)))
-    return custom_call(layer.weight_gradients, results, received, weights, capture=False)
+    shapes = shapes_of(Weights(trainable(weights.gate_up), trainable(weights.down)))
+    results = (shapes, layer.kernel.backward_scratch(layer.spec))
+    d_weights, _ = custom_call(layer.weight_gradients, results, received, weights, capture=False)
+    return d_weights
 
 
 @dataclass(frozen=True)
@@ -91,14 +95,18 @@ class _TorchLayer:
         self.exchange.combine(delivery, out)
 
     def backward(
-        self, out: Gradients[torch.Tensor], inputs: BackwardInputs[torch.Tensor], weights: Weights[torch.Tensor]
+        self,
+        results: tuple[Gradients[torch.Tensor], Scratch],
+        inputs: BackwardInputs[torch.Tensor],
+        weights: Weights[torch.Tensor],
     ) -> None:
+        out, scratch = results
         # The result's gradient takes the same way as the tokens, so its rows arrive in the same order.
         delivery = self.exchange.dispatch(inputs.tokens, self.spec.experts, out.d_x)
         routed_d_out = inputs.tokens._replace(x=inputs.d_out)
         d_out = self.exchange.dispatch(routed_d_out, self.spec.experts, out.d_x).tokens.x
 
-        gradients = Backward(self.spec, self.kernel, delivery.tokens, weights, d_out)
+        gradients = self.kernel.backward(self.spec, delivery.tokens, weights, d_out, scratch)
         gradients.to_x(delivery.results)
         gradients.to_adapters(out.d_adapters)
         d_gates = self.exchange.combine(delivery, out.d_x, gradients.to_gates())
@@ -109,9 +117,13 @@ class _TorchLayer:
             jax.tree.map(torch.Tensor.copy_, out.received, BackwardInputs(delivery.tokens, d_out))
 
     def weight_gradients(
-        self, out: Weights[torch.Tensor], received: BackwardInputs[torch.Tensor], weights: Weights[torch.Tensor]
+        self,
+        results: tuple[Weights[torch.Tensor], Scratch],
+        received: BackwardInputs[torch.Tensor],
+        weights: Weights[torch.Tensor],
     ) -> None:
-        gradients = Backward(self.spec, self.kernel, received.tokens, weights, received.d_out)
+        out, scratch = results
+        gradients = self.kernel.backward(self.spec, received.tokens, weights, received.d_out, scratch)
         gradients.to_weights(out)
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from bridge.interop.custom_call import custom_call
-from bridge.kernels import reference, select
+from bridge.kernels import select, unpacking
 from bridge.spec import MXFP4_GROUP, MXFP4_GROUP_BYTES, Adapters, Layout, Projection
 
 
@@ -171,7 +171,7 @@ def _unpacked(projection: Projection[jax.Array], dtype: jnp.dtype) -> Projection
     experts, outputs, groups, _ = projection.weight.shape
     shape = jax.ShapeDtypeStruct((experts, groups * MXFP4_GROUP, outputs), dtype)
 
-    weight = custom_call(reference.unpack_matrices, shape, projection.weight, projection.scales, capture=False)
+    weight = custom_call(unpacking.unpack_matrices, shape, projection.weight, projection.scales, capture=False)
     return projection._replace(weight=weight, scales=None)
 
 

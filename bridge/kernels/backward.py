@@ -1,68 +1,162 @@
-"""The experts' backward pass, for every backend. It recomputes the activation, and unpacks one matrix at a time."""
+"""The experts' backward pass on a GPU: grouped products over the sorted rows. Nothing waits for the host.
 
+A name that starts with `d_` is the gradient of what follows. Every row's gradients are computed as if its gate were 1,
+since the gate's own gradient needs them so. The gate is applied last, where rows are summed.
+"""
+
+import math
+from typing import Generic, NamedTuple
+
+import jax
+import numpy as np
 import torch
 
-from bridge.kernels.by_expert import ByExpert
-from bridge.kernels.grouped_linear import GroupedLinear
-from bridge.kernels.reference import swiglu
-from bridge.spec import Adapters, Kernel, MoeSpec, Routed, Weights
+from bridge.kernels import grouped, sort, tuning
+from bridge.kernels.family import GpuFamily
+from bridge.kernels.grouped import Change, Matrices, Rows
+from bridge.kernels.ogs_layout import OgsLayout
+from bridge.kernels.outer_products import outer_products
+from bridge.kernels.sum_pairs import sum_pairs
+from bridge.kernels.swiglu_gradients import swiglu_gradients
+from bridge.spec import Adapters, Array, LowRank, MoeSpec, Projection, Routed, Weights
 
 
-class Backward:
-    """Back from `d_out` to the input of SwiGLU: the part that the tokens' and the weights' gradients share.
+class Scratch(NamedTuple, Generic[Array]):
+    gate_up: Array  # [rows, 2 * intermediate], and then its gradient.
+    activations: Array  # [rows, intermediate]: their gradient, and then they themselves.
+    d_rows: Array  # [rows, hidden]
+    d_gates: Array  # float32 [tokens, top_k]
+    narrow: Array | None  # What lies between an adapter's two matrices, for one product at a time.
+    unpacked: Array | None  # One matrix of every expert at a time.
+    order: sort.Sorted[Array]
 
-    Forward, each pair's row is `y = down(swiglu(gate_up(x)))`, and its token gets `gate * y`.
-    A name that starts with `d_` is the gradient of what follows.
-    """
+
+def scratch(spec: MoeSpec, family: GpuFamily) -> Scratch[jax.ShapeDtypeStruct]:
+    if spec.masks_adapters:
+        raise NotImplementedError("on the ogs backend, adapters that each token chooses have no gradient")
+
+    def values(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, spec.dtype)
+
+    unpacks = spec.layout == "ogs" and not tuning.reads_packed(spec, family)
+    return Scratch(
+        gate_up=values(spec.pairs, 2 * spec.intermediate),
+        activations=values(spec.pairs, spec.intermediate),
+        d_rows=values(spec.pairs, spec.hidden),
+        d_gates=jax.ShapeDtypeStruct((spec.tokens, spec.top_k), np.float32),
+        narrow=values(spec.pairs, spec.adapter_rank) if spec.adapter_rank else None,
+        unpacked=values(spec.experts, 2 * spec.intermediate, spec.hidden) if unpacks else None,
+        order=sort.sorted_shapes(spec.pairs, spec.experts, tuning.tile_heights(spec, family)[:1]),
+    )
+
+
+class GroupedBackward:
+    """Back from `d_out` to the input of SwiGLU, as `reference.ReferenceBackward` goes."""
 
     def __init__(
         self,
         spec: MoeSpec,
-        kernel: Kernel,
+        layout: OgsLayout,
         tokens: Routed[torch.Tensor],
         weights: Weights[torch.Tensor],
         d_out: torch.Tensor,
+        scratch: Scratch[torch.Tensor],
     ) -> None:
-        order = ByExpert(tokens.ids, spec.experts)
-        self._order = order
+        self._spec = spec
+        self._layout = layout
         self._tokens = tokens
-        self._down_bias = weights.down.bias
-        self._gate_up = GroupedLinear(kernel, weights.gate_up, spec.hidden, tokens, order)
-        self._down = GroupedLinear(kernel, weights.down, spec.intermediate, tokens, order)
+        self._weights = weights
+        self._scratch = scratch
+        self._tuning = tuning.for_backward(spec, layout.family)
 
-        self._x = tokens.x[order.tokens]  # [rows, hidden]
-        self._d_out = d_out[order.tokens]  # [rows, hidden]
-        self._gates = tokens.gates.flatten()[order.pairs, None]  # [rows, 1]
+        order = scratch.order
+        height = tuning.tile_heights(spec, layout.family)[0]
+        sort.sort_by_expert(tokens.ids, (height,), order)
+        self._tiles = sort.Tiles(order, order.tall_tiles, height)
 
-        gate_up = self._gate_up.forward(self._x)
-        # The activations' gradient if every gate were 1. The gates' own gradient needs it in this form.
-        self._d_ungated = self._down.to_rows(self._d_out)
+        self._x = Rows(tokens.x, spec.top_k)
+        self._d_out = Rows(d_out, spec.top_k)
+        down = self._matrices(weights.down, spec.intermediate)
+        self._back_through(weights.down, down, self._d_out, scratch.activations)
+        self._gate_up = self._matrices(weights.gate_up, spec.hidden)
+        self._recompute_gate_up()
 
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            self._activations = swiglu(gate_up.requires_grad_(), spec.alpha, spec.limit)
-            (self._d_gate_up,) = torch.autograd.grad(self._activations, gate_up, self._d_ungated * self._gates)
+        swiglu_gradients(
+            spec,
+            tokens.ids,
+            order.row_of_pair,
+            d_out,
+            weights.down.bias,
+            scratch.gate_up,
+            scratch.activations,
+            scratch.d_gates,
+        )
+        self._d_gate_up = Rows(scratch.gate_up)
+        self._activations = Rows(scratch.activations)
 
     def to_x(self, d_x: torch.Tensor) -> None:
-        """Write `d_x` [tokens, hidden]."""
-        self._order.sum_into(d_x, self._gate_up.to_rows(self._d_gate_up))
+        d_rows = self._scratch.d_rows
+        self._back_through(self._weights.gate_up, self._gate_up, self._d_gate_up, d_rows)
+        sum_pairs(d_rows[:, None], self._tiles.order.row_of_pair, self._tokens, self._spec.experts, d_x, early=False)
 
     def to_gates(self) -> torch.Tensor:
-        """The gates' gradient [tokens, top_k]: each pair's `y . d_out`, without computing `y`."""
-        through_matrix = (self._d_ungated * self._activations).sum(1)
-        through_bias = (self._d_out * self._down_bias[self._order.ids]).sum(1)
-
-        d_gates = torch.zeros_like(self._tokens.gates)
-        d_gates.view(-1)[self._order.pairs] = through_matrix + through_bias
-        return d_gates
+        return self._scratch.d_gates
 
     def to_weights(self, d_weights: Weights[torch.Tensor]) -> None:
-        """Write `d_weights`, but for its adapters."""
-        self._gate_up.to_weights(d_weights.gate_up, self._x, self._d_gate_up)
-        self._down.to_weights(d_weights.down, self._activations, self._d_out * self._gates)
+        self._to_projection(d_weights.gate_up, self._x, self._d_gate_up)
+        self._to_projection(d_weights.down, self._activations, self._d_out)
 
     def to_adapters(self, d_adapters: Adapters[torch.Tensor]) -> None:
-        """Write `d_adapters`."""
-        if d_adapters.gate_up:
-            self._gate_up.to_adapter(d_adapters.gate_up, self._x, self._d_gate_up)
-        if d_adapters.down:
-            self._down.to_adapter(d_adapters.down, self._activations, self._d_out * self._gates)
+        adapters = self._weights.adapters
+        if adapters.gate_up and d_adapters.gate_up:
+            self._to_adapter(adapters.gate_up, d_adapters.gate_up, self._x, self._d_gate_up)
+        if adapters.down and d_adapters.down:
+            self._to_adapter(adapters.down, d_adapters.down, self._activations, self._d_out)
+
+    def _matrices(self, projection: Projection[torch.Tensor], inputs: int) -> Matrices:
+        """As the products read them. If they are unpacked, they take the place of the other projection's."""
+        if self._scratch.unpacked is None:
+            return Matrices(projection.weight, projection.scales)
+
+        assert projection.scales is not None
+        unpacked = _first(self._scratch.unpacked, *projection.bias.shape, inputs)
+        self._layout.unpack(unpacked, projection.weight, projection.scales)
+        return Matrices(unpacked.mT)
+
+    def _recompute_gate_up(self) -> None:
+        _, _, bias, adapter = self._weights.gate_up
+        change = Change(self._narrow(self._x, adapter.a), adapter.b) if adapter else None
+        grouped.multiply(self._tiles, self._tuning, self._x, self._gate_up, self._scratch.gate_up, bias, change)
+
+    def _back_through(
+        self, projection: Projection[torch.Tensor], matrices: Matrices, d_outputs: Rows, d_inputs: torch.Tensor
+    ) -> None:
+        adapter = projection.adapter
+        change = Change(self._narrow(d_outputs, adapter.b.mT), adapter.a.mT) if adapter else None
+        grouped.multiply(self._tiles, self._tuning, d_outputs, matrices.transposed(), d_inputs, change=change)
+
+    def _to_projection(self, d_projection: Projection[torch.Tensor], inputs: Rows, d_outputs: Rows) -> None:
+        self._sum_rows(None, d_outputs, d_projection.bias[:, None])
+        if d_projection.weight is not None:
+            self._sum_rows(inputs, d_outputs, d_projection.weight)
+
+    def _to_adapter(
+        self, adapter: LowRank[torch.Tensor], d_adapter: LowRank[torch.Tensor], inputs: Rows, d_outputs: Rows
+    ) -> None:
+        self._sum_rows(inputs, Rows(self._narrow(d_outputs, adapter.b.mT)), d_adapter.a)
+        self._sum_rows(Rows(self._narrow(inputs, adapter.a)), d_outputs, d_adapter.b)
+
+    def _narrow(self, rows: Rows, matrices: torch.Tensor) -> torch.Tensor:
+        """[rows, rank], which holds until the next call."""
+        assert self._scratch.narrow is not None
+        narrow = _first(self._scratch.narrow, self._spec.pairs, matrices.shape[2])
+        grouped.multiply(self._tiles, tuning.for_adapter(self._spec), rows, Matrices(matrices), narrow)
+        return narrow
+
+    def _sum_rows(self, left: Rows | None, right: Rows, out: torch.Tensor) -> None:
+        outer_products(self._tiles.order, self._tokens.gates, left, right, out)
+
+
+def _first(buffer: torch.Tensor, *shape: int) -> torch.Tensor:
+    """The beginning of a buffer's memory, in this shape."""
+    return buffer.view(-1)[: math.prod(shape)].view(shape)

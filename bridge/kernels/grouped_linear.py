@@ -1,32 +1,23 @@
 """One projection of the experts in plain PyTorch, forward and backward. Each row is multiplied by its own expert."""
 
-from collections.abc import Callable
-
 import torch
 
 from bridge.kernels.by_expert import ByExpert
-from bridge.spec import Kernel, LowRank, Projection, Routed
+from bridge.kernels.unpacking import unpack
+from bridge.spec import LowRank, Projection, Routed
 
 
 class GroupedLinear:
     """`rows @ matrix + (rows @ a) @ b + bias`. A name that starts with `d_` is the gradient of what follows."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        projection: Projection[torch.Tensor],
-        inputs: int,
-        tokens: Routed[torch.Tensor],
-        order: ByExpert,
+        self, projection: Projection[torch.Tensor], inputs: int, tokens: Routed[torch.Tensor], order: ByExpert
     ) -> None:
         self._projection = projection
         self._order = order
         self._dtype = tokens.x.dtype
         self._inputs = inputs
         self._outputs = projection.bias.shape[1]
-        self._matrix_of: Callable[[int], torch.Tensor] = lambda expert: kernel.matrix(
-            projection, inputs, self._dtype, expert
-        )
         self._mask = None if tokens.adapter_mask is None else tokens.adapter_mask[order.tokens]
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
@@ -60,6 +51,11 @@ class GroupedLinear:
         assert adapter is not None
         self._outer_products(d_adapter.a, rows, self._narrow(d_out, adapter.b.mT))
         self._outer_products(d_adapter.b, self._narrow(rows, adapter.a), d_out)
+
+    def _matrix_of(self, expert: int) -> torch.Tensor:
+        """[inputs, outputs]"""
+        weight, scales, _, _ = self._projection
+        return weight[expert] if scales is None else unpack(weight[expert], scales[expert], self._dtype).T
 
     def _narrow(self, rows: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
         """To [rows, rank], with zeros where a row's token does not use the adapter."""

@@ -70,3 +70,11 @@ def _fill(table, ids, pair_count, EXPERTS: tl.constexpr, PAIRS: tl.constexpr):
     tl.store(pair_fields, tl.max(matches, 1, keep_dims=True))
     tl.store(entry + EXPERT_FIELD, tl.where(expert < EXPERTS, expert, -1))
     tl.store(entry + FINISHED_FIELD, 0)
+
+
+@triton.jit
+def read_entry(entry):
+    """A group's expert, and its pairs [16, 1]."""
+    expert = tl.load(entry + EXPERT_FIELD)
+    pairs = tl.load(entry + tl.arange(0, GROUP_SIZE)[:, None])
+    return expert, pairs

@@ -60,7 +60,7 @@ def run(
     gather = GatherIndx(src_indx=order.pair_of_row, dst_indx=order.row_of_pair)
     swiglu = FusedActivation(_SWIGLU, fn_args=(spec.alpha, spec.limit), reduction_n=2)
 
-    def first_product(tiles: low_rank.Tiles) -> None:
+    def first_product(tiles: sort.Tiles) -> None:
         if weights.gate_up.adapter is None:
             _matmul(tokens.x, weights.gate_up, layout, routing, activations, gather, swiglu)
         else:
@@ -68,7 +68,7 @@ def run(
             _matmul(tokens.x, weights.gate_up, layout, routing, gate_up, gather)
             low_rank.adapt(spec, tiles, tokens.x, weights.gate_up.adapter, tokens.adapter_mask, activations, gate_up)
 
-    def second_product(tiles: low_rank.Tiles) -> None:
+    def second_product(tiles: sort.Tiles) -> None:
         _matmul(activations, weights.down, layout, routing, results[:, 0])
         if weights.down.adapter is not None:
             low_rank.adapt(spec, tiles, activations, weights.down.adapter, tokens.adapter_mask, results[:, 1])
@@ -76,7 +76,7 @@ def run(
     # A row has the same tile in both products, so the heights can run side by side. Each fills the others' gaps.
     with forked(len(heights)) as streams:
         for height, stream in zip(heights, streams, strict=True):
-            tiles = low_rank.Tiles(order, tables[height], height)
+            tiles = sort.Tiles(order, tables[height], height)
             # The options name the height, by which `matmul_ogs` picks its tiles from `routing`.
             with torch.cuda.stream(stream), _constrained(tuning.matmul_options(spec, layout.family, height)):
                 first_product(tiles)

@@ -1,12 +1,10 @@
 """A Triton kernel for the experts' adapters: `(x @ a) @ b`, on the rows and tiles that `sort` made."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 
-from bridge.kernels.sort import Sorted
+from bridge.kernels.sort import Tiles
 from bridge.spec import LowRank, MoeSpec
 
 MAX_RANK = 256
@@ -17,14 +15,6 @@ _MOST_COLUMNS = 128
 _BLOCK_BYTES = 16 << 10  # Of `a` or `b` in shared memory, at a time.
 _BUSY_PROGRAMS = 256  # With fewer, several share a tile's outputs, and each computes `x @ a` again.
 _MOST_SPLITS = 8
-
-
-class Tiles(NamedTuple):
-    """Those of one height."""
-
-    order: Sorted[torch.Tensor]
-    table: torch.Tensor
-    height: int
 
 
 def adapt(

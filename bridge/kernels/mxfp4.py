@@ -146,21 +146,37 @@ def _exponents_as_bfloat16(exponents):
 
 
 def unpack(values: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) -> None:
-    """One expert's matrix, into `out` [outputs, inputs]."""
-    outputs, inputs = out.shape
-    grid = (triton.cdiv(outputs, TILE_ROWS.value), triton.cdiv(inputs, TILE_ROWS.value))
-    _unpack[grid](values=values, scales=scales, out=out, OUTPUTS=outputs, INPUTS=inputs, num_warps=WARPS)
+    """Every expert's matrix, into `out` [experts, outputs, inputs]."""
+    experts, outputs, inputs = out.shape
+    grid = (triton.cdiv(inputs, TILE_ROWS.value), triton.cdiv(outputs, TILE_ROWS.value), experts)
+    _unpack[grid](
+        values=values,
+        scales=scales,
+        out=out,
+        value_stride=values.stride(0),
+        scale_stride=scales.stride(0),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        num_warps=WARPS,
+    )
 
 
 @triton.jit
-def _unpack(values, scales, out, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr):
+def _unpack(values, scales, out, value_stride, scale_stride, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr):
     """Each program unpacks one square tile."""
-    block = tl.program_id(0)
-    step = tl.program_id(1)
+    step = tl.program_id(0)
+    block = tl.program_id(1)
+    expert = tl.program_id(2).to(tl.int64)
     outputs = block * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     inputs = step * TILE_ROWS + tl.arange(0, TILE_ROWS)
 
-    codes, exponents = load_tile(values, scales, block, step, OUTPUTS, INPUTS, WIDTH=TILE_ROWS, STEP=TILE_ROWS)
-    tile = mxfp4_to_bf16_triton(codes, exponents, mx_axis=1)
-    pointers = out + outputs * INPUTS + inputs
+    tile = square_tile(values + expert * value_stride, scales + expert * scale_stride, block, step, OUTPUTS, INPUTS)
+    pointers = out + (expert * OUTPUTS + outputs) * INPUTS + inputs
     tl.store(pointers, tile, mask=(outputs < OUTPUTS) & (inputs < INPUTS))
+
+
+@triton.jit
+def square_tile(values, scales, block, step, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr):
+    """One expert's weights for its `block`-th 128 outputs and `step`-th 128 inputs, as bfloat16 [outputs, inputs]."""
+    codes, exponents = load_tile(values, scales, block, step, OUTPUTS, INPUTS, WIDTH=TILE_ROWS, STEP=TILE_ROWS)
+    return mxfp4_to_bf16_triton(codes, exponents, mx_axis=1)

@@ -6,19 +6,25 @@ import jax
 import torch
 
 from bridge.interop.custom_call import run_on_zeros
-from bridge.kernels import large_batch, low_rank, small_batch, tuning
+from bridge.kernels import backward, large_batch, low_rank, small_batch, tuning
 from bridge.kernels.family import GpuFamily
 from bridge.kernels.ogs_layout import OgsLayout
-from bridge.spec import NO_EXPERT, MoeSpec, Projection, Routed, Scratch, Weights
+from bridge.spec import NO_EXPERT, Backward, MoeSpec, Routed, Scratch, Weights
+
+# Warming a call up takes its scratch from torch, which has little memory. A larger call takes the GPU far longer
+# than its Python takes the host, so a graph would gain nothing.
+_MOST_CAPTURED_SCRATCH_BYTES = 2 << 30
 
 
 class OgsKernel:
-    capturable = True
-
     def __init__(self, family: GpuFamily) -> None:
         self.family = family
         self.layout = OgsLayout(family)
         self._warm: set[MoeSpec] = set()
+
+    def is_capturable(self, spec: MoeSpec) -> bool:
+        shapes = jax.tree.leaves(self.scratch(spec))
+        return sum(each.size * each.dtype.itemsize for each in shapes) <= _MOST_CAPTURED_SCRATCH_BYTES
 
     def scratch(self, spec: MoeSpec) -> Scratch:
         if spec.layout == "mxfp4":
@@ -48,13 +54,18 @@ class OgsKernel:
         else:
             large_batch.run(spec, self.layout, tokens, weights, out, scratch)
 
-    def matrix(
-        self, projection: Projection[torch.Tensor], inputs: int, dtype: torch.dtype, expert: int
-    ) -> torch.Tensor:
-        if projection.scales is None:
-            return projection.weight[expert]
-        outputs = projection.bias.shape[1]
-        return self.layout.unpack(projection.weight[expert], projection.scales[expert], outputs, inputs, dtype).T
+    def backward_scratch(self, spec: MoeSpec) -> Scratch:
+        return backward.scratch(spec, self.family)
+
+    def backward(
+        self,
+        spec: MoeSpec,
+        tokens: Routed[torch.Tensor],
+        weights: Weights[torch.Tensor],
+        d_out: torch.Tensor,
+        scratch: Scratch,
+    ) -> Backward:
+        return backward.GroupedBackward(spec, self.layout, tokens, weights, d_out, scratch)
 
     def warm_up(self, spec: MoeSpec, weights: Weights[jax.ShapeDtypeStruct]) -> None:
         if spec in self._warm:

@@ -16,7 +16,7 @@ import torch
 from triton_kernels.tensor import FP4, Storage, Tensor, convert_layout, wrap_torch_tensor
 from triton_kernels.tensor_details import layout as layouts
 
-from bridge.kernels import mxfp4, reference
+from bridge.kernels import mxfp4, unpacking
 from bridge.kernels.family import GpuFamily
 from bridge.spec import MXFP4_GROUP, MXFP4_GROUP_BYTES, Array
 
@@ -73,20 +73,18 @@ class OgsLayout:
         template = _template(self.family, len(values), outputs, inputs)
         return Packed(_wrap(values, template.values), _wrap(scales, template.scales))
 
-    def unpack(
-        self, values: torch.Tensor, scales: torch.Tensor, outputs: int, inputs: int, dtype: torch.dtype
-    ) -> torch.Tensor:
-        """One expert's swizzled `values` and `scales` as a matrix [outputs, inputs]."""
+    def unpack(self, out: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> None:
+        """Write swizzled `values` and `scales` to `out` [experts, outputs, inputs]."""
         if self.family is GpuFamily.HOPPER:
-            matrix = values.new_empty((outputs, inputs), dtype=dtype)
-            mxfp4.unpack(values, scales, matrix)
-            return matrix
+            mxfp4.unpack(values, scales, out)
+            return
 
-        groups = inputs // MXFP4_GROUP
-        blocks = values.new_empty((1, outputs, groups, MXFP4_GROUP_BYTES))
-        block_scales = values.new_empty((1, outputs, groups))
-        self.unswizzle((blocks, block_scales), values[None], scales[None])
-        return reference.unpack(blocks[0], block_scales[0], dtype)
+        _, outputs, inputs = out.shape
+        blocks = values.new_empty((1, outputs, inputs // MXFP4_GROUP, MXFP4_GROUP_BYTES))
+        block_scales = values.new_empty(blocks.shape[:-1])
+        for expert, matrix in enumerate(out):
+            self.unswizzle((blocks, block_scales), values[expert, None], scales[expert, None])
+            matrix.copy_(unpacking.unpack(blocks[0], block_scales[0], out.dtype))
 
 
 def _swizzle(family: GpuFamily, blocks: torch.Tensor, scales: torch.Tensor) -> Packed[Tensor]:

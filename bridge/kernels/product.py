@@ -12,8 +12,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton_kernels.swiglu import swiglu_fn
 
-from bridge.kernels.groups import ENTRY_SIZE, EXPERT_FIELD, FINISHED_FIELD, GROUP_SIZE
+from bridge.kernels.groups import ENTRY_SIZE, FINISHED_FIELD, read_entry
 from bridge.kernels.mxfp4 import SHRINK_EXPONENT, TILE_ROWS, WARPS, load_tile, shrunk_weights
+from bridge.kernels.narrow import widened
 from bridge.kernels.tuning import ProductTuning
 from bridge.spec import Projection
 
@@ -31,6 +32,7 @@ def product(
     ids: torch.Tensor,
     table: torch.Tensor | None,
     projection: Projection[torch.Tensor],
+    narrow: torch.Tensor | None,
     out: torch.Tensor,
     tuning: ProductTuning,
     swiglu: Swiglu | None = None,
@@ -43,6 +45,7 @@ def product(
         table: The one that `groups.fill` has just filled. A group's second product starts as soon as its first is
             done. Without a table there is one token, and each of its pairs is a group.
         projection: In Hopper's layout.
+        narrow: If the projection has an adapter, what `narrow.fill` has just filled.
         out: [pairs, outputs / 2] for the first product. [pairs, parts, outputs] for the second, whose parts add up.
         tuning: The tiles.
         swiglu: Given for the first product only.
@@ -61,6 +64,8 @@ def product(
         values=values,
         scales=projection.scales,
         bias=projection.bias,
+        narrow=narrow,
+        b=projection.adapter and projection.adapter.b,
         out=out,
         value_stride=values.stride(0),
         scale_stride=projection.scales.stride(0),
@@ -71,6 +76,7 @@ def product(
         PAIRS_PER_ROW=pairs // len(x),
         OUTPUTS=outputs,
         INPUTS=x.shape[1],
+        RANK=None if narrow is None else narrow.shape[-1],
         WIDTH=tuning.width,
         STEP=tuning.step,
         PARTS=tuning.parts,
@@ -89,6 +95,8 @@ def _product(
     values,
     scales,
     bias,
+    narrow,
+    b,
     out,
     value_stride,
     scale_stride,
@@ -99,6 +107,7 @@ def _product(
     PAIRS_PER_ROW: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    RANK: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
     PARTS: tl.constexpr,
@@ -130,6 +139,9 @@ def _product(
             x, pairs, rows, own_values, own_scales, part, block, PAIRS_PER_ROW, OUTPUTS, INPUTS, WIDTH, STEP, PARTS
         )
         result = shrunk * 2.0**SHRINK_EXPONENT + own_bias  # [ROWS, WIDTH]
+        if narrow is not None:  # noqa: SIM102 (Triton decides this one while it compiles.)
+            if part == 0:
+                result += widened(narrow, b + expert * RANK * OUTPUTS, pairs, outputs, RANK, OUTPUTS)
 
         if IS_FIRST_PRODUCT:
             columns = block * (WIDTH // 2) + tl.arange(0, WIDTH // 2)
@@ -161,27 +173,20 @@ def _wait_for_table(entry):
     gdc_wait()
     # The second product starts once every block of the first has come here, so its wait cannot starve one.
     gdc_launch_dependents()
-    return _read_entry(entry)
+    return read_entry(entry)
 
 
 @triton.jit
 def _wait_for_first_product(entry, FIRST_OUTPUTS: tl.constexpr):
     """A group's expert and pairs, once the first product has written all its outputs for that group."""
     gdc_launch_dependents()
-    expert, pairs = _read_entry(entry)
+    expert, pairs = read_entry(entry)
 
     # This kernel must not end before the first does. The block of part 0, block 0 and the last group sees to that.
     if tl.program_id(0) + tl.program_id(1) + tl.num_programs(2) - 1 == tl.program_id(2):
         gdc_wait()
     while tl.atomic_add(entry + FINISHED_FIELD, 0, sem="acquire") < tl.where(expert >= 0, FIRST_OUTPUTS, 0):
         pass
-    return expert, pairs
-
-
-@triton.jit
-def _read_entry(entry):
-    expert = tl.load(entry + EXPERT_FIELD)
-    pairs = tl.load(entry + tl.arange(0, GROUP_SIZE)[:, None])
     return expert, pairs
 
 

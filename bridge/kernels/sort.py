@@ -33,6 +33,14 @@ class Sorted(NamedTuple, Generic[Array]):
     row_of_pair: Array  # [pairs]
 
 
+class Tiles(NamedTuple):
+    """Those of one height."""
+
+    order: Sorted[torch.Tensor]
+    table: torch.Tensor
+    height: int
+
+
 def sorted_shapes(pairs: int, experts: int, heights: tuple[int, ...]) -> Sorted[jax.ShapeDtypeStruct]:
     def integers(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, np.int32)

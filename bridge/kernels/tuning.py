@@ -32,13 +32,26 @@ class SmallBatchTuning(NamedTuple):
     down: ProductTuning
 
 
+class GroupedTuning(NamedTuple):
+    """For a product of the backward pass."""
+
+    width: int  # Outputs in a tile.
+    step: int
+    stages: int
+    warps: int
+
+
 def is_small_batch(spec: MoeSpec, family: GpuFamily) -> bool:
-    """Those kernels take no adapter."""
-    return _has_hopper_layout(spec, family) and spec.pairs <= _MOST_SMALL_BATCH_PAIRS and not spec.adapter_rank
+    return _has_hopper_layout(spec, family) and spec.pairs <= _MOST_SMALL_BATCH_PAIRS
+
+
+def is_one_token(spec: MoeSpec) -> bool:
+    """Whether a small batch takes the kernels for one token, which take no adapter."""
+    return spec.tokens == 1 and not spec.adapter_rank
 
 
 def for_small_batch(spec: MoeSpec) -> SmallBatchTuning:
-    if spec.tokens == 1:
+    if is_one_token(spec):
         return SmallBatchTuning(
             gate_up=ProductTuning(width=64, step=256, stages=4),
             down=ProductTuning(width=128, step=128, stages=3, parts=4),
@@ -84,6 +97,28 @@ def matmul_options(spec: MoeSpec, family: GpuFamily, height: int) -> dict[str, i
         # The library would write the tile in pieces, to save shared memory, but it cuts a transposed one the wrong way.
         options["epilogue_subtile"] = 1
     return options
+
+
+def for_backward(spec: MoeSpec, family: GpuFamily) -> GroupedTuning:
+    height = tile_heights(spec, family)[0]
+    if spec.dtype.name == "float32":  # Without tensor cores.
+        return GroupedTuning(width=64, step=16, stages=2, warps=8)
+    if reads_packed(spec, family):
+        return GroupedTuning(width=128, step=128, stages=3, warps=4)
+    if family is GpuFamily.HOPPER and height == _TALLEST_TILE:
+        return GroupedTuning(width=256, step=64, stages=4, warps=8)
+    return GroupedTuning(width=128, step=64, stages=3, warps=4)  # It fits the smallest shared memory, of 99 KiB.
+
+
+def for_adapter(spec: MoeSpec) -> GroupedTuning:
+    """For a product of the backward pass whose outputs are an adapter's rank."""
+    width = min(64, max(16, triton.next_power_of_2(spec.adapter_rank)))
+    return GroupedTuning(width=width, step=128 // spec.dtype.itemsize, stages=4, warps=4)
+
+
+def reads_packed(spec: MoeSpec, family: GpuFamily) -> bool:
+    """Whether the backward pass unpacks each tile as it multiplies. Otherwise it unpacks all the experts first."""
+    return _has_hopper_layout(spec, family)
 
 
 def _has_hopper_layout(spec: MoeSpec, family: GpuFamily) -> bool:

@@ -9,7 +9,6 @@ import torch
 
 from bridge.experts import router
 from bridge.interop.device import Card
-from bridge.interop.dlpack import torch_dtype
 from bridge.interop.trees import torch_zeros
 from bridge.kernels.family import family_of
 from bridge.kernels.install import check_triton_kernels
@@ -58,7 +57,7 @@ def token_counts(ranks: int) -> list[int]:
 
 
 def compile_layer(target: Target, layer: MoeSpec, counts: list[int]) -> Compiled:
-    """The router, the experts and the backward pass's unpacking, for each count of one rank's tokens.
+    """The router, the experts and their backward pass, for each count of one rank's tokens.
 
     `layer.tokens` is not read. Raises `ValueError` for the first kernel that does not compile, or does not fit.
     """
@@ -77,13 +76,14 @@ def compile_layer(target: Target, layer: MoeSpec, counts: list[int]) -> Compiled
             ),
             down=_projection(kernel, layer, outputs=layer.hidden, inputs=layer.intermediate, rank=layer.down_rank),
         )
-        kernel.matrix(weights.gate_up, layer.hidden, torch_dtype(layer.dtype), expert=0)
-        kernel.matrix(weights.down, layer.intermediate, torch_dtype(layer.dtype), expert=0)
 
         for count in counts:
             try:
                 _launch_router(kernel, layer, count)
-                _launch_experts(kernel, dataclasses.replace(layer, tokens=layer.ranks * count), weights)
+                spec = dataclasses.replace(layer, tokens=layer.ranks * count)
+                _launch_experts(kernel, spec, weights)
+                if not spec.masks_adapters:  # Such adapters only sample.
+                    _launch_backward(kernel, spec, weights)
             except Exception as error:  # Triton's stages each raise errors of their own.
                 cause = str(error).strip().rpartition("\n")[2]  # A listing of the kernel's source comes first.
                 raise ValueError(f"at {count} tokens, {type(error).__name__}: {cause}") from error
@@ -127,3 +127,14 @@ def _launch_experts(kernel: "OgsKernel", spec: MoeSpec, weights: Weights[torch.T
     tokens: Routed[torch.Tensor] = torch_zeros(spec.token_shapes, _META)
     scratch = torch_zeros(kernel.scratch(spec), _META)
     kernel.run(spec, tokens, weights, torch.empty_like(tokens.x), scratch)
+
+
+def _launch_backward(kernel: "OgsKernel", spec: MoeSpec, weights: Weights[torch.Tensor]) -> None:
+    """Each operand stands for its own gradient too."""
+    tokens: Routed[torch.Tensor] = torch_zeros(spec.token_shapes, _META)
+    backward = kernel.backward(spec, tokens, weights, tokens.x, torch_zeros(kernel.backward_scratch(spec), _META))
+    backward.to_x(tokens.x)
+    backward.to_adapters(weights.adapters)
+    if spec.layout == "ogs":
+        weights = Weights(*(projection._replace(weight=None) for projection in weights))
+    backward.to_weights(weights)

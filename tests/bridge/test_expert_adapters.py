@@ -39,6 +39,23 @@ def merged(layer, adapters, part=slice(None)):
     return layer
 
 
+def check_gradients(layer, experts, adapters, inputs, noise):
+    x, ids, gates = inputs
+    d_out = x[::-1].copy()
+
+    y, pull_back = jax.vjp(
+        lambda x, gates, each: bridge.moe(x, ids, gates, with_adapters(experts, each)), x, gates, adapters
+    )
+    d_x, d_gates, d_adapters = pull_back(d_out)
+
+    want = merged(layer, adapters).gradients(x, ids, gates, d_out)
+    assert worst_row_error(y, merged(layer, adapters)(x, ids, gates)) < noise
+    assert relative_error(d_x, want[0]) < noise and relative_error(d_gates, want[1]) < noise
+    for got, adapter, d_matrix in zip(d_adapters, adapters, want[2:4], strict=True):
+        assert relative_error(got.a, d_matrix @ np.float32(adapter.b).mT) < noise
+        assert relative_error(got.b, np.float32(adapter.a).mT @ d_matrix) < noise
+
+
 @pytest.mark.parametrize(("tokens", "ranks"), [(1, (16, 16)), (37, (3, 0)), (37, (0, 40)), (300, (16, 16))])
 def test_the_result(tokens, ranks):
     layer = Layer.seeded(hidden=192)
@@ -53,9 +70,14 @@ def test_the_result(tokens, ranks):
 @pytest.mark.gpu
 def test_full_width():
     layer = Layer.seeded(8, 2880, 2880)
-    adapters, inputs = seeded_adapters(layer, (16, 16)), layer.inputs(300)
-    y = bridge.moe(*inputs, with_adapters(layer.experts(), adapters))
-    assert worst_row_error(y, merged(layer, adapters)(*inputs)) < BFLOAT16_NOISE
+    adapters = seeded_adapters(layer, (16, 16))
+    experts, want = with_adapters(layer.experts(), adapters), merged(layer, adapters)
+    for count in (1, 32, 300):
+        for seed in range(3):  # The later ones replay a graph, in which the kernels overlap.
+            inputs = layer.inputs(count, seed=seed)
+            assert worst_row_error(jax.jit(bridge.moe)(*inputs, experts), want(*inputs)) < BFLOAT16_NOISE
+
+    check_gradients(layer, layer.experts(), adapters, layer.inputs(300), noise=0.02)
 
 
 def test_each_token_takes_its_own_adapter_or_none():
@@ -70,24 +92,15 @@ def test_each_token_takes_its_own_adapter_or_none():
         assert worst_row_error(y[first::3], merged(layer, adapters, part)(*inputs)[first::3]) < BFLOAT16_NOISE
 
 
-@pytest.mark.parametrize(("kind", "dtype", "noise"), [("mxfp4", jnp.bfloat16, 0.02), ("dense", np.float32, 1e-5)])
-def test_the_gradients(kind, dtype, noise):
+@pytest.mark.parametrize(
+    ("kind", "dtype", "ranks", "noise"),
+    [("mxfp4", jnp.bfloat16, (16, 16), 0.02), ("mxfp4", jnp.bfloat16, (3, 80), 0.02), ("dense", "f4", (16, 16), 1e-5)],
+)
+def test_the_gradients(kind, dtype, ranks, noise):
     layer = Layer.seeded(hidden=192)
-    experts, adapters = layer.experts(kind, dtype), seeded_adapters(layer, (16, 16), dtype)
     x, ids, gates = layer.inputs(37, dtype=dtype)
-    d_out = x[::-1].copy()
-
-    y, pull_back = jax.vjp(
-        lambda x, gates, each: bridge.moe(x, ids, gates, with_adapters(experts, each)), x, gates, adapters
-    )
-    d_x, d_gates, d_adapters = pull_back(d_out)
-
-    want = merged(layer, adapters).gradients(x, ids, gates, d_out)
-    assert worst_row_error(y, merged(layer, adapters)(x, ids, gates)) < noise
-    assert relative_error(d_x, want[0]) < noise and relative_error(d_gates, want[1]) < noise
-    for got, adapter, d_matrix in zip(d_adapters, adapters, want[2:4], strict=True):
-        assert relative_error(got.a, d_matrix @ np.float32(adapter.b).mT) < noise
-        assert relative_error(got.b, np.float32(adapter.a).mT @ d_matrix) < noise
+    ids[3], ids[4, 1] = -1, -1
+    check_gradients(layer, layer.experts(kind, dtype), seeded_adapters(layer, ranks, dtype), (x, ids, gates), noise)
 
 
 def test_each_example_has_its_own_gradient_under_vmap():

@@ -9,9 +9,15 @@ import torch
 import bridge
 from bridge.experts.weights import in_checkpoint_order
 from tests.support.processes import script
-from tests.support.reference import Layer, worst_row_error
+from tests.support.reference import Layer, relative_error, worst_row_error
 
 pytestmark = pytest.mark.gpu
+
+
+@jax.jit
+def gradients(x, ids, gates, experts, d_out):
+    _, pull_back = jax.vjp(lambda x, gates, experts: bridge.moe(x, ids, gates, experts), x, gates, experts)
+    return pull_back(d_out)
 
 
 @pytest.mark.parametrize(("experts", "counts"), [(32, (1, 2, 33, 2048)), (128, (8, 1000))])
@@ -41,6 +47,14 @@ def test_experts_that_end_on_either_side_of_a_tiles_edge(counts):
         ids = generator.permutation(np.repeat(generator.permutation(len(counts)), counts))[:, None]
         assert worst_row_error(jax.jit(bridge.moe)(x, ids, gates, weights), layer(x, ids, gates)) < 0.01
 
+    d_out = x[::-1].copy()
+    d_x, d_gates, d_weights = gradients(x, ids, gates, weights, d_out)
+    want_x, want_gates, _, _, *want_biases = layer.gradients(x, ids, gates, d_out)
+    assert relative_error(d_x, want_x) < 0.02 and relative_error(d_gates, want_gates) < 0.02
+    # A row of a bias is one expert's. One without tokens gets zeros.
+    assert worst_row_error(d_weights.gate_up.bias, want_biases[0]) < 0.03
+    assert worst_row_error(d_weights.down.bias, want_biases[1]) < 0.03
+
 
 @pytest.mark.parametrize("count", [5, 300])
 def test_the_experts_work_on_xlas_own_buffers_and_allocate_nothing(entries, count):
@@ -56,6 +70,17 @@ def test_the_experts_work_on_xlas_own_buffers_and_allocate_nothing(entries, coun
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
 
 
+def test_the_backward_pass_allocates_nothing_in_torch():
+    layer = Layer.seeded()
+    x, ids, gates = map(jnp.asarray, layer.inputs(300))
+    experts = layer.experts()
+    jax.block_until_ready(gradients(x, ids, gates, experts, x))
+
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    jax.block_until_ready(gradients(x + 1, ids, gates, experts, x))
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+
+
 def test_ogs_refuses_what_it_cannot_run():
     layer = Layer.seeded()
     with pytest.raises(ValueError, match="by bfloat16, not float32"):
@@ -68,7 +93,9 @@ def test_ogs_refuses_what_it_cannot_run():
 
 def test_compute_sanitizer_finds_nothing():
     code = """
-        import numpy as np, bridge
+        import jax, numpy as np, bridge
+        from bridge.experts import with_adapters
+        from bridge.spec import Adapters, LowRank
         generator, arrays = np.random.default_rng(0), []
         for outputs in (5760, 2880):
             arrays += [generator.integers(0, 256, (4, outputs, 90, 16), np.uint8), np.full((4, outputs, 90), 120, "u1")]
@@ -76,6 +103,13 @@ def test_compute_sanitizer_finds_nothing():
         experts = bridge.Experts.mxfp4(*arrays)
         for rows in (np.arange(1), np.arange(9) % 3, np.arange(200) % 3):  # Each of the kernels.
             print(np.float32(bridge.moe(x[rows], ids[rows], np.ones((len(rows), 4), "f4"), experts)).any(axis=1)[:3])
+
+        def total(x, adapters):
+            return bridge.moe(x, ids, np.ones((3, 4), "f4"), with_adapters(experts, adapters)).sum()
+
+        a = np.full((4, 2880, 3), 1e-3, "bfloat16")
+        adapters = Adapters(*(LowRank(a, np.ones((4, 3, outputs), "bfloat16")) for outputs in (5760, 2880)))
+        jax.block_until_ready(jax.value_and_grad(total, (0, 1))(x, adapters))
     """
     # With one allocation for each buffer, the checker knows where each ends.
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]

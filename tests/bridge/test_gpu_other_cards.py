@@ -119,8 +119,10 @@ def test_a_layout_gives_its_weights_back(force, family):
 
     # As the backward pass reads them.
     for projection, want in zip((weights.gate_up, weights.down), layer.matrices, strict=True):
-        tensors = jax.tree.map(lambda array: torch.tensor(np.asarray(array), device="cuda"), projection)
-        assert torch.equal(kernel.matrix(tensors, want.shape[1], torch.float32, expert=4), want[4])
+        values, scales = (torch.tensor(np.asarray(array), device="cuda") for array in projection[:2])
+        unpacked = torch.empty(want.mT.shape, device="cuda")
+        kernel.layout.unpack(unpacked, values, scales)
+        assert torch.equal(unpacked.mT, want)
 
 
 def test_gradients_on_amperes_layout(force):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import bridge
-from bridge.kernels import reference
+from bridge.kernels import unpacking
 from tests.support.reference import Layer, worst_row_error
 
 pytestmark = pytest.mark.any_device
@@ -104,7 +104,7 @@ def test_the_down_bias_is_weighted_by_the_gates(layer):
 @pytest.mark.parametrize(("byte", "scale", "values"), [(0x21, 127, [0.5, 1]), (0xF7, 128, [12, -12])])
 def test_mxfp4_bytes(byte, scale, values):
     blocks, scales = torch.full((1, 16), byte, dtype=torch.uint8), torch.tensor([scale], dtype=torch.uint8)
-    assert reference.unpack(blocks, scales, torch.float32).tolist() == values * 16
+    assert unpacking.unpack(blocks, scales, torch.float32).tolist() == values * 16
 
 
 def test_mxfp4_stays_packed(layer, experts):
