@@ -1,20 +1,21 @@
-"""Time the MoE layer and the engine beside their floors and peers, profile a step, or load a server."""
+"""Time the MoE layer, the engine and training beside their floors and peers, profile a step, or load a server."""
 
 import argparse
 import dataclasses
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jax_moe.cli import bench_table, flags, launcher, process
 from jax_moe.textfile import parse_object, read_text
-from jax_moe.tools.bench import peer, startup
+from jax_moe.tools.bench import peer, startup, training_peer
 from jax_moe.tools.bench.cases import CASES, DEFAULT_CASES, READY, SPECIAL_CASES, Case
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.rows import Row
 from jax_moe.tools.bench.shapes import SHAPES, TOKEN_COUNTS
+from jax_moe.tools.bench.training_cases import DEFAULT_TRAINING_CASE, TRAINING_CASES, TrainingCase
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 _SUITES = ("layer", "engine", "profile", "peer", "exchange", "lora", "load", "plot")
 _LOAD_REQUESTS = 64
-_LORA_TOKENS = 2048
 _MAX_ROWS_BYTES = 16 << 20
 
 
@@ -37,26 +37,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=int, metavar="N", help="fewer layers than the shape has")
     parser.add_argument("--write-checkpoint", type=Path, metavar="DIR", help="only write seeded weights to DIR")
     parser.add_argument("--model", help="default: seeded weights in a temporary folder; for load, the server's first")
-    parser.add_argument("--tokens", type=int, nargs="+", metavar="N", help="default: 1 to 8192; for lora, 2048")
+    parser.add_argument("--tokens", type=int, nargs="+", metavar="N", help="default: 1 to 8192; for lora-step, 2048")
     parser.add_argument("--requests", type=int, metavar="N", help="for the full-load case, and for load (default: 64)")
     parser.add_argument("--marlin", type=Path, metavar="_moe_C.abi3.so", help="default: that of an installed vLLM")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each row")
     parser.add_argument("--only", choices=_SUITES, help=argparse.SUPPRESS)  # For the jobs of a scaling run.
 
-    group = parser.add_argument_group("engine, profile (where a step's time goes) and peer (vLLM alone)")
+    group = parser.add_argument_group("engine, lora, profile (where a step's time goes) and peer (the peer alone)")
     group.add_argument(
-        "--cases", nargs="+", choices=[*CASES, READY], default=DEFAULT_CASES, metavar="CASE", help="%(choices)s"
+        "--cases", nargs="+", choices=[*CASES, READY, *TRAINING_CASES], metavar="CASE", help="%(choices)s"
     )
     group.add_argument("--http", action="store_true", help="run the single and full-load cases over HTTP too")
-    group.add_argument("--profile", action="store_true", help="after timing the cases, profile them on the same engine")
+    group.add_argument("--profile", action="store_true", help="after timing the cases, profile them too")
     group.add_argument(
         "--experts-used",
         action=argparse.BooleanOptionalAction,
         default=True,
         help="count the experts in an untimed run of each case; without it, the floor assumes even routing",
     )
-    group.add_argument("--peer", choices=["vllm"], help="first run the cases there, in a process of its own")
-    group.add_argument("--peer-arguments", metavar="JSON", help="for vLLM's LLM, which gets none of the engine's flags")
+    group.add_argument(
+        "--pure-jax",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="time the lora-step case with pure JAX's experts too, which is slow",
+    )
+    group.add_argument(
+        "--peer", choices=["vllm", "transformers"], help="first run the cases there, in a process of its own"
+    )
+    group.add_argument(
+        "--peer-arguments",
+        metavar="JSON",
+        help="for vLLM's LLM, which gets none of the engine's flags, or for from_pretrained of transformers",
+    )
 
     group = parser.add_argument_group("load: any OpenAI-compatible server")
     group.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
@@ -75,6 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    args.cases = args.cases or ([DEFAULT_TRAINING_CASE] if args.suite == "lora" else DEFAULT_CASES)
     ranks = launcher.local_ranks(args)
     _check(args, several_ranks=ranks > 1 or args.coordinator_address is not None)
 
@@ -105,18 +118,50 @@ def _check(args: argparse.Namespace, several_ranks: bool) -> None:
     for_one_rank = args.http or args.peer or args.profile or "own-loop" in args.cases or READY in args.cases
     if several_ranks and (for_one_rank or args.suite not in (None, "engine", "exchange")):
         raise ValueError("that benchmark runs on one rank")
-    if (args.peer or args.profile or READY in args.cases) and args.suite not in (None, "engine"):
-        raise ValueError("--peer, --profile and the ready case belong to the engine suite")
 
-    runs_peer = args.peer or args.suite == "peer"
+    runs_peer = bool(args.peer) or args.suite == "peer"
+    if args.peer_arguments:
+        if not runs_peer:
+            raise ValueError("--peer-arguments needs --peer vllm or --peer transformers")
+        parse_object(args.peer_arguments, "--peer-arguments")
+
+    if _trains(args):
+        _check_training(args, runs_peer)
+    else:
+        _check_engine(args, runs_peer)
+
+
+def _trains(args: argparse.Namespace) -> bool:
+    return args.suite == "lora" or any(name in TRAINING_CASES for name in args.cases)
+
+
+def _check_training(args: argparse.Namespace, runs_peer: bool) -> None:
+    if args.suite not in ("lora", "peer"):
+        raise ValueError("a training case belongs to the lora suite, which has --profile too")
+    if others := [name for name in args.cases if name not in TRAINING_CASES]:
+        raise ValueError(f"{others[0]} is not a training case: those are {', '.join(TRAINING_CASES)}")
+
+    if args.tokens and DEFAULT_TRAINING_CASE not in args.cases:
+        raise ValueError(f"--tokens sets the length only of the {DEFAULT_TRAINING_CASE} case")
+    if args.tokens and min(args.tokens) < 2:
+        raise ValueError("a training step needs at least 2 tokens")
+
+    if args.peer == "vllm":
+        raise ValueError("the peer of the lora suite is transformers")
+    if runs_peer:
+        training_peer.check_installed()
+
+
+def _check_engine(args: argparse.Namespace, runs_peer: bool) -> None:
+    if (args.peer or args.profile or READY in args.cases) and args.suite not in (None, "engine"):
+        raise ValueError("--peer, --profile and the ready case belong to the engine suite, and the first two to lora")
+    if args.peer == "transformers":
+        raise ValueError("the peer of the engine is vllm: transformers is that of the lora suite")
+
     special = [name for name in args.cases if name in SPECIAL_CASES]
     if special and (runs_peer or args.profile or args.suite == "profile"):
         raise ValueError(f"the {special[0]} case has no peer and no profile: run it by itself")
 
-    if args.peer_arguments:
-        if not runs_peer:
-            raise ValueError("--peer-arguments needs --peer vllm")
-        parse_object(args.peer_arguments, "--peer-arguments")
     if runs_peer:
         if args.dtype == "float32":
             raise ValueError("the peer runs in bfloat16, so --dtype float32 cannot be compared with it")
@@ -127,6 +172,17 @@ def _cases(args: argparse.Namespace) -> dict[str, Case]:
     cases = {name: CASES[name] for name in args.cases if name != READY}
     if args.requests and "full-load" in cases:
         cases["full-load"] = cases["full-load"]._replace(requests=args.requests)
+    return cases
+
+
+def _training_cases(args: argparse.Namespace) -> list[TrainingCase]:
+    cases = []
+    for name in dict.fromkeys(args.cases):
+        case = TRAINING_CASES[name]
+        if name == DEFAULT_TRAINING_CASE and args.tokens:
+            cases += [case._replace(lengths=(tokens,)) for tokens in args.tokens]
+        else:
+            cases.append(case)
     return cases
 
 
@@ -179,29 +235,34 @@ def _measure_peer(args: argparse.Namespace) -> None:
     launcher.reserve_stdout_for_results()
     arguments = parse_object(args.peer_arguments or "{}", "--peer-arguments")
     with _checkpoint(args, args.shape or "20b") as source:
-        bench_table.show(peer.rows(source, _cases(args), arguments), args.json)
+        if _trains(args):
+            dtype = None if args.dtype == "auto" else args.dtype
+            rows = training_peer.rows(source, _training_cases(args), dtype, arguments)
+        else:
+            rows = peer.rows(source, _cases(args), arguments)
+        bench_table.show(rows, args.json)
 
 
 def _rows_after_other_processes(args: argparse.Namespace) -> Iterator[Row]:
     """The peer and the server go first, since JAX never gives the GPU's memory back."""
     from bridge.interop import gpu_count
 
-    peer_speeds = {}
+    peer_rows = []
     with _checkpoint(args, args.shape or ("20b" if gpu_count() else "tiny")) as source:
         if READY in args.cases:
             server_flags = _flags(args, ["dtype", "backend", *dataclasses.asdict(flags.engine_options(args))])
             yield from or_failure(READY, startup.rows(source, server_flags))
 
         if args.peer:
-            peer_flags = [*_flags(args, ["requests", "peer_arguments"]), "--cases", *args.cases]
-            for row in or_failure("vLLM", peer.rows_of_own_process(source, peer_flags)):
-                if isinstance(speed := row.get("peer_tok_per_s"), int):
-                    peer_speeds[str(row["case"])] = speed
+            peer_flags = _flags(args, ["requests", "peer_arguments", "dtype", "tokens", "cases"])
+            name = "vLLM" if args.peer == "vllm" else args.peer
+            for row in or_failure(name, peer.rows_of_own_process(source, peer_flags)):
+                peer_rows.append(row)
                 yield row
 
         args.model = source
-        if _cases(args):
-            yield from _rows(args, mesh=None, peer_speeds=peer_speeds)
+        if set(args.cases) != {READY}:
+            yield from _rows(args, mesh=None, peer_rows=peer_rows)
 
 
 def _flags(args: argparse.Namespace, names: Iterable[str]) -> list[str]:
@@ -212,6 +273,8 @@ def _flags(args: argparse.Namespace, names: Iterable[str]) -> list[str]:
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list | tuple):
+            words += [f"--{flag}", *map(str, value)]
         elif value is not None:
             words.append(f"--{flag}={value}")
     return words
@@ -228,14 +291,14 @@ def _load_model(args: argparse.Namespace, shape: str, mesh: "Mesh | None") -> tu
 
 
 def _measure(args: argparse.Namespace, mesh: "Mesh | None") -> None:
-    rows = _rows(args, mesh, peer_speeds={})
+    rows = _rows(args, mesh, peer_rows=[])
     if launcher.leads(mesh):
         bench_table.show(rows, args.json)
     else:
         list(rows)  # Every rank does the work.
 
 
-def _rows(args: argparse.Namespace, mesh: "Mesh | None", peer_speeds: Mapping[str, int]) -> Iterator[Row]:
+def _rows(args: argparse.Namespace, mesh: "Mesh | None", peer_rows: Sequence[Row]) -> Iterator[Row]:
     from bridge.tools import kernel_trace
     from jax_moe.distributed import memory
     from jax_moe.tools.bench import engine, exchange, hardware, layer, seeded, training
@@ -278,7 +341,7 @@ def _rows(args: argparse.Namespace, mesh: "Mesh | None", peer_speeds: Mapping[st
             over_http=args.http,
             profiles=profiles,
             lists_all_kernels=args.json,
-            peer_speeds=peer_speeds,
+            peer_speeds=peer.speeds(peer_rows),
         )
         model, is_seeded = _load_model(args, shape, mesh)
         yield from engine.rows(model, is_seeded, ceilings, settings)
@@ -287,5 +350,12 @@ def _rows(args: argparse.Namespace, mesh: "Mesh | None", peer_speeds: Mapping[st
         yield from exchange.rows(seeded.config(shape), token_counts, mesh)
 
     if "lora" in suites:
+        training_settings = training.Settings(
+            cases=_training_cases(args),
+            times_pure_jax=args.pure_jax,
+            profiles=profiles,
+            lists_all_kernels=args.json,
+            peer_rows=peer_rows,
+        )
         model, is_seeded = _load_model(args, shape, mesh)
-        yield from training.rows(model, is_seeded, args.tokens[0] if args.tokens else _LORA_TOKENS)
+        yield from training.rows(model, is_seeded, ceilings, training_settings)

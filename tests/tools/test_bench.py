@@ -112,6 +112,13 @@ def test_a_case_that_fails_loses_no_other_row(capsys, monkeypatch):
         ("layer --cases ready", "belong to the engine suite"),
         ("profile --cases mixed", "no peer and no profile"),
         ("profile", "JAX sees none"),
+        ("lora --profile", "JAX sees none"),
+        ("lora --peer vllm", "the peer of the lora suite is transformers"),
+        ("engine --peer transformers", "the peer of the engine is vllm"),
+        ("engine --cases lora-packed", "belongs to the lora suite"),
+        ("lora --cases decode-1", "decode-1 is not a training case"),
+        ("lora --cases lora-packed --tokens 64", "only of the lora-step case"),
+        ("lora --tokens 1", "at least 2 tokens"),
     ],
 )
 def test_what_cannot_run_is_refused(capsys, monkeypatch, words, message):
@@ -150,7 +157,8 @@ def test_the_parts_of_a_step_on_paper():
         "sampler_us": 7,
         "idle_us": 20.7,  # The 62 gaps between 63 kernels.
     }
-    slowest = [(row["kernel"], row["calls"], row["total_us"]) for row in profile.kernel_rows("case", steps)[:2]]
+    by_kernel = profile.kernel_rows("case", [step.kernels for step in steps])
+    slowest = [(row["kernel"], row["calls"], row["total_us"]) for row in by_kernel[:2]]
     assert slowest == [("nvjet_head", 1, 300), ("_product", 2, 100)]
 
 

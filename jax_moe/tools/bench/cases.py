@@ -25,6 +25,7 @@ class Case(NamedTuple):
     logprobs: int | None = None
     routed_experts: bool = False
     structured: bool = False  # Whether every request is under a JSON schema.
+    adapter: bool = False  # Whether the experts have an adapter, unmerged.
     whole_call: bool = False  # Whether the prompts' time counts against the new tokens.
 
     @property
@@ -63,6 +64,7 @@ CASES = {
     "decode-32-sampled": Case(32, 900, 512, temperature=1.0),
     "decode-32-top-p": Case(32, 900, 512, temperature=1.0, top_p=0.95),
     "decode-32-structured": Case(32, 900, 512, temperature=1.0, structured=True),
+    "decode-32-adapter": Case(32, 900, 512, adapter=True),
     "decode-256": Case(256, 256, 192),
     "decode-256-sampled": Case(256, 256, 192, temperature=1.0),
     "decode-256-top-p": Case(256, 256, 192, temperature=1.0, top_p=0.95),

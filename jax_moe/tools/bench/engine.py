@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.workload import ANY_WORKLOAD
-from jax_moe.model import Model
+from jax_moe.model import Model, lora
 from jax_moe.sampling_params import SamplerVariant
 from jax_moe.tools.bench import engines, floor, own_loop, profile, serving, timing
 from jax_moe.tools.bench.cases import SPECIAL_CASES, Case
@@ -17,9 +17,11 @@ from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.floor import DecodeLoad
 from jax_moe.tools.bench.hardware import Ceilings
 from jax_moe.tools.bench.rows import EngineRow, Row
+from jax_moe.tools.bench.training_cases import RANK
 
 # Over HTTP, requests arrive at any time, so a step can have any shape.
 _ANY_GREEDY_WORKLOAD = ANY_WORKLOAD._replace(variants=frozenset([SamplerVariant()]), prompt_logprobs=False)
+_ADAPTER_GAIN = 0.1  # The size of what an adapter adds, for an input of size 1.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,39 +53,57 @@ def rows(model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> 
 
 class _Suite:
     def __init__(self, model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> None:
-        self._model = model
         self._seeded = seeded
         self._ceilings = ceilings
         self._settings = settings
 
         cases = {name: case for name, case in settings.cases.items() if name != "own-loop"}
         counted = [case._replace(routed_experts=True) for name, case in cases.items() if self._is_counted(name, case)]
-        self._engines = Engines(model, settings.options, [*cases.values(), *counted])
+        self._cases = [*cases.values(), *counted]
+
+        # Both by whether there is an adapter. It is made first, since an engine's cache takes all the free memory.
+        self._models = {False: model}
+        if any(case.adapter for case in self._cases):
+            self._models[True] = with_expert_adapter(model)
+        self._engines: dict[bool, Engines] = {}
 
     def timed(self, name: str, case: Case) -> Iterator[Row]:
         if name == "mixed":
-            yield serving.stalls(self._engines.warm(case, ANY_WORKLOAD), case)
+            yield serving.stalls(self._engines_for(case).warm(case, ANY_WORKLOAD), case)
         elif name == "own-loop":
-            self._engines.sleep()
-            yield own_loop.row(self._model, case)
+            self._sleep()
+            yield own_loop.row(self._models[False], case)
         else:
             yield self._row(name, case)
 
         if self._settings.over_http and case.whole_call:
-            yield serving.over_http(self._engines.warm(case, _ANY_GREEDY_WORKLOAD), name, case)
+            yield serving.over_http(self._engines_for(case).warm(case, _ANY_GREEDY_WORKLOAD), name, case)
 
     def profiled(self, name: str, case: Case) -> Iterator[Row]:
-        yield from profile.rows(self._engines.warm(case), name, case, self._settings.lists_all_kernels)
+        yield from profile.rows(self._engines_for(case).warm(case), name, case, self._settings.lists_all_kernels)
+
+    def _engines_for(self, case: Case) -> Engines:
+        if other := self._engines.get(not case.adapter):
+            other.sleep()
+        if case.adapter not in self._engines:
+            alike = [each for each in self._cases if each.adapter == case.adapter]
+            self._engines[case.adapter] = Engines(self._models[case.adapter], self._settings.options, alike)
+        return self._engines[case.adapter]
+
+    def _sleep(self) -> None:
+        for pair in self._engines.values():
+            pair.sleep()
 
     def _is_counted(self, name: str, case: Case) -> bool:
         has_decode_floor = name not in SPECIAL_CASES and not case.is_prefill
         return self._settings.times and self._settings.counts_experts and has_decode_floor
 
     def _row(self, name: str, case: Case) -> EngineRow:
-        model = self._model
-        counted = _count_experts(self._engines, case) if self._is_counted(name, case) else None
+        model = self._models[case.adapter]
+        pair = self._engines_for(case)
+        counted = _count_experts(pair, case) if self._is_counted(name, case) else None
 
-        engine = self._engines.warm(case)
+        engine = pair.warm(case)
         run = engines.generate(engine, case, "timed")
         speed = timing.speed(case, run)
 
@@ -109,6 +129,20 @@ class _Suite:
             row["peer_tok_per_s"] = peer_speed
             row["ratio"] = round(speed.tokens_per_second / peer_speed, 2)
         return row
+
+
+def with_expert_adapter(model: Model) -> Model:
+    """A model that shares these weights, with a seeded adapter as after training. Zeros would multiply faster."""
+    model = jax.tree.map(lambda array: array, model)
+    random = np.random.default_rng(0)
+
+    def draw(shape: tuple[int, ...], gain: float) -> np.ndarray:
+        return (random.standard_normal(shape, np.float32) * gain * shape[-2] ** -0.5).astype(model.dtype)
+
+    for site in lora.sites(model.config, ["experts"]):
+        a_shape, b_shape = site.shapes(model.config, RANK)
+        lora.attach(model, site, lora.HostAdapter(draw(a_shape, 1), draw(b_shape, _ADAPTER_GAIN), alpha=RANK))
+    return model
 
 
 def _count_experts(pair: Engines, case: Case) -> DecodeLoad:

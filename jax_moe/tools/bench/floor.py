@@ -8,6 +8,7 @@ from jax_moe.config import ModelConfig
 from jax_moe.model import Model
 from jax_moe.tools.bench.cases import Case
 from jax_moe.tools.bench.hardware import Ceilings
+from jax_moe.tools.bench.training_cases import TrainingCase
 
 MXFP4_BYTES = 17 / 32  # For each weight, with its share of a scale.
 
@@ -50,21 +51,51 @@ def pass_seconds(
     itemsize = model.dtype.itemsize
     q_size, kv_size, _ = config.qkv_sizes
 
-    dense = config.num_layers * config.hidden_size * (sum(config.qkv_sizes) + q_size + config.num_experts)
+    dense = _dense_weights(config)
     head = config.vocab_size * config.hidden_size
     one_expert = config.num_layers * expert_weights(config)
-    keys_seen = sum(np.minimum(positions + 1, window or config.context_length) for window in config.windows)
+    keys_seen = _keys_seen(config, positions)
 
     if model.mesh is not None:  # A rank reads only its own experts, whichever rank's tokens chose them.
         ranks = model.mesh.size
         experts_used = config.num_experts * (1 - (1 - experts_used / config.num_experts) ** ranks) / ranks
-    is_packed = model.blocks[0].moe.experts.layout != "dense"
 
     bytes_read: float = itemsize * (dense + head)
-    bytes_read += experts_used * one_expert * (MXFP4_BYTES if is_packed else itemsize)
+    bytes_read += experts_used * one_expert * _expert_itemsize(model)
     bytes_read += itemsize * requests * int(np.max(keys_seen)) * 2 * kv_size
 
     flops = 2 * requests * len(positions) * (dense + config.top_k * one_expert)
     flops += 2 * requests * head
     flops += 4 * requests * float(np.sum(keys_seen)) * q_size
     return ceilings.floor(bytes_read, flops)
+
+
+def training_seconds(model: Model, ceilings: Ceilings, case: TrainingCase) -> float:
+    """For a forward and a backward pass through frozen weights. Nothing is recomputed, and the adapters are free."""
+    config = model.config
+    q_size, _, _ = config.qkv_sizes
+    dense_and_head = _dense_weights(config) + config.vocab_size * config.hidden_size
+    one_expert = config.num_layers * expert_weights(config)
+
+    weight_bytes: float = model.dtype.itemsize * dense_and_head
+    weight_bytes += evenly_routed(config, case.tokens) * one_expert * _expert_itemsize(model)
+    products = 2 * case.tokens * (dense_and_head + config.top_k * one_expert)
+    attention = 4 * float(np.sum(_keys_seen(config, case.positions))) * q_size
+
+    # A frozen matrix passes a gradient to one of its operands, and attention's products to both.
+    return ceilings.floor(2 * weight_bytes, 2 * products + 3 * attention)
+
+
+def _dense_weights(config: ModelConfig) -> int:
+    """Of attention and the routers, in all layers."""
+    q_size, _, _ = config.qkv_sizes
+    return config.num_layers * config.hidden_size * (sum(config.qkv_sizes) + q_size + config.num_experts)
+
+
+def _expert_itemsize(model: Model) -> float:
+    return model.dtype.itemsize if model.blocks[0].moe.experts.layout == "dense" else MXFP4_BYTES
+
+
+def _keys_seen(config: ModelConfig, positions: np.ndarray) -> np.ndarray:
+    """By each position, in all layers together."""
+    return np.sum([np.minimum(positions + 1, window or config.context_length) for window in config.windows], axis=0)

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ _CALLS = 16  # In one jitted function, so that its launch does not count.
 RAGGED_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 Layer = Callable[[jax.Array, jax.Array, jax.Array, Any], jax.Array]
+Result = TypeVar("Result")
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -75,11 +76,11 @@ def microseconds(
     )
 
 
-def unless_out_of_memory(measure: Callable[[], float]) -> float | None:
+def unless_out_of_memory(measure: Callable[[], Result]) -> Result | None:
     try:
         return measure()
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if "RESOURCE_EXHAUSTED" not in str(error) and "CUDA out of memory" not in str(error):  # XLA's, or torch's.
             raise
         logger.warning("One implementation ran out of memory")
         return None

@@ -4,19 +4,22 @@ The bridge's kernels and the libraries' are known by their names. XLA's names sa
 their place: every layer runs a norm, the qkv product, attention, the out product, the router, and then the experts.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from bridge.tools.kernel_trace import Kernel
 
-Part = Literal["experts", "router", "dense", "attention", "head", "sampler"]
+Part = Literal["experts", "router", "dense", "attention", "head", "sampler", "backward", "rest"]
 
 _ROUTER = re.compile(r"_(logits|choose)$")
 # The bridge's other Triton kernels begin with an underscore too. `_Z` begins a mangled C++ name.
 _EXPERTS = re.compile(r"_(?!(logits|choose)$)[a-z]")
 _ATTENTION = re.compile(r"sdpa|flash|fmha|scatter|dynamic_update_slice")
 _PRODUCT = re.compile(r"gemm|gemv|nvjet|cutlass")
+# cuDNN's kernels, with those around its backward pass.
+_TRAINING_ATTENTION = re.compile(r"cudnn|sdpa|flash|fmha|dot_do_o|convert_dq")
 _FEWEST_BEFORE_EXPERTS = 4  # Fewer kernels between two of the experts' only ran beside them, on another stream.
 
 
@@ -57,6 +60,40 @@ def split_into_steps(kernels: Sequence[Kernel], num_layers: int) -> list[Step]:
         Step([_place_layer(layer) for layer in layers[first : first + num_layers]], _place_ending(ending))
         for first, ending in zip(firsts, [*endings, rest][1:], strict=True)
     ]
+
+
+def place_training_step(kernels: Sequence[Kernel]) -> list[Placed]:
+    """The experts' two passes share kernels, so the head tells them apart: "backward" is the experts' work after it.
+
+    The head and the loss are the longest stretch between two of the experts' kernels, if attention is not counted.
+    """
+    named = [Placed(kernel, _training_part(kernel.name)) for kernel in kernels]
+    experts = [index for index, each in enumerate(named) if each.part == "experts"]
+    if len(experts) < 2:
+        names = ", ".join(sorted({kernel.name[:60] for kernel in kernels})) or "none"
+        raise RuntimeError(f"the trace does not show the experts' Triton kernels. It has: {names}")
+
+    def duration(stretch: range) -> float:
+        return sum(named[index].kernel.duration_us for index in stretch if named[index].part != "attention")
+
+    head = max((range(first + 1, last) for first, last in itertools.pairwise(experts)), key=duration)
+
+    placed = []
+    for index, (kernel, part) in enumerate(named):
+        if index in head and part != "attention":
+            part = "head"
+        elif index >= head.stop and part == "experts":
+            part = "backward"
+        placed.append(Placed(kernel, part))
+    return placed
+
+
+def _training_part(name: str) -> Part:
+    if _EXPERTS.match(name):
+        return "experts"
+    if _TRAINING_ATTENTION.search(name):
+        return "attention"
+    return "dense" if _PRODUCT.search(name) else "rest"
 
 
 def _split_at_experts(kernels: Sequence[Kernel]) -> tuple[list[_Layer], list[Kernel]]:

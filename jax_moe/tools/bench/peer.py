@@ -43,6 +43,11 @@ def rows_of_own_process(checkpoint: str, flags: Sequence[str]) -> Iterator[Row]:
         raise ValueError(f"its process ended with status {child.returncode}, and its log says why")
 
 
+def speeds(rows: Sequence[Row]) -> dict[str, int]:
+    """Tokens a second, by the name of each case that ran."""
+    return {str(row["case"]): speed for row in rows if isinstance(speed := row.get("peer_tok_per_s"), int)}
+
+
 def rows(checkpoint: str, cases: Mapping[str, Case], arguments: JsonObject) -> Iterator[Row]:
     """`arguments` go to vLLM's `LLM`, in place of those that are chosen here."""
     _set_environment()
@@ -57,6 +62,8 @@ def rows(checkpoint: str, cases: Mapping[str, Case], arguments: JsonObject) -> I
     def rows_of(name: str, case: Case) -> Iterator[PeerRow]:
         if case.structured:
             raise ValueError("the peer runs without a tokenizer, so it cannot follow a schema")
+        if case.adapter:
+            raise ValueError("the peer runs without adapters")
         if case.routed_experts and not llm.model_config.enable_return_routed_experts:
             logger.warning("vLLM runs %s without the routed experts: pass enable_return_routed_experts to it", name)
         speed = _measure(llm, case)

@@ -27,11 +27,12 @@ def rows(engine: Engine, name: str, case: Case, lists_all_kernels: bool) -> Iter
         steps = steps[len(steps) // _SETTLING_SHARE :]
     yield step_row(name, steps)
 
+    by_kernel = kernel_rows(name, [step.kernels for step in steps])
     if lists_all_kernels:
-        yield from kernel_rows(name, steps)
+        yield from by_kernel
         yield from launch_rows(name, steps[len(steps) // 2])
     else:
-        yield from kernel_rows(name, steps)[:_TOP_KERNELS]
+        yield from by_kernel[:_TOP_KERNELS]
 
 
 def _trace_prefill(engine: Engine, case: Case) -> list[Kernel]:
@@ -62,18 +63,20 @@ def _finish(engine: Engine) -> None:
         engine.step()
 
 
-def step_row(name: str, steps: Sequence[Step]) -> StepRow:
+def microseconds_by_part(placed: Sequence[Placed]) -> dict[str, float]:
     """Where kernels overlap, the time goes to the one that began first, for which the other may be waiting."""
-    placed = [each for step in steps for each in step.kernels]
-    start = placed[0].kernel.start_us
-
     totals: dict[str, float] = defaultdict(float)
-    now = start
+    now = placed[0].kernel.start_us
     for kernel, part in placed:
         totals["idle"] += max(0, kernel.start_us - now)
         now = max(now, kernel.start_us)
         totals[part] += max(0, kernel.start_us + kernel.duration_us - now)
         now = max(now, kernel.start_us + kernel.duration_us)
+    return totals
+
+
+def step_row(name: str, steps: Sequence[Step]) -> StepRow:
+    totals = microseconds_by_part([each for step in steps for each in step.kernels])
 
     def mean(total: float) -> float:
         return round(total / len(steps), 1)
@@ -81,7 +84,7 @@ def step_row(name: str, steps: Sequence[Step]) -> StepRow:
     return StepRow(
         profile=name,
         steps=len(steps),
-        step_us=mean(now - start),
+        step_us=mean(sum(totals.values())),
         experts_us=mean(totals["experts"]),
         router_us=mean(totals["router"]),
         dense_us=mean(totals["dense"]),
@@ -92,11 +95,11 @@ def step_row(name: str, steps: Sequence[Step]) -> StepRow:
     )
 
 
-def kernel_rows(name: str, steps: Sequence[Step]) -> list[KernelRow]:
+def kernel_rows(name: str, steps: Sequence[Sequence[Placed]]) -> list[KernelRow]:
     """The slowest first. Each has its whole duration, so kernels that overlap add up to more than the step."""
     durations = defaultdict(list)
     for step in steps:
-        for kernel, part in step.kernels:
+        for kernel, part in step:
             durations[kernel.name, part].append(kernel.duration_us)
 
     rows = [

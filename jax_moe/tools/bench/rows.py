@@ -123,9 +123,43 @@ class ExchangeRow(TypedDict):
 
 
 class LoraRow(TypedDict):
+    """A time is None if its step ran out of memory, or was left out."""
+
     case: str
     tokens: int
-    jax_moe_ms: float
+    fits: bool
+    jax_moe_ms: float | None
+    floor_ms: float
     pure_jax_ms: float | None
-    peak_GB: float | None
+    tok_per_s: int | None
+    peak_GB: float | None  # For a step that does not fit, what it would need.
+    loss: float | None  # Of the first step.
     weights: str
+    peer_ms: NotRequired[float]
+    ratio: NotRequired[float]  # Our speed over the peer's.
+
+
+class LoraPeerRow(TypedDict):
+    case: str
+    tokens: int
+    fits: bool
+    peer_ms: float | None
+    peer_tok_per_s: int | None
+    peak_GB: float | None
+    loss: float | None
+    trainer: str  # The libraries and their versions.
+    settings: str  # Those that ran, or else the last that were tried.
+
+
+class TrainingStepRow(TypedDict):
+    """One traced step. Its parts add up to `step_ms`."""
+
+    profile: str  # The case.
+    step_ms: float
+    experts_forward_ms: float
+    experts_backward_ms: float
+    dense_ms: float
+    attention_ms: float
+    head_ms: float  # With the loss.
+    rest_ms: float
+    idle_ms: float
