@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -179,7 +180,7 @@ def _pure_jax_milliseconds(model: Model, case: TrainingCase) -> float:
     model = _copy(model)
     dense = nnx.Variable(tuple(weight.astype(model.dtype) for weight in layer.dense_weights(model.config)))
     for block in model.blocks:
-        block.moe = _RaggedMoE(block.moe, dense)
+        block.moe = cast(MoE, _RaggedMoE(block.moe, dense))  # A block only calls it.
 
     trainer = _Trainer(model, case.targets)
     program = trainer.lower(case, layer.RAGGED_OPTIONS).compile()
