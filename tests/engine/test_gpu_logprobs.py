@@ -9,6 +9,7 @@ import jax_moe
 from jax_moe import LLM, SamplingParams
 from jax_moe.model import transformer
 from jax_moe.ops.step import StepInputs
+from jax_moe.tools.bench.engine import with_expert_adapter
 from tests.support.checkpoints import tokens
 from tests.support.engines import engine_of, run
 
@@ -59,6 +60,33 @@ def test_one_request(model, temperature):
     choice = results[0].outputs[0]
     ranks = {each[token].rank for each, token in zip(choice.logprobs, choice.token_ids, strict=True)}
     assert (ranks == {1}) == (temperature == 0)
+
+
+@pytest.mark.parametrize("adapted", [False, True], ids=["plain", "adapter"])
+def test_replaying_the_routing_narrows_the_gap_between_sampler_and_trainer(model, adapted):
+    model = with_expert_adapter(model) if adapted else model
+    prompts = tokens(8, 64, vocab=model.config.vocab_size)
+    llm = LLM(model, kv_cache_bytes=1 << 30, max_model_len=256, max_num_seqs=8, enable_return_routed_experts=True)
+    params = [SamplingParams(max_tokens=128, seed=seed, logprobs=0, ignore_eos=True) for seed in range(len(prompts))]
+    choices = [result.outputs[0] for result in llm.generate(prompts.tolist(), params)]
+
+    ids = np.hstack([prompts, [choice.token_ids for choice in choices]])
+    sampled = [
+        [each[token].logprob for each, token in zip(choice.logprobs, choice.token_ids, strict=True)]
+        for choice in choices
+    ]
+
+    def gaps(label, routing):
+        found = np.abs(np.asarray(model.logprobs(ids, expert_ids=routing))[:, -128:] - sampled)
+        figures = found.mean(), np.median(found), np.quantile(found, 0.99), found.max()
+        print(f"gap {label}: mean, median, 99th percentile and largest", *(f"{each:.4f}" for each in figures))
+        return found
+
+    replayed = gaps("with replay", np.stack([choice.routed_experts for choice in choices]))
+    own = gaps("without replay", None)
+    assert np.median(replayed) < MEDIAN_ERROR
+    assert replayed.max() < LARGEST_ERROR
+    assert replayed.mean() < own.mean()
 
 
 @jax.jit

@@ -1,6 +1,8 @@
 """Adapters in bfloat16, through the GPU's kernels and CUDA graphs."""
 
 import copy
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -11,7 +13,8 @@ from safetensors.numpy import load_file
 import jax_moe
 from jax_moe import LLM, LoRARequest, SamplingParams
 from tests.support.adapters import adapter_gradients, write_adapter
-from tests.support.checkpoints import SMALL, routing_of, tokens
+from tests.support.checkpoints import SMALL, by_name, routing_of, tokens
+from tests.support.processes import free_port, job
 from tests.support.reference import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -19,21 +22,60 @@ pytestmark = pytest.mark.gpu
 IDS = tokens(4, 48)
 
 
-def test_gradients_are_as_close_to_float32_as_those_of_peft(narrow, tmp_path):
+class Peft(NamedTuple):
+    """What `peft` finds for the adapter in `folder / "adapter"`."""
+
+    folder: Path
+    routing: np.ndarray
+    float32: dict[str, np.ndarray]  # Gradients, by their names in the adapter's file.
+    bfloat16: dict[str, np.ndarray]
+
+
+@pytest.fixture
+def peft(narrow, tmp_path):
     oracle = write_adapter(narrow.dense, tmp_path / "adapter", lora_alpha=1)
-    theirs = adapter_gradients(copy.deepcopy(oracle).to(torch.bfloat16), IDS)
-    want = adapter_gradients(oracle.to(torch.bfloat16).float(), IDS)
-    routing = routing_of(oracle, IDS)[:, :-1]
+    bfloat16 = adapter_gradients(copy.deepcopy(oracle).to(torch.bfloat16), IDS)
+    float32 = adapter_gradients(oracle.to(torch.bfloat16).float(), IDS)
+    return Peft(tmp_path, routing_of(oracle, IDS)[:, :-1], float32, bfloat16)
 
-    model = jax_moe.load(narrow.mxfp4, adapter=tmp_path / "adapter")
-    gradient = nnx.grad(lambda model: model.logprobs(IDS, None, routing).sum(), argnums=nnx.DiffState(0, nnx.LoRAParam))
-    nnx.update(model, nnx.jit(gradient)(model))
-    jax_moe.save_adapter(model, tmp_path / "gradients")
-    ours = load_file(tmp_path / "gradients" / "adapter_model.safetensors")
 
-    errors = np.array([[relative_error(each[name], want[name]) for each in (ours, theirs)] for name in want])
+def check_as_close_to_float32(model, gradients, peft):
+    nnx.update(model, gradients)
+    jax_moe.save_adapter(model, peft.folder / "gradients")
+    ours = load_file(peft.folder / "gradients" / "adapter_model.safetensors")
+
+    errors = np.array(
+        [[relative_error(each[name], want) for each in (ours, peft.bfloat16)] for name, want in peft.float32.items()]
+    )
     print("worst gradient error, ours and theirs:", errors.max(0))
     assert (errors[:, 0] < 1.5 * errors[:, 1]).all() and errors[:, 0].max() < 0.08
+
+
+def test_gradients_are_as_close_to_float32_as_those_of_peft(narrow, peft):
+    def total(model):
+        return model.logprobs(IDS, None, peft.routing).sum()
+
+    model = jax_moe.load(narrow.mxfp4, adapter=peft.folder / "adapter")
+    gradient = nnx.grad(total, argnums=nnx.DiffState(0, nnx.LoRAParam))
+    check_as_close_to_float32(model, nnx.jit(gradient)(model), peft)
+
+
+def test_gradients_on_two_ranks_are_as_close_to_float32_as_those_of_peft(narrow, peft):
+    np.savez(peft.folder / "batch.npz", ids=IDS, routing=peft.routing)
+    port = free_port()
+    codes, logs = job(
+        2, lambda rank: ["-m", "tests.support.adapter_rank_main", port, 2, rank, narrow.mxfp4, peft.folder]
+    )
+    print(logs[0][-3000:])
+    assert codes == [0, 0], "\n".join(log[-3000:] for log in logs)
+
+    model = jax_moe.load(narrow.mxfp4, adapter=peft.folder / "adapter")
+    gradients = nnx.state(model, nnx.LoRAParam)
+    ranks = [np.load(peft.folder / f"gradients-{rank}.npz") for rank in range(2)]
+    for name, (_, variable) in zip(by_name(gradients), nnx.to_flat_state(gradients), strict=True):
+        parts = [each[name] for each in ranks]
+        variable[...] = np.concatenate(parts) if "experts" in name else sum(parts)
+    check_as_close_to_float32(model, gradients, peft)
 
 
 def test_each_request_is_sampled_as_its_adapter_scores_it(narrow, tmp_path):
