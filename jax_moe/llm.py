@@ -43,14 +43,14 @@ class LLM:
         model: A folder, a hub id, a URL, or a model from `jax_moe.load`, whose weights are shared.
         dtype: As for `jax_moe.load`.
         backend: As for `jax_moe.load`.
-        mesh: As for `jax_moe.load`. Each process then has its own requests, and all must make every call.
+        mesh: As for `jax_moe.load`. Each process then has its own requests, and all of a group make every call.
         exchange: As for `jax_moe.load`.
         revision: As for `jax_moe.load`.
         seed: Seeds the requests that have no seed of their own. None differs from run to run.
         max_model_len: The most tokens in a request, prompt included. By default, the model's context length or what
             the cache holds, whichever is less.
         max_num_seqs: Requests that run at once: up to 512 on a GPU, 16 on a CPU.
-        max_num_batched_tokens: Prompt tokens in one step: up to 16384 on one GPU, 4096 on a mesh of them, 512 on a
+        max_num_batched_tokens: Prompt tokens in one step: up to 16384 on one GPU, 4096 in an expert group, 512 on a
             CPU. One GPU with little free memory takes less of this and of `max_num_seqs`.
         kv_cache_bytes: By default, what JAX has free on a GPU, and up to 1 GiB on a CPU.
         block_size: Tokens in a page of the cache.
@@ -195,7 +195,7 @@ class LLM:
         self, inputs: Sequence[JsonValue], encode: Encode, params: Params, adapters: Adapters, use_tqdm: bool
     ) -> list[RequestOutput]:
         with self._lock:
-            with self._engine.ranks.synchronized():  # Bad input on one rank is an error on all.
+            with self._engine.group.synchronized():  # Bad input on one rank is an error on all that wait for it.
                 jobs = self._checked_jobs(inputs, encode, params, self._read_adapters(adapters, len(inputs)))
 
             with closing(offline.generate(self._engine, jobs, progress=use_tqdm)) as finished:

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-import jax
-import torch
 import torch.distributed as dist
 
 from bridge.exchange import rendezvous
+from bridge.exchange.channel import Channel
 from bridge.exchange.store import open_store
 from bridge.interop import nvml
 from bridge.interop.device import card_uuid, on_gpu, torch_device
@@ -56,85 +55,70 @@ def _start_torch() -> None:
     dist.init_process_group("gloo", store=open_store(address), rank=rendezvous.rank(), world_size=rendezvous.ranks())
 
 
-def _new_group(backend: str, timeout: timedelta) -> dist.ProcessGroup:
-    """Of all the processes."""
-    group = dist.new_group(backend=backend, timeout=timeout)
-    assert isinstance(group, dist.ProcessGroup)
-    return group
+def _new_group(backend: str, size: int, timeout: timedelta) -> dist.ProcessGroup:
+    """This process's, of the groups of `size` consecutive ranks. Every process takes part in making them all."""
+    firsts = range(0, rendezvous.ranks(), size)
+    groups = [dist.new_group(list(range(first, first + size)), timeout, backend) for first in firsts]
+    own = groups[rendezvous.rank() // size]
+    assert isinstance(own, dist.ProcessGroup)
+    return own
 
 
-class Group:
-    """All the processes. Each use has a group of its own, since XLA's thread and the caller's run at the same time."""
+class World(NamedTuple):
+    """Where each rank of the job is."""
 
-    def __init__(self) -> None:
-        self.rank = rendezvous.rank()
-        self.size = rendezvous.ranks()
+    hosts: Sequence[str]
+    cards: Sequence[str]  # The UUID of each rank's GPU. It is empty on a CPU.
 
-        job = torch_job()
-        if job is None:
-            _start_torch()
-        elif job != (self.rank, self.size):
-            raise ValueError(f"this is rank {self.rank} of {self.size} in JAX, but {job.rank} of {job.size} in torch")
+    @property
+    def shares_a_card(self) -> bool:
+        return all(self.cards) and len(set(self.cards)) < len(self.cards)
 
-        self._control = _new_group("gloo", _IDLE_TIMEOUT)
-        self.gloo = _new_group("gloo", _STEP_TIMEOUT)
-
-        # Each rank's host, and the UUID of its GPU.
-        self.hosts = tuple(rendezvous.share("host-names", socket.gethostname()))
-        self.cards = tuple(rendezvous.share("card-uuids", card_uuid(torch_device()) if on_gpu() else ""))
-        self.shares_a_card = on_gpu() and len(set(self.cards)) < self.size
-
-        # A rank can ask about its own host only, and all must choose the same exchange.
-        own_host = self.hosts[self.rank]
-        neighbours = [card for card, host in zip(self.cards, self.hosts, strict=True) if host == own_host]
-        self.lacks_nvlink = any(rendezvous.share("lacks-nvlink", nvml.lack_nvlink(neighbours)))
-
-    @functools.cached_property
-    def nccl(self) -> dist.ProcessGroup:
-        return _new_group("nccl", _STEP_TIMEOUT)
-
-    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Every rank's numbers, on the host. All must give equally many."""
-        return self._gather(torch.tensor(numbers, dtype=torch.int64)).tolist()
-
-    def gather_bytes(self, data: bytes, sizes: Sequence[int]) -> list[bytes]:
-        """Every rank's `data`, given all their sizes."""
-        padded = bytearray(data.ljust(max(sizes)))
-        rows = self._gather(torch.frombuffer(padded, dtype=torch.uint8)).numpy()
-        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
-
-    def _gather(self, own: torch.Tensor) -> torch.Tensor:
-        """From [length] to [ranks, length]."""
-        rows = own.new_empty((self.size, len(own)))
-        # One round of messages, where gloo's all-gather takes one for each rank.
-        dist.all_to_all_single(rows, own.repeat(self.size, 1), group=self._control)
-        return rows
+    def hosts_of_groups(self, size: int) -> list[Sequence[str]]:
+        return [self.hosts[first : first + size] for first in range(0, len(self.hosts), size)]
 
 
 @functools.cache
-def world() -> Group:
+def world() -> World:
     """Every process must make its first call at the same point."""
-    return Group()
+    rank = rendezvous.rank()
+    size = rendezvous.ranks()
+
+    job = torch_job()
+    if job is None:
+        _start_torch()
+    elif job != (rank, size):
+        raise ValueError(f"this is rank {rank} of {size} in JAX, but {job.rank} of {job.size} in torch")
+
+    return World(
+        hosts=rendezvous.share("host-names", socket.gethostname()),
+        cards=rendezvous.share("card-uuids", card_uuid(torch_device()) if on_gpu() else ""),
+    )
 
 
-def axis_of(mesh: jax.sharding.Mesh) -> str:
-    """The axis of a mesh that can carry experts."""
-    if len(mesh.axis_names) != 1:
-        raise ValueError(f"the mesh must have one axis, for both tokens and experts, not {mesh.axis_names}")
+class Group:
+    """This process and its neighbours. Each use has a torch group of its own, since two threads run at once."""
 
-    owners = [device.process_index for device in mesh.devices.flat]
-    if len(set(owners)) < len(owners):
-        raise ValueError(
-            "the mesh has several devices of one process: start one process for each GPU, and give each its own in "
-            "jax_moe.distributed.initialize(local_device_ids=[...])"
-        )
-    if mesh.size > 1 and owners != list(range(jax.process_count())):
-        raise ValueError("the mesh must have every process, in order: use the one from jax_moe.distributed.initialize")
-    return mesh.axis_names[0]
+    def __init__(self, size: int) -> None:
+        hosts, cards = world()
+        rank = rendezvous.rank()
+        first = rank - rank % size
+        self.members = range(first, first + size)
+
+        self.channel = Channel(_new_group("gloo", size, _IDLE_TIMEOUT))
+        self.gloo = _new_group("gloo", size, _STEP_TIMEOUT)
+
+        # A rank can ask about its own host only, and all groups must choose the same exchange.
+        neighbours = [cards[member] for member in self.members if hosts[member] == hosts[rank]]
+        verdicts = rendezvous.share(f"lacks-nvlink-{size}", nvml.lack_nvlink(neighbours))
+        self.hosts_without_nvlink = sorted({host for host, lacks in zip(hosts, verdicts, strict=True) if lacks})
+
+    @functools.cached_property
+    def nccl(self) -> dist.ProcessGroup:
+        return _new_group("nccl", len(self.members), _STEP_TIMEOUT)
 
 
-def check_divides(count: int, what: str, mesh: jax.sharding.Mesh) -> None:
-    if count % mesh.size:
-        raise ValueError(
-            f"{count} {what} do not divide among {mesh.size} ranks: use a number of ranks that divides them"
-        )
+@functools.cache
+def of_size(size: int) -> Group:
+    """Splits the job into groups of consecutive ranks. Every process must make its first call at the same point."""
+    return Group(size)

@@ -5,7 +5,7 @@ import logging
 
 from jax.sharding import Mesh
 
-from bridge.exchange import deepep, group
+from bridge.exchange import deepep, group, meshes
 from bridge.exchange.all_to_all import AllToAll
 from bridge.exchange.base import Exchange, Identity
 from bridge.interop.device import on_gpu, torch_device
@@ -17,53 +17,53 @@ def choose_exchange(name: str, mesh: Mesh | None, experts: int, hidden: int, dty
     """The exchange for ranks that hold `experts` experts each. Every rank must ask for a new one at the same point."""
     if name not in ("auto", "deepep", "all_to_all"):
         raise ValueError(f"unknown exchange {name!r}: choose auto, deepep or all_to_all")
-    if mesh is None or mesh.size == 1:
-        return Identity()
-    return _exchange(name, experts, hidden, dtype)
+    ranks = meshes.group_size(mesh)
+    return Identity() if ranks == 1 else _exchange(name, ranks, experts, hidden, dtype)
 
 
 @functools.cache
-def _exchange(name: str, experts: int, hidden: int, dtype: str) -> Exchange:
+def _exchange(name: str, ranks: int, experts: int, hidden: int, dtype: str) -> Exchange:
     if name == "all_to_all":
-        return _all_to_all()
+        return _all_to_all(ranks)
 
-    reason = _why_not_deepep(experts, hidden, dtype)
+    reason = _why_not_deepep(ranks, experts, hidden, dtype)
     if reason is None:
         if name == "auto":
             logger.info("Ranks exchange tokens through DeepEP")
-        return _deepep(hidden)
+        return _deepep(ranks, hidden)
 
     if name == "deepep":
         raise ValueError(f"{reason}: choose the all_to_all exchange")
     level = logging.WARNING if on_gpu() else logging.INFO
     logger.log(level, "Ranks exchange tokens through all_to_all, since %s", reason)
-    return _all_to_all()
+    return _all_to_all(ranks)
 
 
-def _why_not_deepep(experts: int, hidden: int, dtype: str) -> str | None:
+def _why_not_deepep(ranks: int, experts: int, hidden: int, dtype: str) -> str | None:
+    """For groups of this many ranks. A reason in any of them holds for all."""
     if not on_gpu():
         return "DeepEP needs GPUs"
+    if group.of_size(ranks).hosts_without_nvlink:
+        return "DeepEP needs NVLink between every two of a group's GPUs on a host, and these lack it"
 
-    world = group.world()
-    if world.lacks_nvlink:
-        return "DeepEP needs NVLink between every two GPUs of a host, and these lack it"
-    return deepep.unsupported_reason(world.hosts, experts, hidden, dtype)
+    groups = group.world().hosts_of_groups(ranks)
+    reasons = (deepep.unsupported_reason(hosts, experts, hidden, dtype) for hosts in groups)
+    return next(filter(None, reasons), None)
 
 
 @functools.cache
-def _all_to_all() -> Exchange:
-    world = group.world()
-    if world.shares_a_card:
+def _all_to_all(ranks: int) -> Exchange:
+    shares_a_card = group.world().shares_a_card
+    if shares_a_card:
         logger.warning("NCCL refuses ranks that share a GPU, so all_to_all goes through the host, uncaptured")
 
-    use_nccl = on_gpu() and not world.shares_a_card
-    return AllToAll(world.nccl if use_nccl else world.gloo, torch_device())
+    own = group.of_size(ranks)
+    return AllToAll(own.nccl if on_gpu() and not shares_a_card else own.gloo, torch_device())
 
 
 @functools.cache
-def _deepep(hidden: int) -> Exchange:
-    world = group.world()
-    across_nodes = len(set(world.hosts)) > 1
+def _deepep(ranks: int, hidden: int) -> Exchange:
+    across_nodes = any(len(set(hosts)) > 1 for hosts in group.world().hosts_of_groups(ranks))
     if across_nodes:
         logger.warning("Across nodes DeepEP cannot be captured: every MoE layer runs Python and waits for the device")
-    return deepep.DeepEP(world.gloo, torch_device(), hidden, across_nodes)
+    return deepep.DeepEP(group.of_size(ranks).gloo, torch_device(), hidden, across_nodes)

@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from bridge.exchange import group
+from bridge.exchange import meshes
 from bridge.exchange.select import choose_exchange
 from bridge.experts.autodiff import on_this_rank
 from bridge.experts.layer import MoeBackend
@@ -31,8 +31,9 @@ def moe(
         gates: [..., top_k].
         experts: The weights.
         backend: "ogs" (`matmul_ogs`, on a GPU), "torch" (plain PyTorch), or "auto" for the device's default.
-        mesh: One axis, with one device of each process. The first axis of every array is sharded over it. Inside the
-            caller's own `shard_map` over that axis, the arrays are this rank's shards.
+        mesh: One device of each process, on one axis or on two. The first axis of `experts` is sharded over its last
+            axis, and that of the other arrays over all of it. Inside the caller's own `shard_map` over the mesh, the
+            arrays are this rank's shards.
         exchange: How tokens move between ranks: "deepep", "all_to_all", or "auto" for DeepEP wherever it applies.
     """
     x = jnp.asarray(x)
@@ -41,7 +42,8 @@ def moe(
     _check(x, ids, gates, experts)
 
     kernel = resolve_backend(backend)
-    axis = None if mesh is None else group.axis_of(mesh)
+    if mesh is not None:
+        meshes.check(mesh)
     if ids.size == 0:
         return jnp.zeros_like(x)
 
@@ -50,14 +52,14 @@ def moe(
         chosen_exchange = choose_exchange(exchange, mesh, sizes.experts, sizes.hidden, x.dtype.name)
         return _with_leading_axes(MoeBackend(kernel, chosen_exchange), x, ids, gates, experts)
 
-    inside_shard_map = axis in jax.sharding.get_abstract_mesh().manual_axes
-    if mesh is None or mesh.size == 1 or inside_shard_map:
+    if mesh is None or not meshes.spans_ranks(mesh):
         return on_shards(x, ids, gates, experts)
 
-    group.check_divides(sizes_of(experts).experts, "experts", mesh)
-    group.check_divides(len(x) if x.ndim > 1 else 1, "rows of x", mesh)
-    sharded = PartitionSpec(axis)
-    return jax.shard_map(on_shards, mesh=mesh, in_specs=sharded, out_specs=sharded)(x, ids, gates, experts)
+    meshes.check_divides(sizes_of(experts).experts, "experts", meshes.group_size(mesh))
+    meshes.check_divides(len(x) if x.ndim > 1 else 1, "rows of x", mesh.size)
+    rows = meshes.by_rows(mesh)
+    sharded = jax.shard_map(on_shards, mesh=mesh, in_specs=(rows, rows, rows, meshes.by_experts(mesh)), out_specs=rows)
+    return sharded(x, ids, gates, experts)
 
 
 def _with_leading_axes(

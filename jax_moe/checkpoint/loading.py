@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 import bridge
-from bridge.exchange import choose_exchange, group
+from bridge.exchange import choose_exchange, meshes
 from bridge.experts import MoeBackend, dequantized
 from bridge.kernels import resolve_backend
 from jax_moe.checkpoint.canonical import TensorSpec, tensor_specs
@@ -23,7 +23,7 @@ from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.checkpoint.weights import Weights
 from jax_moe.config import ModelConfig
 from jax_moe.distributed import memory
-from jax_moe.distributed.ranks import ranks_of
+from jax_moe.distributed.ranks import group_of, ranks_of
 from jax_moe.model import Model, lora, sharding
 from jax_moe.model.layers import Attention, Block, MoE
 from jax_moe.model.linear import Linear, RMSNorm
@@ -58,7 +58,7 @@ def load(
         dequantize: Unpack MXFP4 experts into `dtype`, so that they are parameters and can take a merged adapter.
     """
     if mesh is not None:
-        group.axis_of(mesh)
+        meshes.check(mesh)
     with ranks_of(mesh).synchronized():
         checkpoint = Checkpoint(source, revision, adapter)
     return build(checkpoint, dtype, backend, mesh, exchange, dequantize)
@@ -76,21 +76,21 @@ def build(
     memory.share_device()
     config = checkpoint.config
     ranks = ranks_of(mesh)
+    group = group_of(mesh)
 
     with ranks.synchronized():
         backend = resolve_backend(backend)
         dtype = compute_dtype(dtype)
-        if mesh is not None:
-            group.check_divides(config.num_experts, "experts", mesh)
+        meshes.check_divides(config.num_experts, "experts", group.size)
         adapters = checkpoint.adapters()
-        weights = _usable_weights(checkpoint, dtype, backend, ranks.size, dequantize)
+        weights = _usable_weights(checkpoint, dtype, backend, group.size, dequantize)
         packed = weights.packed and not dequantize
 
     if checkpoint.seeded and ranks.rank == 0:
         logger.warning("%s has seeded weights: it measures speed, and its output means nothing", checkpoint.name)
 
-    experts_per_rank = config.num_experts // ranks.size
-    own_experts = range(ranks.rank * experts_per_rank, (ranks.rank + 1) * experts_per_rank)
+    experts_per_rank = config.num_experts // group.size
+    own_experts = range(group.rank * experts_per_rank, (group.rank + 1) * experts_per_rank)
     model_mesh = mesh if ranks.size > 1 else None
 
     with jax.set_mesh(None):
@@ -124,7 +124,7 @@ def compute_dtype(dtype: DTypeLike | None) -> jnp.dtype:
 
 
 def weight_bytes(config: ModelConfig, dtype: jnp.dtype, packed: bool, ranks: int) -> int:
-    """On each rank."""
+    """On each rank of a group of `ranks`."""
     total = 0
     for spec in tensor_specs(config, packed):
         size = math.prod(spec.shape) * (1 if spec.packed else dtype.itemsize)

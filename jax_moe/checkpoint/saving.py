@@ -13,7 +13,7 @@ from jax_moe.checkpoint import orbax, peft, shards, writing
 from jax_moe.checkpoint.canonical import EXPERTS_PATH, TensorSpec, tensor_specs
 from jax_moe.checkpoint.config_file import ADAPTER_CONFIG
 from jax_moe.checkpoint.staging import Stage, staged
-from jax_moe.distributed.ranks import Ranks, ranks_of
+from jax_moe.distributed.ranks import Ranks, group_of, ranks_of
 from jax_moe.model import Model, lora, merging, sharding
 from jax_moe.model.lora import HostAdapter
 from jax_moe.model.low_rank import LowRank
@@ -43,7 +43,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
             if stage.is_shared:
                 orbax.write_group(_place_of(group, stage), tensors if mesh is None else sharding.join(tensors, mesh))
             else:
-                _write_on_rank_0(stage, group, _gathered(tensors, members, ranks), ranks)
+                _write_on_rank_0(stage, group, _gathered(tensors, members, group_of(mesh)), ranks)
             del tensors  # Before the next layer's copy is made.
 
         if ranks.rank == 0:
@@ -67,7 +67,8 @@ def save_adapter(model: Model, path: str | os.PathLike[str]) -> None:
         raise ValueError("the model has no adapters: call add_lora first")
 
     with staged(path, ranks, ADAPTER_CONFIG) as stage:
-        adapters = {site: _on_host(adapter, site.per_expert, ranks) for site, adapter in own_adapters.items()}
+        group = group_of(model.mesh)
+        adapters = {site: _on_host(adapter, site.per_expert, group) for site, adapter in own_adapters.items()}
         with ranks.synchronized():
             if ranks.rank == 0:
                 shards.write_shard(stage.folder / peft.WEIGHTS, peft.tensors_of(model.config, adapters))
@@ -93,7 +94,7 @@ def _place_of(group: str, stage: Stage) -> Path:
 
 
 def _gathered(tensors: dict[str, jax.Array], group: list[TensorSpec], ranks: Ranks) -> dict[str, np.ndarray]:
-    """On the host, with the experts of all ranks."""
+    """On the host, with the experts of all these ranks."""
     whole = {}
     for spec in group:
         own = np.asarray(tensors[spec.name].copy())  # JAX keeps a host copy for as long as its array lives.

@@ -10,16 +10,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from bridge.exchange import group, rendezvous
+from bridge.exchange import group, meshes, rendezvous
 from bridge.interop import gpu_count
-from jax_moe.distributed import memory
+from jax_moe.distributed import layout, memory
 from jax_moe.distributed.ranks import everyone
+from jax_moe.validation import check_integer
 
 __all__ = ["initialize"]
 
 logger = logging.getLogger(__name__)
 
-_AXIS = "experts"
 _VISIBLE_GPUS = "jax_cuda_visible_devices"
 _HEARTBEAT_SECONDS = 40  # For a host that vanishes without closing its connections. JAX's default is 100.
 
@@ -29,14 +29,22 @@ def initialize(
     num_processes: int | None = None,
     process_id: int | None = None,
     local_device_ids: int | Sequence[int] | None = None,
+    *,
+    expert_parallel_size: int | None = None,
     **options: Any,
 ) -> Mesh:
-    """Start or join a job, and return its mesh: one axis, with one device of each process.
+    """Start or join a job, and return its mesh, which has one device of each process.
 
-    The arguments are those of `jax.distributed.initialize`, which finds them itself under SLURM and Open MPI. Either
-    JAX's job or torch's may be running already. Without `local_device_ids`, the processes of a host take its GPUs in
-    turn. From here on, a rank that dies or raises an uncaught exception ends all the others.
+    The mesh has one axis, `experts`. With `expert_parallel_size`, it has two, `groups` and `experts`: that many
+    consecutive ranks form a group, which holds all the experts, and exchanges no token with another.
+
+    The other arguments are those of `jax.distributed.initialize`, which finds them itself under SLURM and Open MPI.
+    Either JAX's job or torch's may be running already. Without `local_device_ids`, the processes of a host take its
+    GPUs in turn. From here on, a rank that dies or raises an uncaught exception ends all the others.
     """
+    if expert_parallel_size is not None:
+        check_integer("expert_parallel_size", expert_parallel_size, 1)
+
     if not jax.distributed.is_initialized():
         torch_job = group.torch_job()
         if torch_job is not None:
@@ -59,11 +67,12 @@ def initialize(
         _take_a_gpu()
 
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
-    mesh = Mesh(np.array(devices), (_AXIS,))
-    group.axis_of(mesh)
+    mesh = Mesh(np.array(devices), (layout.EXPERTS,))
+    meshes.check(mesh)
 
-    everyone()  # Starts the watchdog.
-    return mesh
+    ranks = everyone()  # Starts the watchdog.
+    ranks.check_same("other groups", {"expert_parallel_size": expert_parallel_size})
+    return mesh if expert_parallel_size is None else layout.in_groups(mesh, expert_parallel_size)
 
 
 def _take_a_gpu() -> None:

@@ -71,7 +71,8 @@ def check_fits(name: str, weight_bytes: int) -> float:
     if weight_bytes > free:
         raise ValueError(
             f"{name} does not fit: its weights take {weight_bytes / 1e9:.1f} GB on each rank, and {where} "
-            f"{free / 1e9:.1f} GB free. Use bfloat16, or more GPUs with --data-parallel-size"
+            f"{free / 1e9:.1f} GB free. Use bfloat16, or share the experts among more GPUs with "
+            "--data-parallel-size and --expert-parallel-size"
         )
     return free
 

@@ -6,20 +6,21 @@ import enum
 import functools
 import json
 import sys
+import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import TracebackType
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from bridge.exchange import group
+from bridge.exchange import Channel, Round, group, meshes
 from jax_moe.distributed.watchdog import Watchdog
 from jax_moe.textfile import JsonObject, JsonValue
 
-_MESSAGE_NUMBERS = 4  # Every message has one shape, so ranks that are out of step can tell, and say so.
+_MESSAGE_NUMBERS = 8  # Every message has one shape, so ranks that are out of step can tell, and say so.
+_POLL_SECONDS = 0.005
 
 
 class SharedError(ValueError):
@@ -27,14 +28,14 @@ class SharedError(ValueError):
 
 
 class Ranks(abc.ABC):
-    """The processes that run one model, as one of them sees them."""
+    """A job's processes, or those of one expert group, as one of them sees them."""
 
-    rank: int
+    rank: int  # Among these.
     size: int
 
     @abc.abstractmethod
-    def all_max(self, *numbers: int) -> tuple[int, ...]:
-        """The largest of each number over the ranks."""
+    def all_numbers(self, *numbers: int) -> list[Sequence[int]]:
+        """Every rank's numbers, in one round of messages."""
 
     @abc.abstractmethod
     def all_gather(self, value: JsonValue) -> list[JsonValue]:
@@ -52,6 +53,10 @@ class Ranks(abc.ABC):
     def abort(self, error: BaseException) -> None:
         """End the job, since the other ranks are waiting for this one."""
 
+    def all_max(self, *numbers: int) -> tuple[int, ...]:
+        """The largest of each number over the ranks."""
+        return tuple(max(column) for column in zip(*self.all_numbers(*numbers), strict=True))
+
     def check_same(self, what: str, settings: JsonObject) -> None:
         gathered = self.all_gather(settings)
         for rank, theirs in enumerate(gathered):
@@ -66,8 +71,8 @@ class SingleRank(Ranks):
     rank = 0
     size = 1
 
-    def all_max(self, *numbers: int) -> tuple[int, ...]:
-        return numbers
+    def all_numbers(self, *numbers: int) -> list[Sequence[int]]:
+        return [numbers]
 
     def all_gather(self, value: JsonValue) -> list[JsonValue]:
         return [value]
@@ -95,28 +100,18 @@ _DESCRIPTIONS = {
 }
 
 
-class _Message(NamedTuple):
-    activity: _Activity
-    numbers: list[int]
+class ConnectedRanks(Ranks):
+    """Several ranks of a job. Errors name each by its number in the job."""
 
+    def __init__(self, channel: Channel, members: range, own: int, abort: Callable[[BaseException], None]) -> None:
+        self.rank = members.index(own)
+        self.size = len(members)
+        self._channel = channel
+        self._members = members
+        self._abort = abort
 
-class JobRanks(Ranks):
-    """All the processes of a `jax.distributed` job. From its start on, a rank that fails ends the others."""
-
-    def __init__(self) -> None:
-        self._group = group.world()
-        self.rank = self._group.rank
-        self.size = self._group.size
-
-        hosts = self._group.hosts
-        is_first_on_host = hosts.index(hosts[self.rank]) == self.rank
-        self._watchdog = Watchdog(prints_errors=is_first_on_host)
-        sys.excepthook = self._on_uncaught
-        atexit.register(self._leave)
-
-    def all_max(self, *numbers: int) -> tuple[int, ...]:
-        rows = self._gather_numbers(_Activity.STEPPING, numbers)
-        return tuple(max(column) for column in zip(*rows, strict=True))
+    def all_numbers(self, *numbers: int) -> list[Sequence[int]]:
+        return self._gather_numbers(_Activity.STEPPING, numbers)
 
     def all_gather(self, value: JsonValue) -> list[JsonValue]:
         data = b"" if value is None else json.dumps(value).encode()
@@ -135,51 +130,73 @@ class JobRanks(Ranks):
             failure = error
 
         messages = self.all_gather(None if failure is None else str(failure))
-        for rank, message in enumerate(messages):
+        for rank, message in zip(self._members, messages, strict=True):
             if message is not None:
                 raise SharedError(f"rank {rank}: {message}") from failure
 
     def abort(self, error: BaseException) -> None:
-        reason = " ".join(str(error).split()) or type(error).__name__
-        if not isinstance(error, SharedError):
-            reason = f"rank {self.rank} failed: {reason}"
-        self._watchdog.fail(reason)
+        self._abort(error)
+
+    def say_leaving(self) -> Round:
+        return self._send(_Activity.LEAVING, numbers=[])
 
     def _gather_bytes(self, data: bytes) -> list[bytes]:
         sizes = [row[0] for row in self._gather_numbers(_Activity.GATHERING, [len(data)])]
         if not any(sizes):  # The usual case, which then takes one round of messages.
             return [b""] * self.size
-        return self._group.gather_bytes(data, sizes)
+        return self._channel.gather_bytes(data, sizes)
 
-    def _gather_numbers(self, activity: _Activity, numbers: Sequence[int]) -> list[list[int]]:
-        messages = self._exchange(activity, numbers)
-        for rank, message in enumerate(messages):
-            if message.activity != activity:
-                raise SharedError(
-                    f"rank {rank} {_DESCRIPTIONS[message.activity]} while rank {self.rank} {_DESCRIPTIONS[activity]}: "
-                    "all must make every call"
-                )
-        return [message.numbers[: len(numbers)] for message in messages]
+    def _gather_numbers(self, activity: _Activity, numbers: Sequence[int]) -> list[Sequence[int]]:
+        messages = self._send(activity, numbers).result()
+        for rank, message in zip(self._members, messages, strict=True):
+            if message[0] != activity:
+                theirs = f"rank {rank} {_DESCRIPTIONS[_Activity(message[0])]}"
+                ours = f"rank {self._members[self.rank]} {_DESCRIPTIONS[activity]}"
+                raise SharedError(f"{theirs} while {ours}: all must make every call")
+        return [message[1 : 1 + len(numbers)] for message in messages]
 
-    def _exchange(self, activity: _Activity, numbers: Sequence[int]) -> list[_Message]:
+    def _send(self, activity: _Activity, numbers: Sequence[int]) -> Round:
         padding = [0] * (_MESSAGE_NUMBERS - len(numbers))
-        rows = self._group.gather_numbers([activity.value, *numbers, *padding])
-        return [_Message(_Activity(row[0]), row[1:]) for row in rows]
+        return self._channel.send_numbers([activity.value, *numbers, *padding])
+
+
+class _Job:
+    """This process's part in a `jax.distributed` job. From its start on, a rank that fails ends the others."""
+
+    def __init__(self) -> None:
+        self._rank = jax.process_index()
+        self._groups: dict[int, ConnectedRanks] = {}  # By their size.
+        self.everyone = self.group(jax.process_count())
+
+        hosts = group.world().hosts
+        is_first_on_host = hosts.index(hosts[self._rank]) == self._rank
+        self._watchdog = Watchdog(prints_errors=is_first_on_host)
+        sys.excepthook = self._on_uncaught
+        atexit.register(self._leave)
+
+    def group(self, size: int) -> ConnectedRanks:
+        if size not in self._groups:
+            own = group.of_size(size)
+            self._groups[size] = ConnectedRanks(own.channel, own.members, self._rank, self._abort)
+        return self._groups[size]
+
+    def _abort(self, error: BaseException) -> None:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        if not isinstance(error, SharedError):
+            reason = f"rank {self._rank} failed: {reason}"
+        self._watchdog.fail(reason)
 
     def _on_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         traceback.print_exception(error)
-        self.abort(error)
+        self._abort(error)
 
     def _leave(self) -> None:
         """Tell any rank that still expects this one, and stay until all are done: they may be using its memory."""
         self._watchdog.expect_exits()
         try:
-            while True:
-                messages = self._exchange(_Activity.LEAVING, numbers=[])
-                if all(message.activity == _Activity.LEAVING for message in messages):
-                    break
+            _wait_until_all_leave(list(self._groups.values()))
         except RuntimeError as error:
-            self.abort(error)
+            self._abort(error)
         self._watchdog.stop()
 
         # JAX closes the coordinator next. A GPU's client lives as long as any array does, and would warn of that.
@@ -187,10 +204,30 @@ class JobRanks(Ranks):
             jax.config.update("jax_logging_level", "ERROR")
 
 
+def _wait_until_all_leave(groups: Sequence[ConnectedRanks]) -> None:
+    """In all of them at once, since a peer may be waiting in any."""
+    rounds = {ranks: ranks.say_leaving() for ranks in groups}
+    while rounds:
+        time.sleep(_POLL_SECONDS)
+        for ranks in [ranks for ranks, sent in rounds.items() if sent.is_done]:
+            if any(message[0] != _Activity.LEAVING for message in rounds.pop(ranks).result()):
+                rounds[ranks] = ranks.say_leaving()
+
+
 @functools.cache
+def _job() -> _Job:
+    return _Job()
+
+
 def everyone() -> Ranks:
-    return JobRanks() if jax.process_count() > 1 else SingleRank()
+    return _job().everyone if jax.process_count() > 1 else SingleRank()
 
 
 def ranks_of(mesh: jax.sharding.Mesh | None) -> Ranks:
     return SingleRank() if mesh is None or mesh.size == 1 else everyone()
+
+
+def group_of(mesh: jax.sharding.Mesh | None) -> Ranks:
+    """The ranks with which this one shares the experts."""
+    size = meshes.group_size(mesh)
+    return SingleRank() if size == 1 else _job().group(size)

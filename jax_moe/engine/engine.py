@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_moe.distributed.ranks import ranks_of
+from jax_moe.distributed.ranks import group_of, ranks_of
 from jax_moe.engine.adapter_bank import AdapterBank
 from jax_moe.engine.constraints import Constraints
 from jax_moe.engine.limits import Bucket, Limits
+from jax_moe.engine.lockstep import Lockstep
 from jax_moe.engine.messages import NewRequest, ServedAdapter, Status, Update
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.request import Request
@@ -28,12 +29,13 @@ from jax_moe.text.prompts import check_token_ids
 
 
 class Engine:
-    """Tokens in, tokens out. One thread at a time may use it. On a mesh, all ranks step in lockstep, busy or not."""
+    """Tokens in, tokens out. One thread at a time may use it. A group's ranks step in lockstep, busy or not."""
 
     def __init__(self, model: Model, options: EngineOptions, seed: int | None, limits: Limits | None = None) -> None:
         self.config = model.config
         self.tokenizer = model.tokenizer
         self.ranks = ranks_of(model.mesh)
+        self.group = group_of(model.mesh)
         self.ranks.check_same("other limits", dataclasses.asdict(options))
 
         self._bank = AdapterBank(model, options) if options.enable_lora else None
@@ -45,8 +47,9 @@ class Engine:
 
         self.runner = Runner(weights, self.limits, options, self._bank)
         self.scheduler = Scheduler(self.limits)
+        self.lockstep = Lockstep(self.group, self.limits)
         self.constraints = Constraints(Grammars(self.tokenizer, self.config.vocab_size))
-        self.idle = True  # Whether the last step found no work on any rank, and no request has come since.
+        self.idle = True  # Whether the last step found no work in the group, and no request has come since.
         self._requests: dict[int, Request] = {}
         self._routing_log = RoutingLog(self.config, self.limits) if options.enable_return_routed_experts else None
         self._pending: StepResult | None = None
@@ -79,11 +82,17 @@ class Engine:
         self, prompt: Sequence[int], params: SamplingParams, choice: int = 0, adapter: ServedAdapter | None = None
     ) -> int:
         """Queue one completion of a prompt that has passed `check`. Returns the id that its updates will have."""
-        seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + choice
-        new = NewRequest(next(self._request_ids), prompt, params, seed, adapter)
+        new = self.new_request(prompt, params, choice, adapter)
         self.submit(new)
         self.idle = False
         return new.request_id
+
+    def new_request(
+        self, prompt: Sequence[int], params: SamplingParams, choice: int, adapter: ServedAdapter | None
+    ) -> NewRequest:
+        """With an id and a seed of its own, so that any rank can run it."""
+        seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + choice
+        return NewRequest(next(self._request_ids), prompt, params, seed, adapter)
 
     def submit(self, new: NewRequest) -> None:
         request = Request(new, self.limits.context, self.tokenizer.stop_ids)
@@ -120,23 +129,24 @@ class Engine:
     def _admit_compiled(self) -> None:
         if self.constraints.compiling:
             # Other ranks may have work, which they cannot do without this one.
-            is_idle = self.ranks.size == 1 and len(self.constraints.compiling) == len(self._requests)
+            is_idle = self.group.size == 1 and len(self.constraints.compiling) == len(self._requests)
             for request in self.constraints.take_compiled(is_idle):
                 self.scheduler.add(request)
 
     def _schedule_and_forward(self) -> LaunchedStep | None:
         busy = bool(self._requests or self._pending)
-        plan = self.scheduler.schedule()
+        pace = self.lockstep.pace
+        plan = self.scheduler.schedule(pace)
+        variant = SamplerVariant.covering([request.variant for request in plan.requests])
+        if pace and pace.steps > 1 and not self.runner.precompiled:
+            # That program holds this rank's own sampler. While it compiles, the others must wait on the host.
+            self.runner.compile([self.limits.bucket(1, 0, pace.steps)], [variant], False, progress=False)
 
-        any_busy, decodes, chunks = self.ranks.all_max(busy, len(plan.decodes), len(plan.chunks))
-        self.idle = not any_busy
-        if not decodes and not chunks:
+        self.idle, bucket = self.lockstep.agree(self.scheduler, plan, busy)
+        if bucket is None:
             return None
-
-        bucket = self.limits.bucket(decodes, chunks, plan.steps)
         if not self.runner.is_compiled(bucket):
             self._compile([bucket], Workload(0, 0, frozenset()), progress=False)
-        variant = SamplerVariant.covering([request.variant for request in plan.requests])
         return self.runner.forward(plan, bucket, variant)
 
     def _process_pending(self) -> list[Update]:
@@ -172,7 +182,7 @@ class Engine:
         return Workload.of(prompts, self.limits)
 
     def compile_for(self, workload: Workload, progress: bool) -> None:
-        requests, chunks = self.ranks.all_max(workload.requests, workload.chunks)
+        requests, chunks = self.group.all_max(workload.requests, workload.chunks)
         workload = workload._replace(requests=requests, chunks=chunks)
         self._compile(workload.buckets(self.limits), workload, progress)
 
@@ -200,7 +210,7 @@ class Engine:
 
     def _compile(self, buckets: list[Bucket], workload: Workload, progress: bool) -> None:
         # Together, since a rank that launched while another compiled could run into DeepEP's timeout.
-        with self.ranks.synchronized(), jax.set_mesh(None):
+        with self.group.synchronized(), jax.set_mesh(None):
             shows_progress = progress and self.ranks.rank == 0
             self.runner.compile(buckets, workload.variants, workload.prompt_logprobs, shows_progress)
 

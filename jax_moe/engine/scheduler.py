@@ -7,6 +7,7 @@ A step may give a request any number of tokens up to a bound. The scheduler rese
 keeps the true length, and `accept` settles the difference.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from jax_moe.engine.limits import Limits
 from jax_moe.engine.pages import Pages
 from jax_moe.engine.prefix_cache import CachedPrefix, PrefixCache
 from jax_moe.engine.request import NO_ADAPTER, Request
+from jax_moe.validation import ceil_div
 
 
 class ScheduledDecode(NamedTuple):
@@ -45,6 +47,13 @@ class Plan(NamedTuple):
         return [decode.request for decode in self.decodes] + [chunk.request for chunk in self.chunks]
 
 
+class Pace(NamedTuple):
+    """What the ranks of a group have agreed for a launch, before each plans its own part."""
+
+    steps: int
+    chunks: int  # At most.
+
+
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -59,15 +68,35 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
-    def schedule(self) -> Plan:
-        """Plan the next step, and count it as run."""
+    def schedule(self, pace: Pace | None = None) -> Plan:
+        """Plan the next step, and count it as run. A rank that cannot take all the steps of `pace` sits them out."""
         self._prefixes.begin_step()
-        if request := self._reserve_multi_step():
+        if (pace is None or pace.steps > 1) and (request := self._reserve_multi_step()):
             return Plan([self._decode(request, self.limits.multi_step)], steps=self.limits.multi_step)
+        if pace and pace.steps > 1:
+            return Plan()
 
         decodes = self._schedule_decodes()
-        chunks = self._schedule_chunks()
+        chunks = self._schedule_chunks(pace.chunks if pace else self.limits.chunks)
         return Plan(decodes, chunks)
+
+    def next_steps(self) -> int:
+        """That the next launch can take, unless a request comes or ends before it. Zero if there is no request."""
+        if not self.running and not self.waiting:
+            return 0
+        return self.limits.multi_step if self._reserve_multi_step() else 1
+
+    def backlog(self) -> int:
+        """About how many chunks could run now: those of the prompt that has begun, and of those that have room."""
+        # Only the youngest running request can still be in its prompt.
+        tokens = sum(len(each.tokens) - each.computed for each in self.running[-1:] if not each.decoding)
+        room = self.pages.free * self.pages.size
+        for request in itertools.islice(self.waiting, len(self.free_slots)):
+            room -= len(request.tokens)
+            if room < 0:
+                break
+            tokens += len(request.tokens)
+        return ceil_div(tokens, self.limits.chunk_size)
 
     def accept(self, request: Request, token_ids: Sequence[int], max_tokens: int) -> list[int]:
         """Take the tokens of a step that was allowed `max_tokens`. Returns those up to the request's end."""
@@ -153,11 +182,11 @@ class Scheduler:
                 return False
         return True
 
-    def _schedule_chunks(self) -> list[ScheduledChunk]:
+    def _schedule_chunks(self, most: int) -> list[ScheduledChunk]:
         chunks: list[ScheduledChunk] = []
         request = next((request for request in self.running if not request.decoding), None)
 
-        while len(chunks) < self.limits.chunks:
+        while len(chunks) < most:
             restore = None
             if request is None or request.decoding:
                 prefix = self._admit()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 
+from bridge.exchange import meshes
 from jax_moe.distributed import memory
 from jax_moe.engine.limits import Limits
 from jax_moe.engine.options import EngineOptions
@@ -68,6 +69,10 @@ def choose_limits(model: Model, options: EngineOptions) -> Limits:
     return limits
 
 
+def _is_in_group(model: Model) -> bool:
+    return meshes.group_size(model.mesh) > 1
+
+
 def _divide_memory(model: Model, options: EngineOptions, spec: CacheSpec, defaults: Defaults) -> tuple[Limits, int]:
     """The limits, and the cache's bytes. Slots and long steps take memory from the pages, so a tight GPU has fewer."""
     limits = _wanted_limits(model, options, defaults)
@@ -79,8 +84,8 @@ def _divide_memory(model: Model, options: EngineOptions, spec: CacheSpec, defaul
     def is_tight(limits: Limits) -> bool:
         return free - _working_bytes(model, limits) - spec.bytes(0, limits.rings) < _PAGE_SHARE * free
 
-    # The ranks of a mesh must choose alike, whatever each has free.
-    while model.mesh is None and is_tight(limits) and defaults.slots > DEFAULTS["cpu"].slots:
+    # The ranks of a group must choose alike, whatever each has free.
+    while not _is_in_group(model) and is_tight(limits) and defaults.slots > DEFAULTS["cpu"].slots:
         defaults = defaults.halved()
         limits = _wanted_limits(model, options, defaults)
     return limits, free - _working_bytes(model, limits)
@@ -95,13 +100,12 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: Defaults) -> 
         raise ValueError(f"max_model_len {context} is more than the model's context length of {config.context_length}")
 
     prompt_tokens = defaults.prompt_tokens
-    if options.favours_latency or model.mesh is not None:
+    if options.favours_latency or _is_in_group(model):
         prompt_tokens = min(prompt_tokens, _SHORT_STEP)
 
     slots = options.max_num_seqs or defaults.slots
     widest_window = max(window or 1 for window in config.windows)
     chunk_size = options.block_size * ceil_div(widest_window, options.block_size)
-    step_by_step = options.enforce_eager or model.mesh is not None
     return Limits(
         slots=slots,
         pages=slots * ceil_div(context, options.block_size),
@@ -109,7 +113,7 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: Defaults) -> 
         chunk_size=chunk_size,
         chunks=max(1, (options.max_num_batched_tokens or prompt_tokens) // chunk_size),
         context=context,
-        multi_step=1 if step_by_step else defaults.multi_step,
+        multi_step=1 if options.enforce_eager else defaults.multi_step,
         adapter_places=options.lora_places,
         adapter_rank=options.max_lora_rank if options.enable_lora else 0,
     )

@@ -1,4 +1,4 @@
-"""A model on a mesh: each rank has its share of the experts and of the batch, and a copy of everything else."""
+"""A model on a mesh: each rank has its share of the batch, its share of its group's experts, and a copy of the rest."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,31 +8,22 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import KeyPath
 
-from bridge.exchange import check_divides
+from bridge.exchange import meshes
 
 Weights = TypeVar("Weights")
 Result = TypeVar("Result")
 
 
-def _spans_ranks(mesh: Mesh) -> bool:
-    """False inside the caller's own `shard_map` over the mesh, where arrays are one rank's already."""
-    return mesh.size > 1 and mesh.axis_names[0] not in jax.sharding.get_abstract_mesh().manual_axes
-
-
-def _by_rows(mesh: Mesh) -> PartitionSpec:
-    return PartitionSpec(*mesh.axis_names)
-
-
 def _spec_of(path: KeyPath, mesh: Mesh) -> PartitionSpec:
-    return _by_rows(mesh) if "experts" in jax.tree_util.keystr(path) else PartitionSpec()
+    return meshes.by_experts(mesh) if "experts" in jax.tree_util.keystr(path) else PartitionSpec()
 
 
 def for_batch(batch: int, mesh: Mesh | None) -> NamedSharding | None:
     """The sharding of arrays that have equally many rows for each of `batch` sequences."""
-    if mesh is None or not _spans_ranks(mesh):
+    if mesh is None or not meshes.spans_ranks(mesh):
         return None
-    check_divides(batch, "sequences", mesh)
-    return NamedSharding(mesh, _by_rows(mesh))
+    meshes.check_divides(batch, "sequences", mesh.size)
+    return NamedSharding(mesh, meshes.by_rows(mesh))
 
 
 def join(weights: Weights, mesh: Mesh) -> Weights:
@@ -40,7 +31,7 @@ def join(weights: Weights, mesh: Mesh) -> Weights:
 
     def make_global(path: KeyPath, own: jax.Array) -> jax.Array:
         spec = _spec_of(path, mesh)
-        shape = (len(own) * mesh.size, *own.shape[1:]) if spec else own.shape
+        shape = (len(own) * meshes.group_size(mesh), *own.shape[1:]) if spec else own.shape
         return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, spec), [own])
 
     return jax.tree.map_with_path(make_global, weights)
@@ -50,7 +41,7 @@ def from_host(whole: np.ndarray, mesh: Mesh | None, per_expert: bool) -> jax.Arr
     """A new weight, of which every process has all the values."""
     if mesh is None:
         return jax.device_put(whole, jax.local_devices()[0])
-    spec = _by_rows(mesh) if per_expert else PartitionSpec()
+    spec = meshes.by_experts(mesh) if per_expert else PartitionSpec()
     return jax.make_array_from_callback(whole.shape, NamedSharding(mesh, spec), lambda own: whole[own])
 
 

@@ -19,18 +19,21 @@ def choose(monkeypatch, caplog):
     """The name of the exchange that rank 0 gets, given each rank's GPU. There are eight ranks to a host."""
     monkeypatch.setattr(select, "logger", logging.getLogger(__name__))  # The command line reroutes the real one.
     monkeypatch.setattr(select, "_exchange", select._exchange.__wrapped__)
-    monkeypatch.setattr(select, "_deepep", lambda hidden: "deepep")
-    monkeypatch.setattr(select, "_all_to_all", lambda: "all_to_all")
+    monkeypatch.setattr(select, "_deepep", lambda ranks, hidden: "deepep")
+    monkeypatch.setattr(select, "_all_to_all", lambda ranks: "all_to_all")
     monkeypatch.setattr(select, "on_gpu", lambda: True)
     monkeypatch.setattr(group, "_start_torch", lambda: None)
-    monkeypatch.setattr(group, "_new_group", lambda backend, timeout: None)
-    monkeypatch.setattr(group, "world", group.Group)
+    monkeypatch.setattr(group, "_new_group", lambda backend, size, timeout: None)
+    monkeypatch.setattr(group, "world", group.world.__wrapped__)
+    monkeypatch.setattr(group, "of_size", group.Group)
 
-    def choose(name, cards, others_lack_nvlink=False):
+    def choose(name, cards, others_lack_nvlink=False, group_size=None):
         hosts = [f"host-{rank // 8}" for rank in range(len(cards))]
         shared = {"host-names": hosts, "card-uuids": list(cards)}
-        monkeypatch.setattr(rendezvous, "share", lambda key, own: shared.get(key, [own, others_lack_nvlink]))
-        return choose_exchange(name, SimpleNamespace(size=len(cards)), experts=2, hidden=2880, dtype="bfloat16")
+        others = [others_lack_nvlink] * (len(cards) - 1)
+        monkeypatch.setattr(rendezvous, "share", lambda key, own: shared.get(key, [own, *others]))
+        mesh = SimpleNamespace(axis_sizes=[group_size or len(cards)])
+        return choose_exchange(name, mesh, experts=2, hidden=2880, dtype="bfloat16")
 
     return choose
 
@@ -50,6 +53,11 @@ def test_auto_takes_deepep_only_over_nvlink(choose, monkeypatch, caplog, cards, 
     fake_nvml(monkeypatch, links=links)
     assert choose("auto", cards) == exchange
     assert ("through all_to_all, since DeepEP needs NVLink" in caplog.text) == (exchange == "all_to_all")
+
+
+def test_nvlink_is_needed_only_inside_a_group(choose, monkeypatch):
+    fake_nvml(monkeypatch, links=["ab", "cd"])
+    assert choose("auto", "abcd", group_size=2) == "deepep"
 
 
 def test_one_host_without_nvlink_decides_for_all(choose, monkeypatch):

@@ -148,7 +148,7 @@ print("result", len(entries), worst_row_error(y, layer(*inputs)) < 0.01, flush=T
 
 def test_a_mesh_that_cannot_work(narrow):
     with pytest.raises(ValueError, match="must have one axis"):
-        jax_moe.load(narrow.dense, mesh=jax.make_mesh((1, 1), ("data", "experts")))
+        jax_moe.load(narrow.dense, mesh=jax.make_mesh((1, 1, 1), ("data", "tensor", "experts")))
     code = f"import jax, jax_moe; jax_moe.load('{narrow.dense}', mesh=jax.make_mesh((2,), ('x',)))"
     _, logs = job(1, lambda rank: ["-c", code], lambda rank: {"JAX_NUM_CPU_DEVICES": "2"})
     assert "start one process for each GPU" in logs[0]

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.sharding import AbstractMesh
 
 from jax_moe.distributed import memory
 from jax_moe.engine.options import EngineOptions
@@ -55,8 +56,15 @@ def test_a_server_takes_short_steps(limits_for):
     assert sizes(limits_for("20b", favours_latency=True)) == (512, 4096)
 
 
-def test_ranks_choose_alike_whatever_each_has_free(limits_for):
-    assert {sizes(limits_for("120b", free, mesh=object())) for free in (10**10, 6 * 10**10)} == {(512, 4096)}
+def test_the_ranks_of_a_group_choose_alike_whatever_each_has_free(limits_for):
+    group = AbstractMesh((8,), ("experts",))
+    assert {sizes(limits_for("120b", free, mesh=group)) for free in (10**10, 6 * 10**10)} == {(512, 4096)}
+
+
+def test_a_replica_chooses_as_a_lone_engine_does(limits_for):
+    replicas = AbstractMesh((8, 1), ("groups", "experts"))
+    for free in (10**10, 6 * 10**10):
+        assert limits_for("120b", free, mesh=replicas) == limits_for("120b", free)
 
 
 @pytest.mark.parametrize(("utilization", "gigabytes"), [(None, 58), (0.5, 26), (0.95, 58)])

@@ -9,6 +9,7 @@ import re
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -98,11 +99,10 @@ def deepep_padded():
 
 def deepep_as_across_nodes():
     """Its padding and its counts on the host, though on one node's kernels."""
-    world = bridge.exchange.group.world()
-    hosts, world.hosts = world.hosts, tuple(map(str, range(RANKS)))
+    apart = bridge.exchange.group.world()._replace(hosts=list(map(str, range(RANKS))))
     bridge.exchange.select._deepep.cache_clear()
-    uncaptured = bridge.exchange.select._deepep(2880)
-    world.hosts = hosts
+    with mock.patch.object(bridge.exchange.group, "world", return_value=apart):
+        uncaptured = bridge.exchange.select._deepep(RANKS, 2880)
     bridge.exchange.select._exchange.cache_clear()
     assert bridge.exchange.choose_exchange("deepep", mesh, 8 // RANKS, 2880, "bfloat16") is uncaptured
     assert not uncaptured.capturable

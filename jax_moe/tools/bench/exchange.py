@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from jax.sharding import Mesh
 
-from bridge.exchange import choose_exchange, group
+from bridge.exchange import choose_exchange, group, meshes
 from bridge.tools.exchange_timing import BareExchange
 from jax_moe.config import ModelConfig
 from jax_moe.distributed.ranks import ranks_of
@@ -18,8 +18,16 @@ _CALLS = 4
 
 
 def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterator[ExchangeRow]:
-    group.check_divides(config.num_experts, "experts", mesh)
-    ranks, experts, hidden = ranks_of(mesh), config.num_experts // mesh.size, config.hidden_size
+    """All groups exchange at once, as they do under a model."""
+    group_size = meshes.group_size(mesh)
+    if group_size == 1:
+        logger.warning("The exchanges are left out: in a group of one rank, no token travels")
+        return
+    meshes.check_divides(config.num_experts, "experts", group_size)
+
+    ranks = ranks_of(mesh)
+    experts = config.num_experts // group_size
+    hidden = config.hidden_size
     for name in ("deepep", "all_to_all"):
         try:
             exchange = choose_exchange(name, mesh, experts, hidden, "bfloat16")
@@ -34,7 +42,7 @@ def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterat
             )
             yield {
                 "exchange": name,
-                "ranks": mesh.size,
+                "ranks": group_size,
                 "tokens_per_rank": tokens,
                 "dispatch_us": dispatch,
                 "combine_us": round(both - dispatch, 1),
