@@ -46,7 +46,7 @@ def scratch(spec: MoeSpec, family: GpuFamily) -> Scratch[jax.ShapeDtypeStruct]:
         d_gates=jax.ShapeDtypeStruct((spec.tokens, spec.top_k), np.float32),
         narrow=values(spec.pairs, spec.adapter_rank) if spec.adapter_rank else None,
         unpacked=values(spec.experts, 2 * spec.intermediate, spec.hidden) if unpacks else None,
-        order=sort.sorted_shapes(spec.pairs, spec.experts, tuning.tile_heights(spec, family)[:1]),
+        order=sort.sorted_shapes(spec.pairs, spec.experts, (tuning.usual_height(spec),)),
     )
 
 
@@ -70,7 +70,7 @@ class GroupedBackward:
         self._tuning = tuning.for_backward(spec, layout.family)
 
         order = scratch.order
-        height = tuning.tile_heights(spec, layout.family)[0]
+        height = tuning.usual_height(spec)
         sort.sort_by_expert(tokens.ids, (height,), order)
         self._tiles = sort.Tiles(order, order.tall_tiles, height)
 
@@ -136,7 +136,7 @@ class GroupedBackward:
         grouped.multiply(self._tiles, self._tuning, d_outputs, matrices.transposed(), d_inputs, change=change)
 
     def _to_projection(self, d_projection: Projection[torch.Tensor], inputs: Rows, d_outputs: Rows) -> None:
-        self._sum_rows(None, d_outputs, d_projection.bias[:, None])
+        self._sum_rows(d_outputs, None, d_projection.bias[..., None])
         if d_projection.weight is not None:
             self._sum_rows(inputs, d_outputs, d_projection.weight)
 
@@ -144,7 +144,7 @@ class GroupedBackward:
         self, adapter: LowRank[torch.Tensor], d_adapter: LowRank[torch.Tensor], inputs: Rows, d_outputs: Rows
     ) -> None:
         self._sum_rows(inputs, Rows(self._narrow(d_outputs, adapter.b.mT)), d_adapter.a)
-        self._sum_rows(Rows(self._narrow(inputs, adapter.a)), d_outputs, d_adapter.b)
+        self._sum_rows(d_outputs, Rows(self._narrow(inputs, adapter.a)), d_adapter.b.mT)
 
     def _narrow(self, rows: Rows, matrices: torch.Tensor) -> torch.Tensor:
         """[rows, rank], which holds until the next call."""
@@ -153,7 +153,7 @@ class GroupedBackward:
         grouped.multiply(self._tiles, tuning.for_adapter(self._spec), rows, Matrices(matrices), narrow)
         return narrow
 
-    def _sum_rows(self, left: Rows | None, right: Rows, out: torch.Tensor) -> None:
+    def _sum_rows(self, left: Rows, right: Rows | None, out: torch.Tensor) -> None:
         outer_products(self._tiles.order, self._tokens.gates, left, right, out)
 
 

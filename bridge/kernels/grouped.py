@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from bridge.kernels.mxfp4 import square_tile
+from bridge.kernels.mxfp4 import finish_products, square_tile
 from bridge.kernels.sort import Tiles
 from bridge.kernels.tuning import GroupedTuning
 
@@ -176,4 +176,5 @@ def _add_packed(
             # The weights are the left operand, which tensor cores can take from registers.
             weights = square_tile(values, scales, block, step, OUTPUTS, INPUTS)
             total = tl.dot(weights, x_block.trans(), total.trans()).trans()
+            finish_products()
     return total

@@ -1,4 +1,4 @@
-"""The experts through `matmul_ogs`: sort the pairs by expert, multiply twice, and sum each token's pairs."""
+"""The experts for a large batch: sort the pairs by expert, multiply twice, and sum each token's pairs."""
 
 import threading
 from collections.abc import Iterator
@@ -13,9 +13,11 @@ from triton_kernels.routing import ExptData, GatherIndx, RoutingData
 from triton_kernels.swiglu import swiglu_fn
 
 from bridge.interop.streams import forked
-from bridge.kernels import low_rank, sort, tuning
+from bridge.kernels import fitted, low_rank, sort, tuning
 from bridge.kernels.family import GpuFamily
+from bridge.kernels.grouped import Rows
 from bridge.kernels.ogs_layout import OgsLayout
+from bridge.kernels.product import Swiglu
 from bridge.kernels.sum_pairs import sum_pairs
 from bridge.spec import Array, MoeSpec, Projection, Routed, Weights
 
@@ -51,10 +53,29 @@ def run(
     out: torch.Tensor,
     scratch: Scratch[torch.Tensor],
 ) -> None:
-    gate_up, activations, results, order = scratch
+    _, activations, results, order = scratch
     heights = tuning.tile_heights(spec, layout.family)
     sort.sort_by_expert(tokens.ids, heights, order)
 
+    if tuning.fits_tiles(spec, layout.family):
+        tiles = sort.Tiles(order, order.tall_tiles, heights[0])
+        fitted.product(tiles, Rows(tokens.x, spec.top_k), weights.gate_up, activations, Swiglu(spec.alpha, spec.limit))
+        fitted.product(tiles, Rows(activations), weights.down, results[:, 0])
+    else:
+        _multiply_with_ogs(spec, layout, tokens, weights, scratch)
+
+    sum_pairs(results, order.row_of_pair, tokens, spec.experts, out, early=False)
+
+
+def _multiply_with_ogs(
+    spec: MoeSpec,
+    layout: OgsLayout,
+    tokens: Routed[torch.Tensor],
+    weights: Weights[torch.Tensor],
+    scratch: Scratch[torch.Tensor],
+) -> None:
+    gate_up, activations, results, order = scratch
+    heights = tuning.tile_heights(spec, layout.family)
     tables = dict(zip(heights, (order.tall_tiles, *order.short_tiles), strict=True))
     routing = _routing(spec, tables, order)
     gather = GatherIndx(src_indx=order.pair_of_row, dst_indx=order.row_of_pair)
@@ -81,8 +102,6 @@ def run(
             with torch.cuda.stream(stream), _constrained(tuning.matmul_options(spec, layout.family, height)):
                 first_product(tiles)
                 second_product(tiles)
-
-    sum_pairs(results, order.row_of_pair, tokens, spec.experts, out, early=False)
 
 
 def _matmul(

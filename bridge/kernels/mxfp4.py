@@ -145,6 +145,22 @@ def _exponents_as_bfloat16(exponents):
     )
 
 
+@triton.jit
+def finish_products():
+    """Wait for the tensor cores. It ends each step of a loop whose products take unpacked weights from registers.
+
+    Triton leaves such products running into the next step, which may overwrite those registers.
+    """
+    tl.inline_asm_elementwise(
+        asm="wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;",
+        constraints="=r",
+        args=[],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
 def unpack(values: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) -> None:
     """Every expert's matrix, into `out` [experts, outputs, inputs]."""
     experts, outputs, inputs = out.shape

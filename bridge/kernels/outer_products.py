@@ -12,30 +12,31 @@ _STEP_BYTES = 128  # Of one column's rows, at a time.
 
 
 def outer_products(
-    order: Sorted[torch.Tensor], gates: torch.Tensor, left: Rows | None, right: Rows, out: torch.Tensor
+    order: Sorted[torch.Tensor], gates: torch.Tensor, left: Rows, right: Rows | None, out: torch.Tensor
 ) -> None:
     """Write all of `out` [experts, left's width, right's width]: the sum of `gate * left[row].T @ right[row]`.
 
-    `gates` is [tokens, top_k]. Without `left`, it is a column of ones.
+    `gates` is [tokens, top_k]. Without `right`, it is a column of ones. The narrower operand should be `right`.
     """
     experts, height, width = out.shape
     block_height = _side(height)
     block_width = _side(width)
 
     _outer_products[(triton.cdiv(width, block_width), triton.cdiv(height, block_height), experts)](
-        left=left and left.values,
-        right=right.values,
+        left=left.values,
+        right=right and right.values,
         gates=gates,
         out=out,
         first_row=order.first_row,
         pair_of_row=order.pair_of_row,
-        LEFT_TOP_K=left and left.top_k,
-        RIGHT_TOP_K=right.top_k,
+        OUT_STRIDES=out.stride(),
+        LEFT_TOP_K=left.top_k,
+        RIGHT_TOP_K=right and right.top_k,
         HEIGHT=height,
         WIDTH=width,
         BLOCK_HEIGHT=block_height,
         BLOCK_WIDTH=block_width,
-        STEP=_STEP_BYTES // right.values.element_size(),
+        STEP=_STEP_BYTES // left.values.element_size(),
         num_warps=8 if block_height == block_width == _LARGEST_SIDE else 4,
     )
 
@@ -52,6 +53,7 @@ def _outer_products(
     out,
     first_row,
     pair_of_row,
+    OUT_STRIDES: tl.constexpr,
     LEFT_TOP_K: tl.constexpr,
     RIGHT_TOP_K: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -72,15 +74,16 @@ def _outer_products(
         rows = tl.minimum(places, end - 1).to(tl.int64)  # Rows past the end repeat the last, and weigh nothing.
         gate = tl.load(gates + tl.load(pair_of_row + rows), mask=places < end, other=0.0)
 
-        if left is None:
-            gated = gate.broadcast_to(STEP, BLOCK_HEIGHT)
+        # The gate goes on the right: a left operand that is computed would need `mxfp4.finish_products`.
+        if right is None:
+            gated = gate.broadcast_to(STEP, BLOCK_WIDTH)
         else:
-            left_rows = left + index_of(rows, pair_of_row, LEFT_TOP_K) * HEIGHT
-            gated = gate * tl.load(left_rows + down, mask=down < HEIGHT, other=0.0)
+            right_rows = right + index_of(rows, pair_of_row, RIGHT_TOP_K) * WIDTH
+            gated = gate * tl.load(right_rows + across, mask=across < WIDTH, other=0.0)
 
-        right_rows = right + index_of(rows, pair_of_row, RIGHT_TOP_K) * WIDTH
-        right_block = tl.load(right_rows + across, mask=across < WIDTH, other=0.0)
-        total = tl.dot(gated.to(right_block.dtype).trans(), right_block, total, input_precision="ieee")
+        left_rows = left + index_of(rows, pair_of_row, LEFT_TOP_K) * HEIGHT
+        left_block = tl.load(left_rows + down, mask=down < HEIGHT, other=0.0)
+        total = tl.dot(left_block.trans(), gated.to(left_block.dtype), total, input_precision="ieee")
 
-    pointers = out + (expert * HEIGHT + down[:, None]) * WIDTH + across
+    pointers = out + expert * OUT_STRIDES[0] + down[:, None] * OUT_STRIDES[1] + across * OUT_STRIDES[2]
     tl.store(pointers, total, mask=(down[:, None] < HEIGHT) & (across < WIDTH))

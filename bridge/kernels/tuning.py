@@ -10,11 +10,15 @@ import triton
 from bridge.kernels.family import GpuFamily
 from bridge.spec import MoeSpec
 
+FITTED_TILE = 96  # The most rows in a tile of `fitted`. With 128, it would run out of registers.
+
 _MOST_SMALL_BATCH_PAIRS = 256  # Up to here, the kernels of `small_batch` are faster than `matmul_ogs`.
 _SHORTEST_TILE = 16
 _TALLEST_TILE = 128
 _TALLEST_TRANSPOSED_TILE = 64  # Up to here, Blackwell's kernel multiplies the weights by the rows.
 _ROOM_ABOVE_MEAN = 1.5
+_FITTED_ROWS = (44, 84)  # Of the mean expert. In this range, `fitted` is faster than `matmul_ogs`.
+_FEWEST_ROWS_TO_UNPACK = 512  # Of the mean expert. From here on, unpacking it once pays for writing it out.
 _MOST_PAIRS_FOR_SHORT_TILES = 2**15 * _SHORTEST_TILE  # A tile's index within its expert has 15 bits.
 
 
@@ -71,17 +75,30 @@ def for_small_batch(spec: MoeSpec) -> SmallBatchTuning:
     )
 
 
+def fits_tiles(spec: MoeSpec, family: GpuFamily) -> bool:
+    """Whether a large batch takes the kernel of `fitted`, which takes no adapter."""
+    fewest, most = _FITTED_ROWS
+    return _has_hopper_layout(spec, family) and not spec.adapter_rank and fewest <= _mean_rows(spec) <= most
+
+
 def tile_heights(spec: MoeSpec, family: GpuFamily) -> tuple[int, ...]:
-    """The rows in each kind of tile for `matmul_ogs`, the tallest first."""
-    # Every tile unpacks its expert again, so one tile should hold all the rows of most experts.
-    rows = int(_ROOM_ABOVE_MEAN * spec.pairs / (spec.experts * spec.ranks))
-    tallest = min(_TALLEST_TILE, max(_SHORTEST_TILE, triton.next_power_of_2(rows)))
+    """The rows in each kind of tile for a large batch, the tallest first."""
+    if fits_tiles(spec, family):
+        return (FITTED_TILE,)
+
+    tallest = usual_height(spec)
     if not _has_hopper_layout(spec, family) or spec.pairs > _MOST_PAIRS_FOR_SHORT_TILES:
         return (tallest,)
 
     # A tile's empty rows cost as much as full ones, so an expert's last rows go into a shorter tile.
     heights = (tallest, tallest // 2, tallest // 4)
     return tuple(height for height in heights if height >= _SHORTEST_TILE)
+
+
+def usual_height(spec: MoeSpec) -> int:
+    """Every tile unpacks its expert again, so one tile should hold all the rows of most experts."""
+    rows = int(_ROOM_ABOVE_MEAN * _mean_rows(spec))
+    return min(_TALLEST_TILE, max(_SHORTEST_TILE, triton.next_power_of_2(rows)))
 
 
 def matmul_options(spec: MoeSpec, family: GpuFamily, height: int) -> dict[str, int | bool]:
@@ -100,12 +117,11 @@ def matmul_options(spec: MoeSpec, family: GpuFamily, height: int) -> dict[str, i
 
 
 def for_backward(spec: MoeSpec, family: GpuFamily) -> GroupedTuning:
-    height = tile_heights(spec, family)[0]
     if spec.dtype.name == "float32":  # Without tensor cores.
         return GroupedTuning(width=64, step=16, stages=2, warps=8)
     if reads_packed(spec, family):
         return GroupedTuning(width=128, step=128, stages=3, warps=4)
-    if family is GpuFamily.HOPPER and height == _TALLEST_TILE:
+    if family is GpuFamily.HOPPER and usual_height(spec) == _TALLEST_TILE:
         return GroupedTuning(width=256, step=64, stages=4, warps=8)
     return GroupedTuning(width=128, step=64, stages=3, warps=4)  # It fits the smallest shared memory, of 99 KiB.
 
@@ -118,7 +134,11 @@ def for_adapter(spec: MoeSpec) -> GroupedTuning:
 
 def reads_packed(spec: MoeSpec, family: GpuFamily) -> bool:
     """Whether the backward pass unpacks each tile as it multiplies. Otherwise it unpacks all the experts first."""
-    return _has_hopper_layout(spec, family)
+    return _has_hopper_layout(spec, family) and _mean_rows(spec) < _FEWEST_ROWS_TO_UNPACK
+
+
+def _mean_rows(spec: MoeSpec) -> float:
+    return spec.pairs / (spec.experts * spec.ranks)
 
 
 def _has_hopper_layout(spec: MoeSpec, family: GpuFamily) -> bool:

@@ -135,6 +135,9 @@ def _launch_backward(kernel: "OgsKernel", spec: MoeSpec, weights: Weights[torch.
     backward = kernel.backward(spec, tokens, weights, tokens.x, torch_zeros(kernel.backward_scratch(spec), _META))
     backward.to_x(tokens.x)
     backward.to_adapters(weights.adapters)
-    if spec.layout == "ogs":
-        weights = Weights(*(projection._replace(weight=None) for projection in weights))
-    backward.to_weights(weights)
+
+    # A packed matrix has no gradient.
+    is_packed = spec.layout == "ogs"
+    backward.to_weights(
+        jax.tree.map(lambda array: None if is_packed and array.dtype == torch.uint8 else array, weights)
+    )

@@ -30,10 +30,27 @@ def rms_norm(x: jax.Array, norm: NormWeights) -> jax.Array:
 
 
 def linear(x: jax.Array, layer: LinearWeights, dtype: DTypeLike | None = None) -> jax.Array:
-    # A GPU would otherwise round float32 inputs to TF32.
-    precision = "highest" if jnp.float32 in (x.dtype, layer.weight.dtype) else None
-    y = jnp.einsum("...i,oi->...o", x, layer.weight, precision=precision, preferred_element_type=dtype)
+    widens = dtype == jnp.float32 and x.dtype == layer.weight.dtype == jnp.bfloat16
+    y = _float32_product(x, layer.weight) if widens else _product(x, layer.weight, dtype)
     return y if layer.bias is None else y + layer.bias
+
+
+def _product(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+    # A GPU would otherwise round float32 inputs to TF32.
+    precision = "highest" if jnp.float32 in (x.dtype, weight.dtype) else None
+    return jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)
+
+
+@jax.custom_jvp
+def _float32_product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """Its gradients are products in bfloat16. JAX's own rule would copy the weight to float32 for them."""
+    return _product(x, weight, jnp.float32)
+
+
+_float32_product.defjvps(
+    lambda d_x, _, x, weight: _product(d_x, weight).astype(jnp.float32),
+    lambda d_weight, _, x, weight: _product(x, d_weight).astype(jnp.float32),
+)
 
 
 def norm_linear(x: jax.Array, norm: NormWeights, layer: LinearWeights) -> jax.Array:

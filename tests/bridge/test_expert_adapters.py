@@ -77,7 +77,8 @@ def test_full_width():
             inputs = layer.inputs(count, seed=seed)
             assert worst_row_error(jax.jit(bridge.moe)(*inputs, experts), want(*inputs)) < BFLOAT16_NOISE
 
-    check_gradients(layer, layer.experts(), adapters, layer.inputs(300), noise=0.02)
+    for count in (300, 1500):  # The second is so many that the experts are unpacked first.
+        check_gradients(layer, layer.experts(), adapters, layer.inputs(count), noise=0.02)
 
 
 def test_each_token_takes_its_own_adapter_or_none():

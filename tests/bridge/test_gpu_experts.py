@@ -20,7 +20,7 @@ def gradients(x, ids, gates, experts, d_out):
     return pull_back(d_out)
 
 
-@pytest.mark.parametrize(("experts", "counts"), [(32, (1, 2, 33, 2048)), (128, (8, 1000))])
+@pytest.mark.parametrize(("experts", "counts"), [(32, (1, 2, 33, 512, 2048)), (128, (8, 1000))])
 def test_full_width(experts, counts):
     layer = Layer.seeded(experts, 2880, 2880 if experts == 32 else 320)
     weights = layer.experts()
@@ -37,7 +37,9 @@ def test_full_width(experts, counts):
     [
         [0, 1, 32, 33, 64, 65, 127, 128, 129, 160, 161, 192, 193, 256, 257, 400],  # Tiles of 128, 64 and 32 rows.
         [0, 0, 0, 0, 0, 1, 2, 3, 16, 17, 31, 32, 33, 48, 49, 65],  # Of 32 and 16.
-        [65] * 16,  # As many tall tiles as these pairs can need.
+        [65] * 16,  # Fitted tiles, all of 80 rows.
+        [0, 1, 31, 32, 33, 63, 64, 65, 79, 80, 81, 95, 96, 97, 192, 193],  # Fitted tiles of every height.
+        [193] * 16,  # As many tall tiles as these pairs can need.
     ],
 )
 def test_experts_that_end_on_either_side_of_a_tiles_edge(counts):
@@ -101,7 +103,7 @@ def test_compute_sanitizer_finds_nothing():
             arrays += [generator.integers(0, 256, (4, outputs, 90, 16), np.uint8), np.full((4, outputs, 90), 120, "u1")]
         x, ids = np.ones((3, 2880), "bfloat16"), np.int32([[0, 1, 2, 3], [-1, 3, -1, -1], [-1] * 4])
         experts = bridge.Experts.mxfp4(*arrays)
-        for rows in (np.arange(1), np.arange(9) % 3, np.arange(200) % 3):  # Each of the kernels.
+        for rows in (np.arange(1), np.arange(9) % 3, np.arange(70) % 3, np.arange(200) % 3):  # Each of the kernels.
             print(np.float32(bridge.moe(x[rows], ids[rows], np.ones((len(rows), 4), "f4"), experts)).any(axis=1)[:3])
 
         def total(x, adapters):
