@@ -91,6 +91,7 @@ def _generate(
     from jax_moe.distributed import memory
     from jax_moe.distributed.ranks import ranks_of
     from jax_moe.engine import multi_rank, offline
+    from jax_moe.engine.engine import Engine
 
     template = read_chat_template(args.chat_template)
     encoder = PromptEncoder(checkpoint.tokenizer, checkpoint.config.context_length, template, args.parse_special_tokens)
@@ -104,20 +105,20 @@ def _generate(
         return
     memory.share_device_with_engine(options.gpu_memory_utilization)
     model = loading.build(checkpoint, args.dtype, args.backend, mesh, args.exchange)
-    engine = multi_rank.engine_for(model, options, seed=None)
+    own_engine = Engine(model, options, seed=None)
     if ranks.rank > 0:
-        multi_rank.follow(engine)
+        multi_rank.follow(own_engine)
         return
-    for each in jobs:
-        offline.check(engine, each)
-    finished = offline.generate(
-        engine, jobs, progress=True, on_tokens=lambda job, *new: printer.tokens(indices[job], *new)
-    )
-    for job, output in finished:
-        index = indices[job]
-        yield index, Result.of(todo[index], output.outputs[0])
-    if isinstance(engine, multi_rank.Coordinator):
-        engine.shutdown()
+
+    with multi_rank.leading(own_engine) as engine:
+        for each in jobs:
+            offline.check(engine, each)
+        finished = offline.generate(
+            engine, jobs, progress=True, on_tokens=lambda job, *new: printer.tokens(indices[job], *new)
+        )
+        for job, output in finished:
+            index = indices[job]
+            yield index, Result.of(todo[index], output.outputs[0])
 
 
 def run(args: argparse.Namespace) -> None:

@@ -30,6 +30,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--data-parallel-size", "--num-processes", "-dp", type=int, metavar="R", help="ranks in the job; default: 1"
     )
+    group.add_argument(
+        "--expert-parallel-size",
+        type=int,
+        metavar="G",
+        help="ranks in a group, which holds all the experts; default: those of one host if the model fits, or else all",
+    )
     group.add_argument("--exchange", choices=("auto", "deepep", "all_to_all"), default="auto", help="moves the tokens")
     group.add_argument(
         "--coordinator-address",
@@ -45,7 +51,14 @@ def local_ranks(args: argparse.Namespace) -> int:
     if size is not None and not 1 <= size <= _MAX_RANKS:
         raise ValueError(f"--data-parallel-size must be from 1 to {_MAX_RANKS}, not {size}")
 
+    group_size = args.expert_parallel_size
+    if group_size is not None and group_size < 1:
+        raise ValueError(f"--expert-parallel-size must be at least 1, not {group_size}")
+
     address = args.coordinator_address
+    if group_size and (size or address is None) and (size or 1) % group_size:
+        raise ValueError(f"--expert-parallel-size {group_size} must divide --data-parallel-size, which is {size or 1}")
+
     if address is None:
         if args.process_id is not None:
             raise ValueError("--process-id needs --coordinator-address")
@@ -147,19 +160,35 @@ def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
     import jax
 
     from jax_moe import distributed
+    from jax_moe.distributed import layout
     from jax_moe.distributed.ranks import everyone
 
     jax.config.update("jax_cpu_collectives_implementation", None)  # Unused here, and it would listen on the network.
     address = None if args.coordinator_address == "auto" else args.coordinator_address
-    mesh = distributed.initialize(address, args.data_parallel_size, args.process_id)
+    mesh = distributed.initialize(
+        address, args.data_parallel_size, args.process_id, expert_parallel_size=args.expert_parallel_size
+    )
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX has taken it, to note a preemption and carry on.
 
     try:
-        yield mesh
+        yield mesh if args.expert_parallel_size else layout.by_hosts(mesh, lambda ranks: _fits(args, ranks))
     except BaseException as error:
         if not args.traceback:
             everyone().abort(error)
         raise
+
+
+def _fits(args: argparse.Namespace, ranks: int) -> bool:
+    """Whether a group of this many ranks can run the command's model, if it has one. No weight is read."""
+    from jax_moe.checkpoint import loading
+    from jax_moe.checkpoint.reader import Checkpoint
+    from jax_moe.distributed import memory
+
+    if args.model is None:
+        return True
+    checkpoint = Checkpoint(args.model, getattr(args, "revision", None))
+    size = loading.weight_bytes(checkpoint.config, loading.compute_dtype(args.dtype), checkpoint.claims_packed, ranks)
+    return checkpoint.config.num_experts % ranks == 0 and memory.leaves_room_for_a_cache(size)
 
 
 def reserve_stdout_for_results() -> None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jax.sharding import Mesh
 
     from jax_moe.engine.engine import Engine
+    from jax_moe.engine.multi_rank import AnyEngine
 
 logger = logging.getLogger(__name__)
 
@@ -154,7 +155,7 @@ def _bind(args: argparse.Namespace) -> socket.socket:
     return listener
 
 
-async def _serve(args: argparse.Namespace, engine: "Engine", listener: socket.socket) -> None:
+async def _serve(args: argparse.Namespace, engine: "AnyEngine", listener: socket.socket) -> None:
     import asyncio
 
     from jax_moe.server import app
@@ -189,14 +190,14 @@ async def _serve(args: argparse.Namespace, engine: "Engine", listener: socket.so
 def _warm_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
     from jax_moe.checkpoint import loading
     from jax_moe.distributed import memory
-    from jax_moe.engine import multi_rank
+    from jax_moe.engine.engine import Engine
 
     options = dataclasses.replace(flags.engine_options(args), favours_latency=True)
     process.keep_compiled_code()
     memory.share_device_with_engine(options.gpu_memory_utilization)
     model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange, revision=args.revision)
 
-    engine = multi_rank.engine_for(model, options, args.seed)
+    engine = Engine(model, options, args.seed)
     for path in args.lora_modules.values():  # A bad one is told before the long wait.
         engine.read_adapter(path)
     engine.warm_up(progress=True)
@@ -212,11 +213,9 @@ def _lead(args: argparse.Namespace, mesh: "Mesh | None") -> None:
 
         from jax_moe.engine import multi_rank
 
-        engine = _warm_engine(args, mesh)
         process.allow_many_connections()
-        asyncio.run(_serve(args, engine, listener))
-        if isinstance(engine, multi_rank.Coordinator):
-            engine.shutdown()
+        with multi_rank.leading(_warm_engine(args, mesh)) as engine:
+            asyncio.run(_serve(args, engine, listener))
 
 
 def _follow(args: argparse.Namespace, mesh: "Mesh | None") -> None:

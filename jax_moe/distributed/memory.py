@@ -17,6 +17,7 @@ _ENGINE_SHARE = 0.95  # In a lone process that only generates. Torch then has ne
 _CONTEXT_SHARE = 0.04  # What each further process on the same card takes beside its part.
 _SETTING = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USER_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", _SETTING)
+_MOST_FOR_WEIGHTS = 0.9  # Of what is free, where we choose how many ranks share them.
 _GPU_SPARE = 0.03  # Of what is free: the allocator cannot fill every gap.
 _GPU_GRAIN = 1 << 26  # The cache's size is compiled in, so a few bytes more at the next start must not change it.
 _CPU_CACHE = 1 << 30  # The host's memory is shared with other programs, so the default stays small.
@@ -61,14 +62,22 @@ def _free_on_gpu() -> int | None:
     return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
 
 
+def _free_for_weights() -> float:
+    if jax.default_backend() == "cpu":
+        return psutil.virtual_memory().available + psutil.swap_memory().free
+    return _free_on_gpu() or math.inf
+
+
+def leaves_room_for_a_cache(weight_bytes: int) -> bool:
+    return weight_bytes <= _MOST_FOR_WEIGHTS * _free_for_weights()
+
+
 def check_fits(name: str, weight_bytes: int) -> float:
     """Returns the bytes that are free."""
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
-        free, where = psutil.virtual_memory().available + psutil.swap_memory().free, "the host has"
-    else:
-        free, where = _free_on_gpu() or math.inf, f"JAX's share of the {device.device_kind} has"
+    free = _free_for_weights()
     if weight_bytes > free:
+        device = jax.local_devices()[0]
+        where = "the host has" if device.platform == "cpu" else f"JAX's share of the {device.device_kind} has"
         raise ValueError(
             f"{name} does not fit: its weights take {weight_bytes / 1e9:.1f} GB on each rank, and {where} "
             f"{free / 1e9:.1f} GB free. Use bfloat16, or share the experts among more GPUs with "

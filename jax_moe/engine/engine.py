@@ -177,6 +177,11 @@ class Engine:
     def _waiting(self) -> int:
         return len(self.scheduler.waiting) + len(self.constraints.compiling)
 
+    def latest_routing(self) -> jax.Array | None:
+        """In a group: the experts [tokens, layers, top_k] of the step just launched. A loop keeps its own to itself."""
+        bucket = self.lockstep.bucket
+        return self.runner.allocate().hidden[bucket].expert_ids if bucket and bucket.steps == 1 else None
+
     def workload(self, prompts: Sequence[tuple[int, SamplingParams]]) -> Workload:
         """What one rank may get of prompts with these lengths and settings."""
         return Workload.of(prompts, self.limits)

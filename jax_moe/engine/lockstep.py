@@ -73,6 +73,7 @@ def tokens_in(bucket: Bucket, limits: Limits) -> int:
 class Lockstep:
     def __init__(self, group: Ranks, limits: Limits) -> None:
         self.pace = Pace(1, limits.chunks) if group.size > 1 else None  # A rank on its own has none to keep.
+        self.bucket: Bucket | None = None  # Of the group's latest step, if that launched anything.
         self.balance = Balance()
         self._group = group
         self._limits = limits
@@ -93,6 +94,7 @@ class Lockstep:
         if bucket:
             self._count(own, demands, bucket)
         self.pace = next_pace(demands, self._limits)
+        self.bucket = bucket
         return Agreement(not any(demand.is_busy for demand in demands), bucket)
 
     def _count(self, own: Demand, demands: Sequence[Demand], bucket: Bucket) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from jax_moe.engine.completion import Completion
-from jax_moe.engine.engine import Engine
 from jax_moe.engine.interrupts import deferred_interrupts
 from jax_moe.engine.messages import PositionLogprobs, ServedAdapter
+from jax_moe.engine.multi_rank import AnyEngine
 from jax_moe.outputs import CompletionOutput, RequestOutput
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.encoder import Prompt
@@ -23,7 +23,7 @@ class Job(NamedTuple):
     adapter: ServedAdapter | None = None
 
 
-def check(engine: Engine, job: Job) -> None:
+def check(engine: AnyEngine, job: Job) -> None:
     try:
         engine.check(job.prompt.token_ids, job.params)
         if job.params.structured_outputs:
@@ -33,7 +33,7 @@ def check(engine: Engine, job: Job) -> None:
 
 
 def generate(
-    engine: Engine, jobs: Sequence[Job], *, progress: bool, on_tokens: OnTokens | None = None
+    engine: AnyEngine, jobs: Sequence[Job], *, progress: bool, on_tokens: OnTokens | None = None
 ) -> Generator[tuple[int, RequestOutput], None, None]:
     """Yields each job's index and result as it finishes. The jobs must have passed `check`."""
     engine.compile_for(engine.workload([(len(job.prompt.token_ids), job.params) for job in jobs]), progress)
@@ -53,7 +53,7 @@ def generate(
 
 
 class _Run:
-    def __init__(self, engine: Engine, jobs: Sequence[Job], on_tokens: OnTokens | None) -> None:
+    def __init__(self, engine: AnyEngine, jobs: Sequence[Job], on_tokens: OnTokens | None) -> None:
         self._engine = engine
         self._on_tokens = on_tokens
         self._jobs = jobs

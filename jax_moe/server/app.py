@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from jax_moe.engine.engine import Engine
+from jax_moe.engine.multi_rank import AnyEngine
 from jax_moe.server.cors import allow_origins
 from jax_moe.server.guard import guard
 from jax_moe.server.routes import Routes
@@ -18,7 +18,7 @@ _DRAIN_SECONDS = 3600
 
 
 @asynccontextmanager
-async def serving(engine: Engine, options: ServerOptions, listener: socket.socket) -> AsyncIterator[Service]:
+async def serving(engine: AnyEngine, options: ServerOptions, listener: socket.socket) -> AsyncIterator[Service]:
     """Serve while the block runs. At its end no request is taken, and those that are running finish."""
     service = Service(engine, options)
     app = web.Application(middlewares=[guard(service)])

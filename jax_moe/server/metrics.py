@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from jax_moe.server.rank_metrics import RankMetrics
 from jax_moe.server.store import ResponseStore
 from jax_moe.server.worker import Worker
 
@@ -16,6 +17,8 @@ class Metrics:
     def __init__(self, worker: Worker, store: ResponseStore) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        if worker.coordinator:
+            self.registry.register(RankMetrics(worker.coordinator, _PREFIX))
 
         self.responses = self._counter("http_responses", "Responses to /v1 routes", ["status"])
         self.completions = self._counter("completions", "Completions that ended", ["finish_reason"])

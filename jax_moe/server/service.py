@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from jax_moe.engine.engine import Engine
 from jax_moe.engine.messages import ServedAdapter, Update
+from jax_moe.engine.multi_rank import AnyEngine
 from jax_moe.sampling_params import MAX_CHOICES, SamplingParams
 from jax_moe.server.choices import Choice
 from jax_moe.server.errors import ApiError
@@ -38,7 +38,7 @@ class ServerOptions:
 class Service:
     """Made on the event loop. Its checks and encoders may run on any thread."""
 
-    def __init__(self, engine: Engine, options: ServerOptions) -> None:
+    def __init__(self, engine: AnyEngine, options: ServerOptions) -> None:
         self.options = options
         self.names = [*options.names, *options.adapters]
         self.tokenizer = engine.tokenizer

@@ -9,15 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from jax_moe.engine.engine import Engine
 from jax_moe.engine.messages import ServedAdapter, Update
+from jax_moe.engine.multi_rank import AnyEngine, Coordinator
+from jax_moe.engine.outbox import Outbox
 from jax_moe.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
-
-# Each delivery takes the GIL from the engine, so between a stream's first token and its last they are spaced out.
-_SECONDS_BETWEEN = 0.01
-_SECONDS_PER_STREAM = 0.0004
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +34,9 @@ class _Command(NamedTuple):
 
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: AnyEngine) -> None:
         self.status = engine.status
+        self.coordinator = engine if isinstance(engine, Coordinator) else None
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
@@ -49,9 +47,7 @@ class Worker:
         # Only the engine's thread touches these.
         self._submissions: dict[int, Submission] = {}
         self._request_ids: dict[Submission, int] = {}
-        self._started: set[int] = set()  # Requests that have had an update.
-        self._unsent: dict[int, Update] = {}
-        self._sent_at = 0.0
+        self._outbox = Outbox()  # Each delivery takes the GIL from the engine.
 
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -63,12 +59,12 @@ class Worker:
 
     def submit(self, submissions: Sequence[Submission]) -> None:
         self._unfinished.update(submissions)
-        self._commands.put(_Command("add", submissions))
+        self._tell(_Command("add", submissions))
 
     def abort(self, submissions: Sequence[Submission]) -> None:
         """Harmless for those that have finished."""
         self._unfinished.difference_update(submissions)
-        self._commands.put(_Command("abort", submissions))
+        self._tell(_Command("abort", submissions))
 
     def stop(self) -> None:
         """Returns once the engine is idle."""
@@ -78,10 +74,17 @@ class Worker:
     def health_error(self, stall_seconds: float) -> str | None:
         if not self._thread.is_alive():
             return "the engine has stopped"
+        if self.coordinator and (stalled := self.coordinator.stalled_ranks(stall_seconds)):
+            return f"these ranks have been in one step for over {stall_seconds:g} s: {', '.join(map(str, stalled))}"
         since = self._stepping_since
         if since is not None and time.monotonic() - since > stall_seconds:
             return f"the engine has been in one step for {time.monotonic() - since:.0f} s"
         return self._failure
+
+    def _tell(self, command: _Command) -> None:
+        self._commands.put(command)
+        if self.coordinator:  # It may be waiting for a slow group, while another is free.
+            self.coordinator.wake()
 
     def _run(self) -> None:
         idle = True
@@ -119,7 +122,7 @@ class Worker:
 
         if updates:
             self._failure = None
-            self._announce([update for update in updates if update.request_id in self._submissions])
+            self._send(self._outbox.due_after(each for each in updates if each.request_id in self._submissions))
         return self._engine.idle
 
     def _fail(self, error: Exception) -> bool:
@@ -132,22 +135,6 @@ class Worker:
         if not failed_before:
             self._engine.add([0], SamplingParams(max_tokens=1))
         return failed_before
-
-    def _announce(self, updates: list[Update]) -> None:
-        due = []
-        for update in updates:
-            if update.request_id in self._unsent:
-                self._unsent[update.request_id].extend(update)
-            else:
-                self._unsent[update.request_id] = update
-            if update.is_last or update.request_id not in self._started:
-                due.append(update.request_id)
-                self._started.add(update.request_id)
-
-        if time.monotonic() - self._sent_at >= max(_SECONDS_BETWEEN, _SECONDS_PER_STREAM * len(self._unsent)):
-            due = list(self._unsent)
-            self._sent_at = time.monotonic()
-        self._send([self._unsent.pop(request_id) for request_id in due])
 
     def _send(self, updates: Iterable[Update]) -> None:
         deliveries = [(self._submissions[update.request_id], update) for update in updates]
@@ -167,5 +154,4 @@ class Worker:
 
     def _forget(self, request_id: int) -> None:
         del self._request_ids[self._submissions.pop(request_id)]
-        self._started.discard(request_id)
-        self._unsent.pop(request_id, None)
+        self._outbox.forget(request_id)

@@ -65,9 +65,13 @@ def test_vllms_command_on_two_ranks_and_then_sigterm(narrow, narrow_model, tmp_p
         digits = complete(structured_outputs={"regex": "[0-9]{5}"}, ignore_eos=False)
         assert all(re.fullmatch("[0-9]{5}", choice["text"]) for choice in digits)
         eventually(lambda: server.metrics()["kv_cache_usage"] == 0)
+        metrics = server.metrics()
+        assert min(metrics[f"rank_{name}_tokens_total:{rank}"] for name in ("step", "padding") for rank in "01") > 0
+        assert 1 < metrics["group_token_imbalance:0"] < 2 and 1 < metrics["group_expert_imbalance:0"] < 2
 
         ranks, long = psutil.Process(process.pid).children(), pool.submit(complete, prompt=prompts[:2], max_tokens=300)
         eventually(lambda: server.metrics()["requests_running"] == 2)
+        assert [server.metrics()[f"rank_requests_running:{rank}"] for rank in "01"] == [1, 1]
         with server.half_sent("/v1/completions") as upload:
             process.send_signal(signal.SIGTERM)
             assert upload.readline().split()[1] == b"503"

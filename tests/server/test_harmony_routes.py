@@ -11,7 +11,6 @@ from pydantic import TypeAdapter
 
 from jax_moe import SamplingParams
 from jax_moe.cli import main
-from jax_moe.engine import multi_rank
 from tests.support.harmony import AFTER_THE_CALL, ANSWER, ARGUMENTS, CALLING, RESULT, THOUGHT, WEATHER, expected
 
 
@@ -159,7 +158,7 @@ def test_python_the_command_and_the_server_have_one_prompt_and_one_reply(
     in_python = dataclasses.asdict(harmony_llm.chat(messages, SamplingParams(max_tokens=99), tools=tools)[0].outputs[0])
 
     (tmp_path / "in.jsonl").write_text(json.dumps(body))
-    monkeypatch.setattr(multi_rank, "engine_for", lambda *args, **options: harmony_llm._engine)
+    monkeypatch.setattr("jax_moe.engine.engine.Engine", lambda *args, **options: harmony_llm._engine)
     assert (
         main(["generate", f"--model={harmony_llm._engine.tokenizer.folder}", f"--input={tmp_path}/in.jsonl", "--json"])
         == 0

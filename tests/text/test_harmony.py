@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from jax_moe import SamplingParams
 from jax_moe.cli import main
-from jax_moe.engine import multi_rank
 from jax_moe.text.chat import ChatRequest, read_messages, read_tools
 from jax_moe.text.harmony import HarmonyFormat, HarmonyReply
 from tests.support.harmony import ANSWER, THOUGHT, expected
@@ -30,7 +29,7 @@ def render(engine):
 
 def test_on_a_terminal_the_reasoning_is_apart_from_the_answer(engine, script, monkeypatch, capsys):
     script(ANSWER)
-    monkeypatch.setattr(multi_rank, "engine_for", lambda *args, **options: engine)
+    monkeypatch.setattr("jax_moe.engine.engine.Engine", lambda *args, **options: engine)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert main(["generate", "--model", str(engine.tokenizer.folder), "Weather?"]) == 0
     out, err = capsys.readouterr()

@@ -1,0 +1,56 @@
+"""What the `Coordinator` and each rank's `Follower` say to each other."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jax_moe.engine.lockstep import Balance
+from jax_moe.engine.messages import Json, NewRequest, Status, Update
+from jax_moe.engine.workload import Workload
+
+
+@dataclass
+class Commands:
+    added: list[NewRequest] = field(default_factory=list)
+    aborted: list[int] = field(default_factory=list)
+    # Only for a rank that is asleep, and in place of those:
+    compile_for: Workload | None = None
+    shows_progress: bool = False
+    shutdown: bool = False
+
+    def to_json(self) -> Json:
+        return vars(self) | {
+            "added": [new.to_json() for new in self.added],
+            "compile_for": self.compile_for and self.compile_for.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "Commands":
+        records: Json = {
+            "added": [NewRequest.from_json(new) for new in fields["added"]],
+            "compile_for": fields["compile_for"] and Workload.from_json(fields["compile_for"]),
+        }
+        return cls(**fields | records)
+
+
+class RankStatus(NamedTuple):
+    engine: Status = Status()
+    balance: Balance = Balance()
+    expert_imbalance: float = 1.0  # See `ExpertLoad`.
+
+
+class Report(NamedTuple):
+    status: RankStatus
+    updates: list[Update]
+    asleep_after: int | None  # If the rank's group has run out of work: how many `Commands` it has had.
+
+    def to_json(self) -> Json:
+        return self._asdict() | {"updates": [update.to_json() for update in self.updates]}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "Report":
+        engine, balance, expert_imbalance = fields["status"]
+        return cls(
+            status=RankStatus(Status(*engine), Balance(*balance), expert_imbalance),
+            updates=[Update.from_json(update) for update in fields["updates"]],
+            asleep_after=fields["asleep_after"],
+        )
