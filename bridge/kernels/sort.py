@@ -62,7 +62,7 @@ def sorted_shapes(pairs: int, experts: int, heights: tuple[int, ...]) -> Sorted[
 
 
 def sort_by_expert(ids: torch.Tensor, heights: tuple[int, ...], out: Sorted[torch.Tensor]) -> None:
-    """`ids` is [tokens, top_k]. `heights` are the rows in each kind of tile, the tallest first. Each divides the one before."""
+    """`ids` is [tokens, top_k]. `heights` are the rows in each kind of tile. Each divides the one before."""
     experts = len(out.counts)
     pairs = ids.numel()
     if pairs <= _MOST_PAIRS_FOR_SMALL_BLOCKS:
