@@ -66,6 +66,7 @@ class LLM:
         enable_lora: Let each request choose an adapter, by its `lora_request`.
         max_loras: Adapters that run at once. By default, 64 divided by `max_lora_rank`.
         max_lora_rank: The highest rank of such an adapter.
+        speculative_config: Draft tokens and verify them, as in `{"method": "ngram", "num_speculative_tokens": 4}`.
         vllm_arguments: Others of vLLM's that ask for nothing, such as `tensor_parallel_size=1`. The rest are refused.
     """
 
@@ -94,6 +95,7 @@ class LLM:
         max_loras: int | None = None,
         max_lora_rank: int = EngineOptions.max_lora_rank,
         revision: str | None = None,
+        speculative_config: Mapping[str, JsonValue] | None = None,
         **vllm_arguments: object,
     ) -> None:
         check_vllm_arguments(vllm_arguments)

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 
 from jax_moe.engine.options import EngineOptions
+from jax_moe.engine.speculative_config import SpeculativeConfig
 
 
 def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, **settings)
         elif option.type is str:
             group.add_argument(flag, metavar="NAME", **settings)
+        elif option.type == SpeculativeConfig | None:
+            group.add_argument(flag, metavar="JSON", **settings)
         elif option.type == float | None:
             group.add_argument(flag, type=float, metavar="F", **settings)
         else:

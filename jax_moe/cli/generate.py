@@ -120,6 +120,11 @@ def _generate(
             index = indices[job]
             yield index, Result.of(todo[index], output.outputs[0])
 
+    if options.speculative_config:
+        status = engine.status
+        summary = "Accepted %d of %d draft tokens, for an acceptance length of %.2f"
+        logger.info(summary, status.accepted_tokens, status.draft_tokens, status.acceptance_length)
+
 
 def run(args: argparse.Namespace) -> None:
     local_ranks = launcher.local_ranks(args)

@@ -31,23 +31,29 @@ class Layout(NamedTuple):
     """All that a compiled program needs to know of the engine's sizes."""
 
     decodes: int
+    width: int  # Of a decode: one token, and room for its drafts.
     chunks: int
     chunk_size: int
     table_width: int
     has_snapshots: bool
     adapter_places: int
     adapter_rank: int
+    has_drafter: bool
+    stops_at_chunks: bool  # Whether drafts end where a chunk does, so that the prefix cache can keep that chunk.
 
     @classmethod
     def of(cls, bucket: Bucket, limits: Limits) -> "Layout":
         return cls(
             decodes=bucket.decodes,
+            width=1 + bucket.drafts,
             chunks=bucket.chunks,
             chunk_size=limits.chunk_size,
             table_width=limits.table_width,
             has_snapshots=limits.snapshots > 0,
             adapter_places=limits.adapter_places,
             adapter_rank=limits.adapter_rank,
+            has_drafter=limits.drafts > 0,
+            stops_at_chunks=bucket.drafts > 0 and limits.caches_prefixes,
         )
 
     @property
@@ -56,21 +62,31 @@ class Layout(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.decodes + self.chunks * self.chunk_size
+        return self.decodes * self.width + self.chunks * self.chunk_size
+
+    @property
+    def draws(self) -> int:
+        """One for each row, and one more for each draft."""
+        return self.decodes * self.width + self.chunks
 
     @property
     def size(self) -> int:
-        return self.rows * (len(_HEADER_NAMES) + self.table_width) + self.chunks * self.chunk_size
+        return self.rows * (len(_HEADER_NAMES) + self.table_width) + self.chunks * (self.chunk_size + self.has_drafter)
+
+    @property
+    def widths(self) -> np.ndarray:
+        """[rows]"""
+        return np.repeat([self.width, self.chunk_size], [self.decodes, self.chunks])
 
     @property
     def first_tokens(self) -> np.ndarray:
         """[rows]: where each row begins among the step's tokens."""
-        return np.concatenate([np.arange(self.decodes), self.decodes + self.chunk_size * np.arange(self.chunks)])
+        return self.widths.cumsum() - self.widths
 
     @property
     def row_of_token(self) -> np.ndarray:
         """[tokens]"""
-        return np.repeat(np.arange(self.rows), [1] * self.decodes + [self.chunk_size] * self.chunks)
+        return np.repeat(np.arange(self.rows), self.widths)
 
 
 @dataclass(frozen=True)
@@ -79,6 +95,7 @@ class Batch(Generic[Array]):
     header: Array  # [rows, fields]
     pages: Array  # [rows, table_width]
     chunk_tokens: Array  # [chunks, chunk_size]
+    after_chunks: Array  # [chunks], for a drafter: the token that follows each chunk that does not sample.
 
     def field(self, name: str) -> jax.Array:
         """[rows]"""
@@ -89,11 +106,13 @@ def unpack(packed: Array, layout: Layout) -> Batch[Array]:
     """Views of the array."""
     header_end = layout.rows * len(_HEADER_NAMES)
     pages_end = header_end + layout.rows * layout.table_width
+    tokens_end = pages_end + layout.chunks * layout.chunk_size
     return Batch(
         layout,
         header=packed[:header_end].reshape(layout.rows, -1),
         pages=packed[header_end:pages_end].reshape(layout.rows, -1),
-        chunk_tokens=packed[pages_end : layout.size].reshape(layout.chunks, layout.chunk_size),
+        chunk_tokens=packed[pages_end:tokens_end].reshape(layout.chunks, layout.chunk_size),
+        after_chunks=packed[tokens_end : layout.size],
     )
 
 
@@ -129,11 +148,13 @@ def pack(plan: Plan, layout: Layout) -> np.ndarray:
         batch.pages[row, : len(request.pages)] = request.pages
 
     for row, decode in enumerate(plan.decodes):
-        write_row(row, decode.request)
+        write_row(row, decode.request, count=min(decode.max_tokens, layout.width))
     for index, chunk in enumerate(plan.chunks):
         row = layout.decodes + index
         write_row(row, chunk.request, chunk.start, chunk.length, chunk.samples, chunk.restore, chunk.save)
         batch.chunk_tokens[index, : chunk.length] = chunk.request.tokens[chunk.start : chunk.start + chunk.length]
+        if layout.has_drafter and not chunk.samples:
+            batch.after_chunks[index] = chunk.request.tokens[chunk.start + chunk.length]
     return packed
 
 

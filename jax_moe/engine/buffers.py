@@ -4,6 +4,8 @@ XLA records its CUDA graph again, through Python, whenever a buffer of the forwa
 touches only weights and these buffers, each of which is donated to the program that writes it and comes back in place.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +14,10 @@ from jax.typing import DTypeLike
 from bridge.interop import WritableArray
 from jax_moe.engine import programs, token_options
 from jax_moe.engine.batch import Layout
+from jax_moe.engine.drafters import Drafter
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.request import Request
+from jax_moe.engine.scheduler import Save
 from jax_moe.engine.steps import Hidden, SlotState, StepOutput
 from jax_moe.engine.uploads import Uploader
 from jax_moe.ops import edits
@@ -26,23 +30,27 @@ _RINGS_AT_ONCE = 16  # That one launch copies.
 
 
 class Buffers:
-    def __init__(self, spec: CacheSpec, limits: Limits, returns_routing: bool) -> None:
+    def __init__(self, spec: CacheSpec, limits: Limits, drafter: Drafter | None, returns_routing: bool) -> None:
         self._spec = spec
         self._limits = limits
+        self._drafter = drafter
         self._returns_routing = returns_routing
         self._device = jax.local_devices()[0]
 
         self.caches = spec.allocate(limits.pages, limits.rings, self._device)
         self._slots = SlotState(self._zeros(limits.slots), self._zeros(limits.slots))
+        if drafter:
+            memory = drafter.allocate(limits.pages, limits.page_size, limits.slots, self._device)
+            self._slots = self._slots._replace(drafts=self._zeros(limits.slots, limits.drafts), drafter_memory=memory)
 
         size = Layout.of(limits.largest_bucket, limits).size
         self.batch = self._zeros(size)
         self._host_copy = np.zeros(0, np.int32)  # Of what `batch` holds.
         self._batches = Uploader(np.zeros(size, np.int32), self._device)
 
-        self._ring_copies = Uploader(np.zeros((_RINGS_AT_ONCE, 2), np.int32), self._device)
+        self._ring_copies = Uploader(np.zeros((_RINGS_AT_ONCE, len(Save._fields)), np.int32), self._device)
         if limits.snapshots:
-            self.copy_rings(np.array([[0, NO_RING]], np.int32))  # So that it compiles now.
+            self.save_snapshots([Save(0, NO_RING, 0)])  # So that it compiles now.
 
         # The full tier's. They are allocated when it is first used.
         self._token_options: Uploader | None = None
@@ -63,11 +71,13 @@ class Buffers:
         padded = np.pad(packed, (0, len(self.batch) - len(packed)))
         self.batch = programs.overwrite(self._batches.upload(padded), self.batch)
 
-    def copy_rings(self, rings: np.ndarray) -> None:
-        """`rings` is [copies, 2]: each source, and its target."""
+    def save_snapshots(self, saves: Sequence[Save]) -> None:
+        """With drafts, only the device knows which step reaches a chunk's end. It leaves out the other saves."""
+        lengths = self._slots.lengths if self._drafter else None
+        rings = np.array(saves, np.int32)
         padded = np.pad(rings, ((0, -len(rings) % _RINGS_AT_ONCE), (0, 0)), constant_values=NO_RING)
-        for some in padded.reshape(-1, _RINGS_AT_ONCE, 2):
-            self.caches = programs.copy_rings(self._ring_copies.upload(some), self.caches)
+        for some in padded.reshape(-1, _RINGS_AT_ONCE, len(Save._fields)):
+            self.caches = programs.copy_rings(self._ring_copies.upload(some), lengths, self.caches)
 
     def upload_token_options(self, request: Request) -> None:
         assert self._token_options is not None
@@ -87,7 +97,7 @@ class Buffers:
 
     def slots(self, tier: SamplerTier = SamplerTier.GREEDY) -> SlotState:
         """With the counts and token options only for the tier that reads them."""
-        return self._slots if tier == SamplerTier.FULL else SlotState(self._slots.lengths, self._slots.next_tokens)
+        return self._slots if tier == SamplerTier.FULL else self._slots._replace(counts=None, token_options=None)
 
     def set_slots(self, slots: SlotState) -> None:
         if slots.counts is None:
@@ -96,19 +106,17 @@ class Buffers:
 
     def prepare(self, bucket: Bucket, variant: SamplerVariant) -> None:
         """Allocate what a step of this kind needs, unless an earlier one has."""
-        config = self._spec.config
         layout = Layout.of(bucket, self._limits)
 
         if variant.tier == SamplerTier.FULL:
-            self._prepare_full_tier(layout.rows)
+            self._prepare_full_tier(layout.draws)
 
         if bucket not in self.hidden:
-            states = self._zeros(layout.tokens, config.hidden_size, dtype=self._spec.dtype)
-            self.hidden[bucket] = Hidden(states, self._zeros(layout.tokens, config.num_layers, config.top_k))
+            self.hidden[bucket] = self._empty_hidden(layout.tokens)
 
         key = (bucket, variant.logprobs)
         if key not in self.outputs:
-            self.outputs[key] = self._empty_output(bucket.steps, layout, variant.logprobs)
+            self.outputs[key] = self._empty_output(bucket.steps * layout.width, layout, variant.logprobs)
             if bucket.steps > 1:
                 self.loop_outputs[key] = self._empty_output(bucket.steps, layout, variant.logprobs)
 
@@ -124,6 +132,15 @@ class Buffers:
             everything = np.full((rows, edits.set_words(vocab)), edits.ALL_TOKENS, np.int32)
             self._allowed[rows] = WritableArray(everything, self._device)
 
+    def _empty_hidden(self, tokens: int) -> Hidden:
+        config = self._spec.config
+
+        def states() -> jax.Array:
+            return self._zeros(tokens, config.hidden_size, dtype=self._spec.dtype)
+
+        features = states() if self._drafter and self._drafter.needs_features else None
+        return Hidden(states(), self._zeros(tokens, config.num_layers, config.top_k), features)
+
     def _empty_output(self, steps: int, layout: Layout, with_logprobs: bool) -> StepOutput:
         config = self._spec.config
         logprobs = None
@@ -135,7 +152,8 @@ class Buffers:
                 top_ids=self._zeros(steps, layout.rows, top),
                 top_logprobs=self._zeros(steps, layout.rows, top, dtype=np.float32),
             )
-        routing = self._zeros(steps, layout.tokens, config.num_layers, config.top_k) if self._returns_routing else None
+        tokens = layout.tokens // layout.width
+        routing = self._zeros(steps, tokens, config.num_layers, config.top_k) if self._returns_routing else None
         return StepOutput(self._zeros(steps, layout.rows), logprobs, routing)
 
     def _zeros(self, *shape: int, dtype: DTypeLike = np.int32) -> jax.Array:

@@ -11,6 +11,9 @@ import jax
 from jax_moe.distributed.ranks import group_of, ranks_of
 from jax_moe.engine.adapter_bank import AdapterBank
 from jax_moe.engine.constraints import Constraints
+from jax_moe.engine.draft_costs import step_costs
+from jax_moe.engine.draft_policy import DraftPolicy
+from jax_moe.engine.drafters import drafter_for
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.lockstep import Lockstep
 from jax_moe.engine.messages import NewRequest, ServedAdapter, Status, Update
@@ -40,13 +43,19 @@ class Engine:
 
         self._bank = AdapterBank(model, options) if options.enable_lora else None
         weights = self._own_weights(model)
-        with self.ranks.synchronized():
-            limits = limits or choose_limits(weights, options)
+        speculation = options.speculative_config
+        with self.ranks.synchronized(), jax.set_mesh(None):
+            drafter = drafter_for(speculation, weights) if speculation else None
+            limits = limits or choose_limits(weights, options, drafter)
         # Free memory differs between ranks, but any of them must be able to take any request.
         self.limits = dataclasses.replace(limits, context=min(self.ranks.all_gather(limits.context)))
 
-        self.runner = Runner(weights, self.limits, options, self._bank)
-        self.scheduler = Scheduler(self.limits)
+        self.runner = Runner(weights, drafter, self.limits, options, self._bank)
+        self.draft_policy = None
+        if speculation and drafter:
+            costs = step_costs(weights, drafter, self.limits.drafts, self.group.size)
+            self.draft_policy = DraftPolicy(speculation, costs)
+        self.scheduler = Scheduler(self.limits, self.draft_policy)
         self.lockstep = Lockstep(self.group, self.limits)
         self.constraints = Constraints(Grammars(self.tokenizer, self.config.vocab_size))
         self.idle = True  # Whether the last step found no work in the group, and no request has come since.
@@ -119,7 +128,8 @@ class Engine:
                 launched = self._schedule_and_forward()
                 # While the device runs the forward pass, the host learns every token that comes before this step's.
                 updates = self._process_pending()
-                self._pending = self.runner.sample(launched, self.constraints.masks(launched)) if launched else None
+                masks = self.constraints.masks(launched, self.runner.drafts) if launched else None
+                self._pending = self.runner.sample(launched, masks) if launched else None
             return updates
         except BaseException as error:
             self.ranks.abort(error)
@@ -160,12 +170,16 @@ class Engine:
 
     @property
     def status(self) -> Status:
+        policy = self.draft_policy
         return Status(
             running=len(self.scheduler.running),
             waiting=self._waiting,
             used_pages=self.limits.pages - self.scheduler.pages.free,
             pages=self.limits.pages,
             preemptions=self.scheduler.preemptions,
+            drafts=policy.drafts if policy else 0,
+            draft_tokens=policy.draft_tokens if policy else 0,
+            accepted_tokens=policy.accepted_tokens if policy else 0,
         )
 
     @property
@@ -233,7 +247,7 @@ class Engine:
             self.runner.allocate()
 
     def _drop_requests(self) -> None:
-        self.scheduler = Scheduler(self.limits)
+        self.scheduler = Scheduler(self.limits, self.draft_policy)
         self.constraints.compiling.clear()
         self._requests.clear()
         self._pending = None

@@ -7,14 +7,16 @@ from jax_moe.validation import ceil_div
 
 _FINE_BUCKETS_FROM = 16  # Below this, padding costs next to nothing, so buckets are further apart.
 _FEW_DECODES = 32
+_MOST_VERIFIED = 256  # Tokens in a step with drafts. Beyond that, arithmetic bounds a step, and drafts gain nothing.
 
 
 class Bucket(NamedTuple):
     """The shape of a step. Each has compiled programs of its own."""
 
-    decodes: int  # Rows of one token.
+    decodes: int  # Rows of one token, and of its drafts.
     chunks: int  # Rows of up to `Limits.chunk_size` prompt tokens.
     steps: int = 1  # Decode steps in one launch.
+    drafts: int = 0  # In each decode, at most.
 
 
 def _ladder(most: int) -> list[int]:
@@ -43,10 +45,21 @@ class Limits:
     multi_step: int = 1  # Steps that a lone request takes in one launch.
     adapter_places: int = 0  # Adapters that one step can use.
     adapter_rank: int = 0  # Of each place.
+    drafts: int = 0  # The most that a request can have in one step.
 
     @property
     def rings(self) -> int:
         return self.slots + self.snapshots
+
+    @property
+    def lookahead(self) -> int:
+        """The tokens of one request that a step may have to take back, with the one before them."""
+        return self.drafts and 1 + self.drafts
+
+    @property
+    def most_verified(self) -> int:
+        """The tokens of the largest step with drafts."""
+        return min(self.slots * self.lookahead, _MOST_VERIFIED)
 
     @property
     def table_width(self) -> int:
@@ -56,8 +69,13 @@ class Limits:
     def largest_bucket(self) -> Bucket:
         return Bucket(self.slots, self.chunks)
 
-    def bucket(self, decodes: int, chunks: int, steps: int = 1) -> Bucket:
+    def allows_drafts(self, decodes: int, chunks: int) -> bool:
+        return self.drafts > 0 and not chunks and _round_up(decodes, self.slots) * self.lookahead <= _MOST_VERIFIED
+
+    def bucket(self, decodes: int, chunks: int, steps: int = 1, wants_drafts: bool = False) -> Bucket:
         """The smallest bucket that holds a step. Steps with prompts are long, so they pad their decodes coarsely."""
+        if wants_drafts and self.allows_drafts(decodes, chunks):
+            return Bucket(_round_up(decodes, self.slots), 0, drafts=self.drafts)
         if not chunks:
             return Bucket(_round_up(decodes, self.slots), 0, steps)
         rows = min(_FEW_DECODES, self.slots) if decodes <= _FEW_DECODES else self.slots
@@ -69,6 +87,7 @@ class Limits:
         chunks = min(chunks, self.chunks)
 
         buckets = {self.bucket(rows, 0) for rows in range(1, requests + 1)}
+        buckets |= {self.bucket(bucket.decodes, 0, wants_drafts=True) for bucket in buckets}
         buckets |= {self.bucket(rows, count) for rows in (0, requests - 1) for count in range(1, chunks + 1)}
         if requests:
             buckets.add(self.bucket(1, 0, self.multi_step))

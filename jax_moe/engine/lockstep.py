@@ -24,11 +24,13 @@ class Demand(NamedTuple):
     # After it:
     next_steps: int  # That its next launch can take. Zero if it has no request.
     backlog: int  # The chunks that it could run next.
+    wants_drafts: int = False
 
     @classmethod
     def of(cls, scheduler: Scheduler, plan: Plan, is_busy: bool) -> "Demand":
         tokens = sum(decode.max_tokens for decode in plan.decodes) + sum(chunk.length for chunk in plan.chunks)
-        return cls(is_busy, len(plan.decodes), len(plan.chunks), tokens, scheduler.next_steps(), scheduler.backlog())
+        after = (scheduler.next_steps(), scheduler.backlog(), scheduler.wants_drafts)
+        return cls(is_busy, len(plan.decodes), len(plan.chunks), tokens, *after)
 
 
 class Agreement(NamedTuple):
@@ -44,10 +46,10 @@ class Balance(NamedTuple):
     imbalance: float = 1.0  # The busiest rank's tokens over the group's mean, in about the last thousand launches.
 
 
-def bucket_for(demands: Sequence[Demand], limits: Limits, steps: int) -> Bucket | None:
+def bucket_for(demands: Sequence[Demand], limits: Limits, steps: int, has_drafts: bool = False) -> Bucket | None:
     decodes = max(demand.decodes for demand in demands)
     chunks = max(demand.chunks for demand in demands)
-    return limits.bucket(decodes, chunks, steps) if decodes or chunks else None
+    return limits.bucket(decodes, chunks, steps, has_drafts) if decodes or chunks else None
 
 
 def next_pace(demands: Sequence[Demand], limits: Limits) -> Pace:
@@ -55,19 +57,21 @@ def next_pace(demands: Sequence[Demand], limits: Limits) -> Pace:
 
     A lone prompt then spreads over several steps, which the prompts that come meanwhile can share.
     """
-    steps = min((demand.next_steps for demand in demands if demand.next_steps), default=1)
+    busy = [demand for demand in demands if demand.next_steps]
+    has_drafts = 2 * sum(demand.wants_drafts for demand in busy) > len(busy)  # Every rank pays for them.
+    steps = 1 if has_drafts else min((demand.next_steps for demand in busy), default=1)
     if not any(demand.decodes for demand in demands):
-        return Pace(steps, limits.chunks)
+        return Pace(steps, limits.chunks, has_drafts)
 
     mean = sum(demand.backlog for demand in demands) // len(demands)
     chunks = min(max(mean, _LEAST_CHUNKS), limits.chunks)
     while limits.bucket(0, chunks).chunks > chunks:  # Down to a size that needs no padding of its own.
         chunks -= 1
-    return Pace(steps, chunks)
+    return Pace(steps, chunks, has_drafts)
 
 
 def tokens_in(bucket: Bucket, limits: Limits) -> int:
-    return bucket.decodes * bucket.steps + bucket.chunks * limits.chunk_size
+    return bucket.decodes * (bucket.steps + bucket.drafts) + bucket.chunks * limits.chunk_size
 
 
 class Lockstep:
@@ -83,14 +87,14 @@ class Lockstep:
     def agree(self, scheduler: Scheduler, plan: Plan, is_busy: bool) -> Agreement:
         """`plan` must have been made at `pace`."""
         if self.pace is None:
-            is_empty = not plan.decodes and not plan.chunks
-            bucket = None if is_empty else self._limits.bucket(len(plan.decodes), len(plan.chunks), plan.steps)
+            decodes, chunks = len(plan.decodes), len(plan.chunks)
+            bucket = self._limits.bucket(decodes, chunks, plan.steps, plan.has_drafts) if decodes or chunks else None
             return Agreement(not is_busy, bucket)
 
         own = Demand.of(scheduler, plan, is_busy)
         demands = [Demand(*numbers) for numbers in self._group.all_numbers(*own)]
 
-        bucket = bucket_for(demands, self._limits, self.pace.steps)
+        bucket = bucket_for(demands, self._limits, self.pace.steps, self.pace.has_drafts)
         if bucket:
             self._count(own, demands, bucket)
         self.pace = next_pace(demands, self._limits)

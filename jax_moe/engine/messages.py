@@ -90,6 +90,14 @@ class Status(NamedTuple):
     used_pages: int = 0  # Not those that only the prefix cache holds.
     pages: int = 0
     preemptions: int = 0
+    drafts: int = 0  # Runs of draft tokens that were verified: one for each request and step.
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+    @property
+    def acceptance_length(self) -> float:
+        """The tokens that a request gets from a step which verifies drafts of it."""
+        return 1 + self.accepted_tokens / max(self.drafts, 1)
 
 
 def _logprobs_to_json(positions: list[PositionLogprobs]) -> list[list[tuple[int, float, int]]]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jax_moe.engine.speculative_config import SpeculativeConfig
 from jax_moe.sampling_params import LogprobsMode
 from jax_moe.validation import check_integer, check_number
 
@@ -35,6 +36,9 @@ class EngineOptions:
     logprobs_mode: str = _option(
         "raw_logprobs", "raw_logprobs (default), raw_logits, processed_logprobs or processed_logits"
     )
+    speculative_config: SpeculativeConfig | None = _option(  # noqa: RUF009
+        None, 'verify drafts, as in {"method": "ngram", "num_speculative_tokens": 4}'
+    )
     enable_lora: bool = False
     max_loras: int | None = None
     max_lora_rank: int = 16
@@ -55,6 +59,9 @@ class EngineOptions:
 
         if self.logprobs_mode not in list(LogprobsMode):
             raise ValueError(f"logprobs_mode must be one of {', '.join(LogprobsMode)}, not {self.logprobs_mode!r}")
+
+        if not isinstance(self.speculative_config, SpeculativeConfig | None):  # As the user has given it.
+            object.__setattr__(self, "speculative_config", SpeculativeConfig.of(self.speculative_config))
 
     @property
     def lora_places(self) -> int:

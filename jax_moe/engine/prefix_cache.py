@@ -70,12 +70,10 @@ class PrefixCache:
         size = self._limits.chunk_size
         return self._limits.caches_prefixes and start // size != (end - 1) // size
 
-    def plan_reply_chunk(self, request: Request) -> int | None:
-        """For a decode that ends a chunk. Returns the snapshot to save, which is nobody's until it is published."""
-        if not self._limits.caches_prefixes or request.reply_chunk:
-            return None
-        request.reply_chunk = ReplyChunk(request.computed, self._take_snapshot())
-        return request.reply_chunk.snapshot
+    def plan_reply_chunk(self, request: Request, end: int) -> None:
+        """For the first decode that can end a chunk. The snapshot is nobody's until it is published."""
+        if self._limits.caches_prefixes and not request.reply_chunk:
+            request.reply_chunk = ReplyChunk(end, self._take_snapshot())
 
     def publish_reply_chunk(self, request: Request) -> None:
         """If its step has come back. A request's last token is not in the cache yet."""

@@ -17,12 +17,14 @@ from jax.tree_util import PyTreeDef
 from tqdm.auto import tqdm
 
 from bridge.interop import card, cublas_version, on_gpu
-from jax_moe.engine import steps
+from jax_moe.engine import steps, verification
 from jax_moe.engine.batch import Layout, unpack
+from jax_moe.engine.drafters import Drafter
 from jax_moe.engine.steps import Caches, Hidden, LoopState, Sampler, SlotState, StepOutput
 from jax_moe.model import Model
 from jax_moe.model.linear import Linear
 from jax_moe.ops.logprobs import TokenLogprobs
+from jax_moe.ops.step import NO_RING
 
 Module = TypeVar("Module")
 
@@ -78,9 +80,15 @@ def compile_all(calls: Sequence[Call], progress: bool) -> None:
 
 
 def _forward(
-    layout: Layout, model: Flat[Model], packed: jax.Array, slots: SlotState, caches: Caches, into: Hidden
+    layout: Layout,
+    model: Flat[Model],
+    drafter: Flat[Drafter | None],
+    packed: jax.Array,
+    slots: SlotState,
+    caches: Caches,
+    into: Hidden,
 ) -> tuple[Hidden, Caches]:
-    return steps.forward(model.module(), unpack(packed, layout), slots, caches)
+    return steps.forward(model.module(), drafter.module(), unpack(packed, layout), slots, caches)
 
 
 @functools.cache
@@ -100,13 +108,14 @@ def _sample(
     layout: Layout,
     sampler: Sampler,
     head: Flat[Linear],
+    drafter: Flat[Drafter | None],
     packed: jax.Array,
     hidden: Hidden,
     slots: SlotState,
     allowed: jax.Array | None,
     into: StepOutput,
 ) -> tuple[StepOutput, SlotState]:
-    return steps.sample(sampler, head.module(), unpack(packed, layout), hidden, slots, allowed)
+    return steps.sample(sampler, head.module(), drafter.module(), unpack(packed, layout), hidden, slots, allowed)
 
 
 sample = jax.jit(
@@ -118,8 +127,55 @@ sample = jax.jit(
 )
 
 
-def _multi_step(layout: Layout, sampler: Sampler, model: Flat[Model], packed: jax.Array, state: LoopState) -> LoopState:
-    return steps.multi_step(sampler, model.module(), unpack(packed, layout), state)
+def _draft(layout: Layout, drafter: Flat[Drafter], packed: jax.Array, slots: SlotState) -> SlotState:
+    return verification.draft(drafter.module(), unpack(packed, layout), slots)
+
+
+@functools.cache
+def draft(eager: bool) -> Wrapped:
+    """A program of its own, so that the host can fill a grammar's masks for the drafts during the forward pass."""
+    options = decode_options() | (_WITHOUT_GRAPHS if eager else {})
+    return jax.jit(
+        _draft, static_argnames="layout", donate_argnames="slots", keep_unused=True, compiler_options=options
+    )
+
+
+def _verify(
+    layout: Layout,
+    sampler: Sampler,
+    head: Flat[Linear],
+    drafter: Flat[Drafter],
+    packed: jax.Array,
+    hidden: Hidden,
+    slots: SlotState,
+    allowed: jax.Array | None,
+    caches: Caches,
+    into: StepOutput,
+) -> tuple[SlotState, Caches, StepOutput]:
+    batch = unpack(packed, layout)
+    return verification.verify(sampler, head.module(), drafter.module(), batch, hidden, slots, caches, allowed)
+
+
+@functools.cache
+def verify() -> Wrapped:
+    return jax.jit(
+        _verify,
+        static_argnames=("layout", "sampler"),
+        donate_argnames=("slots", "caches", "into"),
+        keep_unused=True,
+        compiler_options=decode_options(),
+    )
+
+
+def _multi_step(
+    layout: Layout,
+    sampler: Sampler,
+    model: Flat[Model],
+    drafter: Flat[Drafter | None],
+    packed: jax.Array,
+    state: LoopState,
+) -> LoopState:
+    return steps.multi_step(sampler, model.module(), drafter.module(), unpack(packed, layout), state)
 
 
 @functools.cache
@@ -150,5 +206,9 @@ def set_row(index: int, row: jax.Array, into: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, donate_argnames="caches")
-def copy_rings(rings: jax.Array, caches: Caches) -> Caches:
-    return tuple(cache.copy_rings(rings[:, 0], rings[:, 1]) for cache in caches)
+def copy_rings(rings: jax.Array, lengths: jax.Array | None, caches: Caches) -> Caches:
+    """See `Buffers.save_snapshots`."""
+    sources, targets = rings[:, 0], rings[:, 1]
+    if lengths is not None:
+        targets = jnp.where(lengths[sources] == rings[:, 2], targets, NO_RING)
+    return tuple(cache.copy_rings(sources, targets) for cache in caches)

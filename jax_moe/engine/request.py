@@ -22,6 +22,13 @@ class ReplyChunk(NamedTuple):
     snapshot: int | None
 
 
+class DraftFailure(NamedTuple):
+    """A grammar that has failed after some drafts. It fails the request only if they are accepted."""
+
+    drafts: int
+    error: str
+
+
 class Request:
     def __init__(self, new: NewRequest, context: int, eos_ids: frozenset[int]) -> None:
         params = new.params
@@ -39,12 +46,14 @@ class Request:
         self.finish_reason: str | None = None
         self.matcher: Matcher | None = None  # Once its grammar has compiled, if it has one.
         self.grammar_error: str | None = None
+        self.draft_failure: DraftFailure | None = None  # Of the step that was sampled last.
         self.bans = Bans(params._banned_runs) if params._banned_runs else None
 
         # The scheduler's. While steps are in flight, the first two are upper bounds.
         self.computed = 0  # Positions whose keys and values are in the cache.
         self.pending = 0  # Tokens that are sampled, but have not reached the host.
-        self.is_stale = False  # Whether those follow a token that was dropped.
+        self.pending_drafts = 0  # Those of them that may be rejected.
+        self.is_stale = False  # Whether they follow a token that was dropped.
         self.decoding = False  # Whether its next input is the token that the device holds at its slot.
         self.slot: int | None = None
         self.adapter_place = NO_ADAPTER  # In the `AdapterBank`, while it runs.
@@ -52,6 +61,10 @@ class Request:
         self.digests: list[bytes] = []  # Of its full pages.
         self.reply_chunk: ReplyChunk | None = None
         self.cached_tokens = 0  # Of the prompt, from the prefix cache.
+
+        # The `DraftPolicy`'s: its recent drafts that were accepted, and its steps that rejected one.
+        self.accepted_drafts = 0.0
+        self.rejected_drafts = 0.0
 
         # Results that wait for the request's next update.
         self.prompt_logprobs: list[PositionLogprobs] = []  # From the second token on.

@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 
+from jax_moe.engine.draft_policy import DraftPolicy, Outcome
+from jax_moe.engine.drafters import NO_DRAFT
 from jax_moe.engine.messages import PositionLogprobs, Update
 from jax_moe.engine.request import Request
 from jax_moe.engine.routing_log import RoutingLog
 from jax_moe.engine.runner import StepResult
 from jax_moe.engine.scheduler import ScheduledChunk, Scheduler
-from jax_moe.engine.steps import NOT_FINITE
+from jax_moe.engine.steps import NOT_FINITE, REJECTED
 from jax_moe.ops.logprobs import TokenLogprobs
 from jax_moe.outputs import Logprob
 from jax_moe.sampling_params import SamplerTier
@@ -21,6 +23,9 @@ def process_results(result: StepResult, scheduler: Scheduler, routing_log: Routi
     """A request that has finished since the step was launched gets nothing from it."""
     plan = result.plan
     tokens_by_row = result.output.token_ids.T.tolist()
+    if scheduler.draft_policy:
+        scheduler.settle_drafts(plan)
+        tokens_by_row = _count_drafts(result, tokens_by_row, scheduler.draft_policy)
     updates = []
 
     for row, (request, max_tokens, _) in enumerate(plan.decodes):
@@ -55,11 +60,32 @@ def process_results(result: StepResult, scheduler: Scheduler, routing_log: Routi
     return updates
 
 
+def _count_drafts(result: StepResult, tokens_by_row: list[list[int]], policy: DraftPolicy) -> list[list[int]]:
+    """Tell the policy how the step went. Returns the rows without the places that yield no token."""
+    plan = result.plan
+    width = result.layout.width
+    if width == 1 or not plan.decodes:
+        policy.note_plain_steps(plan.steps)
+        return tokens_by_row
+
+    kept_by_row = [[token for token in row if token not in (REJECTED, NO_DRAFT)] for row in tokens_by_row]
+    drafted = [width - 1 - row.count(NO_DRAFT) for row in tokens_by_row]
+    accepted = [len(row) - 1 for row in kept_by_row]
+    policy.note_drafts(list(map(Outcome, plan.requests, drafted, accepted)))
+    return kept_by_row
+
+
 def _accept(scheduler: Scheduler, request: Request, token_ids: list[int], max_tokens: int) -> list[int]:
     """Unless the request ends before it, a token that is not finite fails it, and a banned one is drawn again."""
     if request.grammar_error:
         scheduler.finish(request, _FAILED)
         return []
+    if (failure := request.draft_failure) and len(token_ids) > failure.drafts:
+        accepted = _accept(scheduler, request, token_ids[: failure.drafts], max_tokens)
+        if not request.finish_reason:
+            request.grammar_error = failure.error
+            scheduler.finish(request, _FAILED)
+        return accepted
     if NOT_FINITE in token_ids:
         accepted = _accept(scheduler, request, token_ids[: token_ids.index(NOT_FINITE)], max_tokens)
         scheduler.finish(request, _FAILED)

@@ -11,6 +11,7 @@ from jax_moe.engine import batch, programs, token_options
 from jax_moe.engine.adapter_bank import AdapterBank
 from jax_moe.engine.batch import Layout
 from jax_moe.engine.buffers import Buffers
+from jax_moe.engine.drafters import Drafter
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.programs import Call, Flat
@@ -47,14 +48,18 @@ def _adapter_ranks(model: Model) -> dict[lora.Site, int]:
 class Runner:
     """Its model is one rank's part, on one device."""
 
-    def __init__(self, model: Model, limits: Limits, options: EngineOptions, bank: AdapterBank | None = None) -> None:
+    def __init__(
+        self, model: Model, drafter: Drafter | None, limits: Limits, options: EngineOptions, bank: AdapterBank | None
+    ) -> None:
         self._bank = bank
         self._module = model
         self._limits = limits
         self._options = options
-        self._spec = CacheSpec(model.config, model.dtype, limits.page_size)
+        self._spec = CacheSpec(model.config, model.dtype, limits.page_size, limits.lookahead)
         self._model = Flat.of(model)
         self._head = Flat.of(model.head)
+        self._drafter = Flat.of(drafter)
+        self._synthetic_rate = options.speculative_config.synthetic_rate if options.speculative_config else None
         self._adapter_ranks = _adapter_ranks(model)
         self._allocated: Buffers | None = None
 
@@ -67,7 +72,8 @@ class Runner:
 
     def allocate(self) -> Buffers:
         if self._allocated is None:
-            self._allocated = Buffers(self._spec, self._limits, self._options.enable_return_routed_experts)
+            returns_routing = self._options.enable_return_routed_experts
+            self._allocated = Buffers(self._spec, self._limits, self._drafter.module(), returns_routing)
         return self._allocated
 
     def release(self) -> None:
@@ -96,6 +102,8 @@ class Runner:
             self._buffers.prepare(bucket, SamplerVariant())
             if bucket.steps == 1 and bucket not in self._compiled:
                 models.append(self._forward_call(bucket))
+            if bucket.drafts and bucket not in self._compiled:
+                samplers.append(self._draft_call(bucket))
             if bucket.chunks and prompt_logprobs:
                 samplers.append(self._score_call(Plan(), bucket))
 
@@ -123,6 +131,8 @@ class Runner:
             if chunk.samples and token_options.are_set(chunk.request):
                 buffers.upload_token_options(chunk.request)
 
+        if bucket.drafts:
+            buffers.set_slots(self._draft_call(bucket).launch())
         if bucket.steps == 1:
             buffers.hidden[bucket], buffers.caches = self._forward_call(bucket).launch()
         else:
@@ -130,28 +140,34 @@ class Runner:
             buffers.set_slots(state.slots)
             buffers.caches = state.caches
             buffers.loop_outputs[bucket, variant.logprobs] = state.output
-
-        # A program of its own, since few decode steps save a snapshot, and the others must not pay for it.
-        saves = [(each.request.slot, each.save) for each in plan.decodes if each.save is not None]
-        if saves:
-            buffers.copy_rings(np.array(saves, np.int32))
         return LaunchedStep(plan, bucket, variant)
+
+    def drafts(self) -> np.ndarray:
+        """[slots, drafts], of the step that is yet to be sampled. This waits for the drafter, but not for the model."""
+        return np.array(self._buffers.slots().drafts)
 
     def sample(self, step: LaunchedStep, allowed: np.ndarray | None = None) -> StepResult:
         """The step before must have been collected, since this one's output may take its place.
 
-        `allowed` has a set of `ops.edits` for each row of the bucket. It needs the full tier, and a single step.
+        `allowed` has a set of `ops.edits` for each draw of the bucket. It needs the full tier, and a single step.
         """
         plan, bucket, variant = step
         buffers = self._buffers
         key = (bucket, variant.logprobs)
 
-        if bucket.steps == 1:
+        if bucket.drafts:
+            slots, buffers.caches, output = self._sample_call(bucket, variant, allowed).launch()
+            buffers.set_slots(slots)
+        elif bucket.steps == 1:
             output, slots = self._sample_call(bucket, variant, allowed).launch()
             buffers.set_slots(slots)
         else:  # Its loop has sampled already.
             output = programs.copy(buffers.loop_outputs[key], buffers.outputs[key])
         buffers.outputs[key] = jax.copy_to_host_async(output)
+
+        # A program of its own, since few decode steps save a snapshot, and the others must not pay for it.
+        if saves := [each.save for each in plan.decodes if each.save]:
+            buffers.save_snapshots(saves)
 
         scores_prompts = any(chunk.request.params.prompt_logprobs is not None for chunk in plan.chunks)
         prompt_logprobs = self._score_call(plan, bucket).launch() if scores_prompts else None
@@ -173,9 +189,13 @@ class Runner:
         buffers = self._buffers
         program = programs.forward(decoding=not bucket.chunks, eager=self._options.enforce_eager)
         layout = Layout.of(bucket, self._limits)
-        return Call(
-            program, (layout, self._model, buffers.batch, buffers.slots(), buffers.caches, buffers.hidden[bucket])
-        )
+        state = (buffers.batch, buffers.slots(), buffers.caches, buffers.hidden[bucket])
+        return Call(program, (layout, self._model, self._drafter, *state))
+
+    def _draft_call(self, bucket: Bucket) -> Call:
+        buffers = self._buffers
+        program = programs.draft(eager=self._options.enforce_eager)
+        return Call(program, (Layout.of(bucket, self._limits), self._drafter, buffers.batch, buffers.slots()))
 
     def _sampler(self, variant: SamplerVariant) -> Sampler:
         mode = LogprobsMode(self._options.logprobs_mode)
@@ -184,16 +204,21 @@ class Runner:
     def _sample_call(self, bucket: Bucket, variant: SamplerVariant, token_sets: np.ndarray | None = None) -> Call:
         buffers = self._buffers
         layout = Layout.of(bucket, self._limits)
-        allowed = buffers.allowed(layout.rows, token_sets) if variant.tier == SamplerTier.FULL else None
-        inputs = (self._head, buffers.batch, buffers.hidden[bucket], buffers.slots(variant.tier), allowed)
+        allowed = buffers.allowed(layout.draws, token_sets) if variant.tier == SamplerTier.FULL else None
+        slots = buffers.slots(variant.tier)
+        inputs = (self._head, self._drafter, buffers.batch, buffers.hidden[bucket], slots, allowed)
         into = buffers.outputs[bucket, variant.logprobs]
+        if bucket.drafts:
+            sampler = self._sampler(variant)._replace(synthetic_rate=self._synthetic_rate)
+            return Call(programs.verify(), (layout, sampler, *inputs, buffers.caches, into))
         return Call(programs.sample, (layout, self._sampler(variant), *inputs, into))
 
     def _multi_step_call(self, bucket: Bucket, variant: SamplerVariant) -> Call:
         buffers = self._buffers
         layout = Layout.of(bucket, self._limits)
         state = LoopState(buffers.slots(variant.tier), buffers.caches, buffers.loop_outputs[bucket, variant.logprobs])
-        return Call(programs.multi_step(), (layout, self._sampler(variant), self._model, buffers.batch, state))
+        inputs = (self._model, self._drafter, buffers.batch, state)
+        return Call(programs.multi_step(), (layout, self._sampler(variant), *inputs))
 
     def _score_call(self, plan: Plan, bucket: Bucket) -> Call:
         targets = batch.following_tokens(plan, Layout.of(bucket, self._limits))

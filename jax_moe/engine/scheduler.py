@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jax_moe.engine.draft_policy import DraftPolicy
 from jax_moe.engine.limits import Limits
 from jax_moe.engine.pages import Pages
 from jax_moe.engine.prefix_cache import CachedPrefix, PrefixCache
@@ -19,10 +20,18 @@ from jax_moe.engine.request import NO_ADAPTER, Request
 from jax_moe.validation import ceil_div
 
 
+class Save(NamedTuple):
+    """A snapshot that keeps a slot's window, if a step leaves the slot at this length."""
+
+    slot: int
+    snapshot: int
+    length: int
+
+
 class ScheduledDecode(NamedTuple):
     request: Request
     max_tokens: int  # That the step may give it.
-    save: int | None  # The snapshot that keeps its window after the step.
+    save: Save | None
 
 
 class ScheduledChunk(NamedTuple):
@@ -41,6 +50,7 @@ class Plan(NamedTuple):
     decodes: Sequence[ScheduledDecode] = ()
     chunks: Sequence[ScheduledChunk] = ()
     steps: int = 1  # More than one for multi-step decoding.
+    has_drafts: bool = False  # If so, all tokens of a decode but the first are drafts.
 
     @property
     def requests(self) -> list[Request]:
@@ -52,11 +62,13 @@ class Pace(NamedTuple):
 
     steps: int
     chunks: int  # At most.
+    has_drafts: bool = False  # Unless the step turns out to be too large for them.
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, draft_policy: DraftPolicy | None = None) -> None:
         self.limits = limits
+        self.draft_policy = draft_policy
         self.pages = Pages(limits.pages, limits.page_size)
         self.free_slots = list(reversed(range(limits.slots)))
         self.running: list[Request] = []
@@ -71,14 +83,21 @@ class Scheduler:
     def schedule(self, pace: Pace | None = None) -> Plan:
         """Plan the next step, and count it as run. A rank that cannot take all the steps of `pace` sits them out."""
         self._prefixes.begin_step()
-        if (pace is None or pace.steps > 1) and (request := self._reserve_multi_step()):
+        has_drafts = pace.has_drafts if pace else self.wants_drafts
+        if not has_drafts and (pace is None or pace.steps > 1) and (request := self._reserve_multi_step()):
             return Plan([self._decode(request, self.limits.multi_step)], steps=self.limits.multi_step)
         if pace and pace.steps > 1:
             return Plan()
 
-        decodes = self._schedule_decodes()
+        requests = self._reserve_decodes()
         chunks = self._schedule_chunks(pace.chunks if pace else self.limits.chunks)
-        return Plan(decodes, chunks)
+        if has_drafts and requests and self.limits.allows_drafts(len(requests), len(chunks)):
+            return Plan(self._decodes_with_drafts(requests), has_drafts=True)
+        return Plan([self._decode(request, 1) for request in requests], chunks)
+
+    @property
+    def wants_drafts(self) -> bool:
+        return self.draft_policy is not None and self.draft_policy.wants_drafts
 
     def next_steps(self) -> int:
         """That the next launch can take, unless a request comes or ends before it. Zero if there is no request."""
@@ -115,13 +134,17 @@ class Scheduler:
             if reason:
                 break
 
-        if len(token_ids) < max_tokens:  # The device is not where the snapshot was planned.
-            self._prefixes.drop_reply_chunk(request)
         if request.reply_chunk:
             self._prefixes.publish_reply_chunk(request)
         if reason:
             self.finish(request, reason)
         return request.tokens[known:]
+
+    def settle_drafts(self, plan: Plan) -> None:
+        """For a step whose results have come."""
+        if plan.has_drafts:
+            for request, max_tokens, _ in plan.decodes:
+                request.pending_drafts -= max_tokens - 1
 
     def finish(self, request: Request, reason: str) -> None:
         """A step in flight may still write the request's pages, but does so before any later step uses them."""
@@ -152,24 +175,48 @@ class Scheduler:
         (request,) = self.running
         if request.is_masked:
             return None
+        start = request.computed - request.pending_drafts  # At the earliest.
         end = request.computed + self.limits.multi_step
-        if not request.decoding or end >= request.max_length or self._prefixes.passes_chunk_end(request.computed, end):
+        if not request.decoding or end >= request.max_length or self._prefixes.passes_chunk_end(start, end):
             return None
         return request if self.pages.grow(request.pages, end) else None
 
-    def _schedule_decodes(self) -> list[ScheduledDecode]:
-        decodes = []
+    def _reserve_decodes(self) -> list[Request]:
+        """The requests that can take one more token."""
+        requests = []
         for request in list(self.running):
             if request.decoding and request.computed + 1 < request.max_length and self._make_room(request):
-                decodes.append(self._decode(request, 1))
+                requests.append(request)
+        return requests
+
+    def _decodes_with_drafts(self, requests: Sequence[Request]) -> list[ScheduledDecode]:
+        """Drafts get only pages that are free: they preempt nobody."""
+        assert self.draft_policy is not None
+        decodes = []
+        for request, drafts in zip(requests, self.draft_policy.lengths(requests), strict=True):
+            end = min(request.computed + 1 + drafts, request.max_length - 1)
+            if not self.pages.grow(request.pages, end):
+                end = min(end, len(request.pages) * self.pages.size)
+
+            max_tokens = end - request.computed
+            request.pending_drafts += max_tokens - 1
+            decodes.append(self._decode(request, max_tokens))
         return decodes
 
     def _decode(self, request: Request, max_tokens: int) -> ScheduledDecode:
         request.computed += max_tokens
         request.pending += max_tokens
-        ends_chunk = request.computed % self.limits.chunk_size == 0
-        save = self._prefixes.plan_reply_chunk(request) if ends_chunk else None
-        return ScheduledDecode(request, max_tokens, save)
+        past_chunk_end = request.computed % self.limits.chunk_size
+        if past_chunk_end < max_tokens:
+            self._prefixes.plan_reply_chunk(request, request.computed - past_chunk_end)
+        return ScheduledDecode(request, max_tokens, self._save(request) if request.reply_chunk else None)
+
+    def _save(self, request: Request) -> Save | None:
+        """Drafts stop at a chunk's end. So some step ends there, and each one that might is told to save."""
+        assert request.reply_chunk is not None and request.slot is not None
+        end, snapshot = request.reply_chunk
+        might_end_there = end == request.computed or (self.limits.drafts > 0 and end < request.computed)
+        return Save(request.slot, snapshot, end) if might_end_there and snapshot is not None else None
 
     def _make_room(self, request: Request) -> bool:
         """Find a page for the request's next token. Returns false if that preempted the request itself."""

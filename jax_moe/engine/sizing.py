@@ -8,6 +8,7 @@ import jax
 
 from bridge.exchange import meshes
 from jax_moe.distributed import memory
+from jax_moe.engine.drafters import Drafter
 from jax_moe.engine.limits import Limits
 from jax_moe.engine.options import EngineOptions
 from jax_moe.model import Model
@@ -41,12 +42,21 @@ DEFAULTS = {
 }
 
 
-def choose_limits(model: Model, options: EngineOptions) -> Limits:
-    spec = CacheSpec(model.config, model.dtype, options.block_size)
+@dataclasses.dataclass(frozen=True)
+class _CacheWithDrafter(CacheSpec):
+    drafter_page_bytes: int = 0
+
+    def bytes(self, pages: int, rings: int) -> int:
+        return super().bytes(pages, rings) + pages * self.drafter_page_bytes
+
+
+def choose_limits(model: Model, options: EngineOptions, drafter: Drafter | None = None) -> Limits:
     defaults = DEFAULTS[jax.default_backend()]
+    limits = _wanted_limits(model, options, defaults)
+    drafter_bytes = drafter.page_bytes(limits.page_size) if drafter else 0
+    spec = _CacheWithDrafter(model.config, model.dtype, limits.page_size, limits.lookahead, drafter_bytes)
 
     if options.kv_cache_bytes:
-        limits = _wanted_limits(model, options, defaults)
         budget = options.kv_cache_bytes
     else:
         limits, budget = _divide_memory(model, options, spec, defaults)
@@ -116,6 +126,7 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: Defaults) -> 
         multi_step=1 if options.enforce_eager else defaults.multi_step,
         adapter_places=options.lora_places,
         adapter_rank=options.max_lora_rank if options.enable_lora else 0,
+        drafts=options.speculative_config.num_speculative_tokens if options.speculative_config else 0,
     )
 
 
@@ -126,9 +137,11 @@ def _working_bytes(model: Model, limits: Limits) -> int:
     per_token = 3 * sum(config.qkv_sizes) + config.top_k * (config.hidden_size + config.intermediate_size)
     forward = tokens * per_token * model.dtype.itemsize
 
-    rows = max(limits.slots + limits.chunks, limits.chunk_size)
+    rows = max(limits.slots + limits.chunks, limits.chunk_size, limits.most_verified)
     logits = rows * config.vocab_size * 4
     hidden = tokens * config.hidden_size * model.dtype.itemsize
+    if limits.drafts:  # A draft head's features.
+        hidden *= 2
     return max(forward + logits, _LOGIT_COPIES * logits) + _HIDDEN_COPIES * hidden
 
 

@@ -66,9 +66,10 @@ def _filters(arrays: SamplingArrays) -> Filters:
     )
 
 
-def _gumbel_noise(arrays: SamplingArrays, vocab: int) -> jax.Array:
-    def noise(seed: jax.Array, position: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, (vocab,), jnp.float32)
+def keys(arrays: SamplingArrays) -> jax.Array:
+    """[rows]: the random key of each draw."""
+    return jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(arrays.seed, impl="threefry2x32"), arrays.position)
 
-    return jax.vmap(noise)(arrays.seed, arrays.position)
+
+def _gumbel_noise(arrays: SamplingArrays, vocab: int) -> jax.Array:
+    return jax.vmap(lambda key: jax.random.gumbel(key, (vocab,), jnp.float32))(keys(arrays))

@@ -34,6 +34,11 @@ def matvec_residual(residual: jax.Array, x: jax.Array, weight: jax.Array, bias: 
 
 def attend_to_page(q: jax.Array, page: KV, length: jax.Array, sinks: jax.Array) -> jax.Array:
     """All of attention for one query [heads, head_dim] over the first `length` keys of a page, in three kernels."""
+    return attend_to_keys(q, page, jnp.arange(len(page.keys) + 1)[:, None] < length, sinks)
+
+
+def attend_to_keys(q: jax.Array, page: KV, seen: jax.Array, sinks: jax.Array) -> jax.Array:
+    """Over the keys that are `seen` [keys + 1, 1], whose last is false."""
     size, kv_heads, dim = page.keys.shape
 
     # The sink is one more key, whose logit is made inside the sum like the others'.
@@ -41,7 +46,6 @@ def attend_to_page(q: jax.Array, page: KV, length: jax.Array, sinks: jax.Array) 
         return jnp.pad(x, ((0, 1), (0, 0), (0, 0))).swapaxes(0, 1)[:, None]
 
     offset = jnp.arange(size + 1)[:, None]
-    seen = offset < length
     sink_logits = sinks.reshape(kv_heads, -1, 1, 1).astype(jnp.float32)
     unseen = jnp.where(offset == size, sink_logits, EMPTY_LSE) / dim
 

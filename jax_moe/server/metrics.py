@@ -1,9 +1,11 @@
 """What `/metrics` reports."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from jax_moe.server.rank_metrics import RankMetrics
 from jax_moe.server.store import ResponseStore
@@ -11,6 +13,20 @@ from jax_moe.server.worker import Worker
 
 _PREFIX = "jax_moe_"
 _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)]
+
+
+class _DraftCounters(Collector):
+    """The engine does the counting. The names are vLLM's."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        status = self._worker.status
+        prefix = _PREFIX + "spec_decode_num_"
+        yield CounterMetricFamily(prefix + "drafts", "Runs of draft tokens that were verified", status.drafts)
+        yield CounterMetricFamily(prefix + "draft_tokens", "The tokens in them", status.draft_tokens)
+        yield CounterMetricFamily(prefix + "accepted_tokens", "Those that were accepted", status.accepted_tokens)
 
 
 class Metrics:
@@ -37,6 +53,7 @@ class Metrics:
         self._gauge("preemptions", "Times that a completion lost its pages", lambda: worker.status.preemptions)
         self._gauge("device_bytes", "What JAX uses of rank 0's GPU", _device_bytes)
         self._gauge("response_store_bytes", "What the stored responses take", lambda: store.bytes)
+        self.registry.register(_DraftCounters(worker))
 
     def _counter(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Counter:
         return Counter(_PREFIX + name, meaning, labels, registry=self.registry)

@@ -11,7 +11,8 @@ from jax_moe import SamplingParams
 from jax_moe.engine.limits import Limits
 from jax_moe.engine.messages import NewRequest
 from jax_moe.engine.request import Request
-from jax_moe.engine.scheduler import Scheduler
+from jax_moe.engine.scheduler import Plan, Scheduler
+from tests.support.drafts import FicklePolicy
 
 STOP = 0
 WINDOW = 3
@@ -38,7 +39,7 @@ def alone(request):
 class Device:
     """Keeps tokens in the pages and rings, so one that is wrongly shared, or lost, changes a result.
 
-    It gives a request any number of tokens up to what the step allows, and alone knows how many.
+    It accepts any number of a request's drafts, and alone knows how many.
     """
 
     def __init__(self, limits):
@@ -52,7 +53,8 @@ class Device:
     def run(self, plan):
         """Returns the arguments of each `accept`."""
         assert len(plan.chunks) <= self.limits.chunks
-        saves = [each.save for each in [*plan.decodes, *plan.chunks] if each.save is not None]
+        saves = [each.save for each in plan.chunks if each.save is not None]
+        saves += [each.save.snapshot for each in plan.decodes if each.save]
         assert len(set(saves)) == len(saves)
         # The real device saves all the chunks' snapshots before it restores any.
         for index, chunk in enumerate(plan.chunks):
@@ -61,7 +63,7 @@ class Device:
         results = []
         for request, max_tokens, _ in plan.decodes:
             sampled = []
-            for _ in range(self.random.choice([max_tokens, self.random.randint(1, max_tokens)])):
+            for _ in range(self.count(request, max_tokens) if plan.has_drafts else max_tokens):
                 self.write(request, self.lengths[request.slot], [self.next_tokens[request.slot]])
                 sampled.append(self.sample(request))
             results.append((request, sampled, max_tokens))
@@ -76,9 +78,17 @@ class Device:
             if chunk.samples:
                 results.append((chunk.request, [self.sample(chunk.request)], 1))
 
-        for request, _, save in plan.decodes:
-            self.rings[save] = self.rings[request.slot]
+        for _, _, save in plan.decodes:
+            if save and (not self.limits.drafts or self.lengths[save.slot] == save.length):
+                self.rings[save.snapshot] = self.rings[save.slot]
         return results
+
+    def count(self, request, max_tokens):
+        start = self.lengths[request.slot]
+        self.address(request, start + max_tokens - 1)  # Rejected drafts are written too.
+        if self.limits.caches_prefixes:
+            max_tokens = min(max_tokens, self.limits.chunk_size - start % self.limits.chunk_size)
+        return self.random.choice([max_tokens, self.random.randint(1, max_tokens)])
 
     def write(self, request, start, tokens):
         before = self.rings[request.slot] if start else []
@@ -115,6 +125,7 @@ sizes = st.fixed_dictionaries(
         "snapshots": st.integers(0, 5),
         "chunk_size": st.sampled_from([4, 8]),
         "multi_step": st.integers(1, 5),
+        "drafts": st.sampled_from([0, 0, 1, 3, 5]),
     }
 )
 
@@ -123,11 +134,12 @@ sizes = st.fixed_dictionaries(
 @given(st.lists(arrivals, min_size=1, max_size=14), sizes)
 def test_random_arrivals_and_aborts(arrivals, sizes):
     limits = Limits(**sizes, page_size=4, context=CONTEXT, caches_prefixes=sizes["snapshots"] > 0)
-    scheduler = Scheduler(limits)
+    scheduler = Scheduler(limits, FicklePolicy(limits.drafts) if limits.drafts else None)
     device = Device(limits)
     requests = []
     aborts = []
     pending = []
+    plan = Plan()
 
     for now in itertools.count():
         for arrival in (each for each in arrivals if each.time == now):
@@ -144,7 +156,7 @@ def test_random_arrivals_and_aborts(arrivals, sizes):
                 scheduler.finish(request, "abort")
 
         live = [request for request in requests if not request.finish_reason]
-        plan = scheduler.schedule()
+        plan_before, plan = plan, scheduler.schedule()
         assert [*scheduler.running, *scheduler.waiting] == live
         assert len({page for request in requests for page in request.pages}) + scheduler.pages.free == limits.pages
         assert sorted([request.slot for request in scheduler.running] + scheduler.free_slots) == [*range(limits.slots)]
@@ -153,6 +165,7 @@ def test_random_arrivals_and_aborts(arrivals, sizes):
 
         finished = pending
         pending = device.run(plan)
+        scheduler.settle_drafts(plan_before)
         for request, token_ids, max_tokens in finished:
             if not request.finish_reason:
                 scheduler.accept(request, token_ids, max_tokens)

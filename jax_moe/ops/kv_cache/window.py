@@ -16,10 +16,18 @@ from jax_moe.ops.kv_cache.base import GroupInputs, LayerCache, by_group, refuse_
 from jax_moe.ops.pool import KV, Pool
 from jax_moe.ops.step import NO_RING, RowGroup, StepInputs
 
+_FEW_QUERIES = 8  # A lone row of up to this many is computed as one token is, without cuDNN.
+
 
 def _reads_before_writing(rows: RowGroup) -> bool:
     """A row of one token finds its whole window in the ring once it is written. Any other overwrites what it needs."""
     return rows.width > 1 or rows.tentative
+
+
+def _attend_as_sums(q: jax.Array, kv: KV, mask: jax.Array, sinks: jax.Array) -> jax.Array:
+    """For a few queries [queries, heads, head_dim], over the keys that `mask` [queries, keys] lets through."""
+    seen = jnp.pad(mask, ((0, 0), (0, 1)))[..., None]
+    return jax.vmap(single_token.attend_to_keys, (0, None, 0, None))(q, kv, seen, sinks)
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +52,8 @@ class WindowCache(LayerCache):
 
         for group in groups:
             cache = cache._stage(group)
-        cache = cache._write(kv, step)
+        if not all(rows.tentative for rows in step.groups):
+            cache = cache._write(kv, step)
 
         outs = []
         for index, group in enumerate(groups):
@@ -131,6 +140,8 @@ class WindowCache(LayerCache):
 
         if rows.width <= self.window:  # As the engine's chunks are. One call is faster than two and their merge.
             both = jax.tree.map(lambda before, own: jnp.concatenate([before, own], axis=1), past, kv)
+            if rows.tentative and len(rows.start) == 1 and rows.width <= _FEW_QUERIES:
+                return _attend_as_sums(q[0], KV(both.keys[0], both.values[0]), mask[0], sinks)[None]
             return merge([kernels.masked(q, both, mask)], sinks).out.astype(q.dtype)
 
         back = kernels.masked(q[:, :reaching], past, mask[..., : self.window])

@@ -1,0 +1,108 @@
+"""An EAGLE-3 draft head: one Llama layer, which guesses a model's next tokens from states inside that model.
+
+At position p it reads a state for p and the token at p + 1, and predicts the token at p + 2. The state is at first the
+model's own. For each further draft, it is the one that the head has just put out.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_moe.config import ModelConfig
+from jax_moe.model.linear import Linear, RMSNorm, project_to_logits
+from jax_moe.ops import dense
+from jax_moe.ops.attention import attend_uncached
+from jax_moe.ops.attention.merge import EMPTY_LSE
+from jax_moe.ops.kv_cache import LayerCache
+from jax_moe.ops.pool import KV
+from jax_moe.ops.rope import rotation
+from jax_moe.ops.step import StepInputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Config:
+    layer: ModelConfig  # As a model of one layer with one expert.
+    taps: tuple[int, ...]  # The model's blocks whose inputs it reads. That of block 0 is the embedding.
+    norm_before_residual: bool
+    norm_output: bool  # Whether the next draft gets the state after the last norm.
+
+
+class Eagle3Weights(NamedTuple):
+    embedding: nnx.Param
+    tap_norms: tuple[RMSNorm, ...]  # None at all, one for all taps together, or one for each.
+    fc: Linear
+    token_norm: RMSNorm
+    state_norm: RMSNorm
+    q: Linear
+    kv: Linear
+    out: Linear
+    mlp_norm: RMSNorm
+    gate_up: Linear
+    down: Linear
+    norm: RMSNorm
+    head: Linear
+    token_ids: nnx.Variable  # [draft vocabulary]: the model's id for each of the head's outputs.
+
+
+def _project(x: jax.Array, layer: Linear) -> jax.Array:
+    return dense.logits(x, layer.arrays).astype(x.dtype)  # Which has a kernel for one token and no bias.
+
+
+class Eagle3Head(nnx.Module):
+    """States are [tokens, hidden] throughout."""
+
+    def __init__(self, config: Eagle3Config, weights: Eagle3Weights) -> None:
+        self.config = config
+        self.weights = nnx.data(weights)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.weights.embedding.dtype
+
+    def first_states(self, block_inputs: Sequence[jax.Array]) -> jax.Array:
+        """From the inputs of all the model's blocks."""
+        taps = jnp.concatenate([block_inputs[block] for block in self.config.taps], axis=-1)
+        if norms := self.weights.tap_norms:
+            parts = jnp.split(taps, len(norms), axis=-1)
+            taps = jnp.concatenate([norm(part) for norm, part in zip(norms, parts, strict=True)], axis=-1)
+        return _project(taps, self.weights.fc)
+
+    def __call__(
+        self, states: jax.Array, following: jax.Array, step: StepInputs, cache: LayerCache | None = None
+    ) -> tuple[jax.Array, LayerCache | None]:
+        """The next states, for `states` and the token that follows each; and the cache with their keys and values."""
+        weights = self.weights
+        embedded = weights.embedding[...][jnp.where(step.valid, following, 0)]
+        normed = weights.state_norm(states)
+        heads, cache = self._attend(jnp.concatenate([weights.token_norm(embedded), normed], axis=-1), step, cache)
+        x = (normed if self.config.norm_before_residual else states) + _project(heads, weights.out)
+
+        gate, up = jnp.split(_project(weights.mlp_norm(x), weights.gate_up), 2, axis=-1)
+        x += _project(jax.nn.silu(gate) * up, weights.down)
+        return weights.norm(x) if self.config.norm_output else x, cache
+
+    def logits(self, states: jax.Array) -> jax.Array:
+        """Over the draft vocabulary, for states that the head has put out."""
+        return project_to_logits(states if self.config.norm_output else self.weights.norm(states), self.weights.head)
+
+    def likeliest(self, states: jax.Array) -> jax.Array:
+        """As ids of the model's vocabulary."""
+        return self.weights.token_ids[...][jnp.argmax(self.logits(states), axis=-1)]
+
+    def _attend(self, x: jax.Array, step: StepInputs, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
+        layer = self.config.layer
+        rotate = rotation(layer, step.positions)
+        q = rotate(_project(x, self.weights.q).reshape(len(x), -1, layer.head_dim))
+        k, v = jnp.split(_project(x, self.weights.kv).reshape(len(x), -1, layer.head_dim), 2, axis=1)
+        kv = KV(rotate(k), v)
+
+        no_sinks = jnp.full(layer.num_heads, EMPTY_LSE, jnp.float32)
+        if cache is None:
+            heads = attend_uncached(q, kv, no_sinks, step, None)
+        else:
+            heads, cache = cache.attend(q, kv, no_sinks, step)
+        return heads.reshape(len(x), -1), cache

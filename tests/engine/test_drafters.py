@@ -1,0 +1,186 @@
+"""The two drafters, their settings, and the policy that rations them."""
+
+import json
+import logging
+import random
+
+import jax
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
+
+from jax_moe import LLM
+from jax_moe.checkpoint.speculators import load_head
+from jax_moe.engine.draft_policy import DraftPolicy, Outcome, StepCosts
+from jax_moe.engine.messages import NewRequest
+from jax_moe.engine.request import Request
+from jax_moe.engine.speculative_config import SpeculativeConfig
+from jax_moe.ops.ngram import continuation
+from jax_moe.ops.step import StepInputs
+from tests.support.checkpoints import SMALL, edit_json
+from tests.support.drafts import eagle3, ngram, write_head
+from tests.support.engines import GREEDY, PROMPTS, engine_of, like, run
+
+ALONE = SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 8}
+# About GPT-OSS 20b on an H100, in GB.
+COSTS = StepCosts(fixed=4.2, experts=10.2, asleep=7 / 8, per_token=0.03, per_key=0, drafting=2.4)
+
+find = jax.jit(lambda tokens, last: continuation(tokens, last, shortest=2, longest=4, count=3))
+
+
+@given(st.lists(st.integers(0, 2), min_size=16, max_size=16), st.integers(1, 16))
+def test_ngram_continues_the_first_of_the_longest_matches(tokens, length):
+    text = tokens[:length]
+    ends = [end for size in (4, 3, 2) for end in range(size, length) if text[end - size : end] == text[-size:]]
+    drafts, is_found = find(np.array(tokens), length - 1)
+
+    assert is_found == bool(ends)
+    if ends:
+        assert drafts.tolist() == (text[ends[0] :] * 3)[:3]
+
+
+@pytest.fixture(scope="module")
+def head(narrow_model, tmp_path_factory):
+    return write_head(tmp_path_factory.mktemp("head"), narrow_model.config, norm_before_fc=True)
+
+
+def test_a_head_drafts_in_the_engine_as_it_does_without_a_cache(narrow, narrow_model, head, want, monkeypatch, caplog):
+    """Across chunks and pages, and after a prefix hit. It is seeded, so its drafts are rejected."""
+    engine = engine_of(narrow_model, **ALONE, speculative_config=eagle3(head))
+    monkeypatch.setattr(DraftPolicy, "wants_drafts", True)
+    monkeypatch.setattr(DraftPolicy, "lengths", lambda *_: [3])
+    seen = []
+    sample = engine.runner.sample
+
+    def watched(step, allowed):
+        if step.bucket.drafts:
+            seen.append((len(step.plan.requests[0].tokens), engine.runner.drafts()[0].tolist()))
+        return sample(step, allowed)
+
+    monkeypatch.setattr(engine.runner, "sample", watched)
+    with caplog.at_level(logging.WARNING):
+        cold, hit = run(engine, [PROMPTS[4]] * 2, GREEDY)
+    assert cold.token_ids == hit.token_ids == want[4] and hit.cached_tokens == 16
+    assert caplog.text.count("hardly ever accepted") == 1
+
+    text = np.array(PROMPTS[4] + want[4])
+    ours = load_head(str(head), None, narrow_model)
+    first_states = np.asarray(ours.first_states(hidden_states_of(narrow.oracle, text)))
+    whole = StepInputs.of_sequences(len(first_states), np.array([0]), np.array([len(first_states)]))
+
+    @jax.jit
+    def one_pass(states, following):
+        states, _ = ours(states, following, whole)
+        return states, ours.likeliest(states)
+
+    checked = 0
+    for known, drafts in seen:
+        states, following = first_states.copy(), np.roll(text, -1)
+        for position, draft in enumerate([each for each in drafts if each >= 0], known - 2):
+            new_states, likeliest = map(np.asarray, one_pass(states, following))
+            assert draft == likeliest[position]
+            states[position + 1], following[position + 1] = new_states[position], draft
+            checked += 1
+    assert checked > 60
+
+
+def hidden_states_of(oracle, ids):
+    with torch.no_grad():
+        return [each[0].numpy() for each in oracle(torch.tensor(ids[None]), output_hidden_states=True).hidden_states]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"speculators_model_type": None, "architectures": ["LlamaForCausalLMEagle3"]}, "format.*LlamaForCausalLM"),
+        ({"speculators_model_type": "dflash"}, "only an eagle3 draft head.*dflash"),
+        ({"target_hidden_size": 64}, "for another model: its target_hidden_size is 64"),
+        ({"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}, "layers of the model, from 0 to 1"),
+        ({"transformer_layer_config": {"model_type": "qwen3"}}, "model_type must be 'llama', not 'qwen3'"),
+        ({"draft_vocab_size": 100}, "lm_head.weight has shape"),
+        ({"fc_norm": True, "norm_before_fc": True}, "exclude each other"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused(narrow_model, tmp_path, changes, message):
+    edit_json(write_head(tmp_path, narrow_model.config) / "config.json", **changes)
+    with pytest.raises(ValueError, match=message):
+        LLM(narrow_model, speculative_config=eagle3(tmp_path))
+
+
+def test_a_head_may_lack_its_embedding_but_not_lead_outside_the_vocabulary(narrow_model, tmp_path):
+    path = write_head(tmp_path, narrow_model.config) / "model.safetensors"
+    tensors = load_file(path)
+    del tensors["embed_tokens.weight"]
+    save_file(tensors, path)
+    embedding = load_head(str(tmp_path), None, narrow_model).weights.embedding
+    np.testing.assert_array_equal(embedding[...], narrow_model.embedding[...])
+
+    save_file(tensors | {"d2t": tensors["d2t"] + 100}, path)
+    with pytest.raises(ValueError, match="d2t leads outside the vocabulary"):
+        load_head(str(tmp_path), None, narrow_model)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("ngram", "speculative_config"),
+        ([], "must be a dict"),
+        ({"method": "medusa"}, "ngram or eagle3, not 'medusa'"),
+        ({"method": "ngram"}, "num_speculative_tokens must be an integer from 1 to 31"),
+        (ngram(2, draft_tensor_parallel_size=1), "no key 'draft_tensor_parallel_size'"),
+        (ngram(2, model="x"), "ngram takes no model"),
+        (ngram(2, prompt_lookup_min=4, prompt_lookup_max=3), "more than prompt_lookup_max"),
+        (ngram(2, synthetic_acceptance_length=2), "needs the rejection_sample_method synthetic"),
+        (ngram(2, rejection_sample_method="synthetic", synthetic_acceptance_length=4), "at most 3"),
+        ({"method": "eagle3", "num_speculative_tokens": 2}, "needs a draft head"),
+    ],
+)
+def test_bad_settings_are_refused_before_the_model_is_read(config, message):
+    with pytest.raises(ValueError, match=message):
+        LLM("no/such/folder", speculative_config=config)
+
+
+def simulated(rate_at, requests=1, drafts=3, steps=4000):
+    """The speed with the policy over that without drafts, and the mean length of the drafts."""
+    policy = DraftPolicy(SpeculativeConfig.of(json.dumps(ngram(drafts))), COSTS)
+    running = [Request(NewRequest(0, [1], like(GREEDY), 0), 64, frozenset()) for _ in range(requests)]
+    rng = random.Random(0)
+    plain_cost = COSTS.of(requests, 0)
+    tokens = cost = 0
+
+    for step in range(steps):
+        if not policy.wants_drafts:
+            policy.note_plain_steps(1)
+            tokens, cost = tokens + requests, cost + plain_cost
+            continue
+
+        outcomes = []
+        for request, length in zip(running, policy.lengths(running), strict=True):
+            accepted = next((index for index in range(length) if rng.random() >= rate_at(step)), length)
+            outcomes.append(Outcome(request, length, accepted))
+        policy.note_drafts(outcomes)
+        tokens += sum(1 + outcome.accepted for outcome in outcomes)
+        cost += COSTS.of(sum(1 + outcome.drafted for outcome in outcomes), 0) + COSTS.drafting
+    return tokens / requests * plain_cost / cost, policy.draft_tokens / policy.drafts
+
+
+@pytest.mark.parametrize("requests", [1, 4, 32])
+@pytest.mark.parametrize("rate", [0, 0.2, 0.4])
+def test_poor_drafts_cost_little(requests, rate):
+    speed, _ = simulated(lambda step: rate, requests, steps=1000)
+    assert speed > 0.98
+
+
+def test_good_drafts_are_long_and_middling_ones_short():
+    speed, length = simulated(lambda step: 1, drafts=7)
+    assert speed > 3 and length == 7
+    speed, length = simulated(lambda step: 0.7, drafts=7)
+    assert speed > 1.1 and 2 < length < 6
+
+
+def test_drafts_come_back_when_they_pay_again():
+    speed, _ = simulated(lambda step: step > 2000)
+    assert speed > 1.5
