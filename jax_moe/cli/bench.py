@@ -162,7 +162,14 @@ def _check_engine(args: argparse.Namespace, runs_peer: bool) -> None:
     if special and (runs_peer or args.profile or args.suite == "profile"):
         raise ValueError(f"the {special[0]} case has no peer and no profile: run it by itself")
 
+    if args.speculative_config:
+        if runs_peer:
+            raise ValueError("the peer does not get --speculative-config: choose a speculative case")
+        if own := [name for name, case in _cases(args).items() if case.speculation]:
+            raise ValueError(f"the {own[0]} case has its own speculation, so it takes no --speculative-config")
+
     if runs_peer:
+        peer.check_cases(list(_cases(args).values()))
         if args.dtype == "float32":
             raise ValueError("the peer runs in bfloat16, so --dtype float32 cannot be compared with it")
         peer.check_installed()

@@ -9,6 +9,7 @@ import jax_moe
 from bridge.tools import kernel_trace
 from bridge.tools.kernel_trace import Kernel
 from jax_moe.cli import main
+from jax_moe.engine.draft_policy import DraftPolicy
 from jax_moe.engine.options import EngineOptions
 from jax_moe.tools.bench import engines, floor, layer, parts, peer, plot, profile, seeded, startup, timing
 from jax_moe.tools.bench.cases import CASES, Case
@@ -80,6 +81,19 @@ def test_the_structured_case_keeps_to_its_schema_without_a_tokenizer(tmp_path):
     assert re.match(r'\[\s*\{\s*"name"\s*:\s*".*"kind"', text, re.DOTALL) and len(reply.token_ids) == 100
 
 
+@pytest.mark.slow
+def test_the_speculative_cases_get_the_acceptance_that_they_set(capsys, monkeypatch):
+    monkeypatch.setattr(DraftPolicy, "lengths", lambda policy, requests: [policy._config.num_speculative_tokens])
+    monkeypatch.setattr(DraftPolicy, "wants_drafts", True)
+    cases = "decode-1-eagle3", "decode-1-ngram", "rejected-eagle3"
+    sizes = "--max-num-seqs=1", "--max-num-batched-tokens=128", "--max-model-len=2048", "--no-enable-prefix-caching"
+    assert main(["bench", "engine", "--cases", *cases, "--json", *sizes]) == 0
+
+    _, *rows = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [row["acceptance"] for row in rows] == ["synthetic"] * 3
+    assert [row["acceptance_length"] for row in rows] == pytest.approx([2.65, 8, 1], abs=0.15)
+
+
 def test_a_case_that_fails_loses_no_other_row(capsys, monkeypatch):
     def peer_that_dies(checkpoint, flags):
         yield {"case": "decode-1-routed", "peer_tok_per_s": 2}
@@ -111,6 +125,9 @@ def test_a_case_that_fails_loses_no_other_row(capsys, monkeypatch):
         ("engine --peer-arguments {}", "needs --peer vllm"),
         ("layer --cases ready", "belong to the engine suite"),
         ("profile --cases mixed", "no peer and no profile"),
+        ("peer --cases decode-1 decode-1-eagle3", "the same speculation"),
+        ("peer --cases decode-1-ngram", "finds no drafts"),
+        ("engine --cases decode-1-ngram --speculative-config {}", "has its own speculation"),
         ("profile", "JAX sees none"),
         ("lora --profile", "JAX sees none"),
         ("lora --peer vllm", "the peer of the lora suite is transformers"),

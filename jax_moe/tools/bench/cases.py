@@ -16,6 +16,12 @@ class Sampling(TypedDict):
     ignore_eos: bool
 
 
+class Speculation(NamedTuple):
+    method: str
+    drafts: int
+    acceptance_length: float  # Synthetic: the tokens from a step that verifies all the drafts.
+
+
 class Case(NamedTuple):
     requests: int
     prompt: int  # Tokens in each.
@@ -26,6 +32,7 @@ class Case(NamedTuple):
     routed_experts: bool = False
     structured: bool = False  # Whether every request is under a JSON schema.
     adapter: bool = False  # Whether the experts have an adapter, unmerged.
+    speculation: Speculation | None = None
     whole_call: bool = False  # Whether the prompts' time counts against the new tokens.
 
     @property
@@ -56,15 +63,23 @@ class Case(NamedTuple):
         return np.random.default_rng(seed).integers(0, vocab_size, (self.requests, self.prompt)).tolist()
 
 
+_EAGLE3 = Speculation("eagle3", 3, 2.65)  # As published for 20b's head on HumanEval.
+_NGRAM = Speculation("ngram", 7, 8)
+
 CASES = {
     "decode-1": Case(1, 900, 512),
     "decode-1-sampled": Case(1, 900, 512, temperature=1.0),
     "decode-1-routed": Case(1, 900, 512, temperature=1.0, logprobs=1, routed_experts=True),
+    "decode-1-eagle3": Case(1, 900, 1024, speculation=_EAGLE3),
+    "decode-1-ngram": Case(1, 900, 1024, speculation=_NGRAM),
+    "rejected-eagle3": Case(1, 900, 512, speculation=_EAGLE3._replace(acceptance_length=1)),
+    "rejected-ngram": Case(1, 900, 512, speculation=_NGRAM._replace(acceptance_length=1)),
     "decode-32": Case(32, 900, 512),
     "decode-32-sampled": Case(32, 900, 512, temperature=1.0),
     "decode-32-top-p": Case(32, 900, 512, temperature=1.0, top_p=0.95),
     "decode-32-structured": Case(32, 900, 512, temperature=1.0, structured=True),
     "decode-32-adapter": Case(32, 900, 512, adapter=True),
+    "decode-32-eagle3": Case(32, 900, 512, speculation=_EAGLE3),
     "decode-256": Case(256, 256, 192),
     "decode-256-sampled": Case(256, 256, 192, temperature=1.0),
     "decode-256-top-p": Case(256, 256, 192, temperature=1.0, top_p=0.95),
@@ -75,6 +90,8 @@ CASES = {
     "full-load": Case(1536, 1024, 1024, whole_call=True),
     "full-load-512": Case(512, 1024, 1024, whole_call=True),
     "full-load-192": Case(192, 1024, 1024, whole_call=True),
+    "full-load-eagle3": Case(512, 1024, 1024, speculation=_EAGLE3, whole_call=True),
+    "full-load-ngram": Case(512, 1024, 1024, speculation=_NGRAM._replace(acceptance_length=1), whole_call=True),
     "own-loop": Case(1, 900, 512),
     "mixed": Case(600, 4000, 500),
 }

@@ -1,17 +1,22 @@
 """Decode and prefill through the engine, each beside its floor and its peer."""
 
+import dataclasses
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jax_moe.engine.messages import Status
 from jax_moe.engine.options import EngineOptions
+from jax_moe.engine.speculative_config import SpeculativeConfig
 from jax_moe.engine.workload import ANY_WORKLOAD
 from jax_moe.model import Model, lora
 from jax_moe.sampling_params import SamplerVariant
-from jax_moe.tools.bench import engines, floor, own_loop, profile, serving, timing
-from jax_moe.tools.bench.cases import SPECIAL_CASES, Case
+from jax_moe.tools.bench import engines, floor, own_loop, profile, serving, speculation, timing
+from jax_moe.tools.bench.cases import SPECIAL_CASES, Case, Speculation
 from jax_moe.tools.bench.engines import Engines
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.floor import DecodeLoad
@@ -51,6 +56,17 @@ def rows(model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> 
         yield from rows_of_case if model.mesh else or_failure(name, rows_of_case)
 
 
+class _Setup(NamedTuple):
+    """Cases that agree in this share their engines."""
+
+    adapter: bool
+    speculation: Speculation | None
+
+    @classmethod
+    def of(cls, case: Case) -> "_Setup":
+        return cls(case.adapter, case.speculation)
+
+
 class _Suite:
     def __init__(self, model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> None:
         self._seeded = seeded
@@ -61,11 +77,11 @@ class _Suite:
         counted = [case._replace(routed_experts=True) for name, case in cases.items() if self._is_counted(name, case)]
         self._cases = [*cases.values(), *counted]
 
-        # Both by whether there is an adapter. It is made first, since an engine's cache takes all the free memory.
+        # By whether there is an adapter. It is made first, since an engine's cache takes all the free memory.
         self._models = {False: model}
         if any(case.adapter for case in self._cases):
             self._models[True] = with_expert_adapter(model)
-        self._engines: dict[bool, Engines] = {}
+        self._engines: dict[_Setup, Engines] = {}
 
     def timed(self, name: str, case: Case) -> Iterator[Row]:
         if name == "mixed":
@@ -83,12 +99,22 @@ class _Suite:
         yield from profile.rows(self._engines_for(case).warm(case), name, case, self._settings.lists_all_kernels)
 
     def _engines_for(self, case: Case) -> Engines:
-        if other := self._engines.get(not case.adapter):
-            other.sleep()
-        if case.adapter not in self._engines:
-            alike = [each for each in self._cases if each.adapter == case.adapter]
-            self._engines[case.adapter] = Engines(self._models[case.adapter], self._settings.options, alike)
-        return self._engines[case.adapter]
+        setup = _Setup.of(case)
+        for other in self._engines.keys() - {setup}:
+            self._engines[other].sleep()
+            if other.speculation:  # Its draft head takes memory that an earlier engine counts on.
+                del self._engines[other]
+
+        if setup not in self._engines:
+            model = self._models[case.adapter]
+            options = self._settings.options
+            with speculation.config_of(case.speculation, model.config) as config:
+                if config:
+                    options = dataclasses.replace(options, speculative_config=SpeculativeConfig.of(config))
+                self._engines[setup] = Engines(
+                    model, options, [each for each in self._cases if _Setup.of(each) == setup]
+                )
+        return self._engines[setup]
 
     def _sleep(self) -> None:
         for pair in self._engines.values():
@@ -96,7 +122,8 @@ class _Suite:
 
     def _is_counted(self, name: str, case: Case) -> bool:
         has_decode_floor = name not in SPECIAL_CASES and not case.is_prefill
-        return self._settings.times and self._settings.counts_experts and has_decode_floor
+        speculates = case.speculation or self._settings.options.speculative_config
+        return self._settings.times and self._settings.counts_experts and has_decode_floor and not speculates
 
     def _row(self, name: str, case: Case) -> EngineRow:
         model = self._models[case.adapter]
@@ -104,6 +131,7 @@ class _Suite:
         counted = _count_experts(pair, case) if self._is_counted(name, case) else None
 
         engine = pair.warm(case)
+        before = engine.status
         run = engines.generate(engine, case, "timed")
         speed = timing.speed(case, run)
 
@@ -124,6 +152,12 @@ class _Suite:
             weights_GB=round(weight_bytes / 1e9, 2),
             weights="seeded" if self._seeded else "trained",
         )
+
+        if config := pair.options.speculative_config:
+            during = Status(*map(operator.sub, engine.status, before))
+            row["acceptance"] = "real" if config.synthetic_acceptance_length is None else "synthetic"
+            row["acceptance_length"] = round(during.acceptance_length, 2)
+            row["drafts"] = during.drafts
 
         if peer_speed := self._settings.peer_speeds.get(name):
             row["peer_tok_per_s"] = peer_speed

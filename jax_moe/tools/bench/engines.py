@@ -26,7 +26,7 @@ class Engines:
 
     def __init__(self, model: Model, options: EngineOptions, cases: Sequence[Case]) -> None:
         self._model = model
-        self._options = options
+        self.options = options
         self._plain = Engine(model, options, seed=0)
         self._routing: Engine | None = None
         self._uncompiled = [case for case in cases if case.context <= self._plain.limits.context]
@@ -65,7 +65,7 @@ class Engines:
     def _wake_routing(self) -> Engine:
         self._plain.sleep()
         if self._routing is None:
-            options = dataclasses.replace(self._options, enable_return_routed_experts=True)
+            options = dataclasses.replace(self.options, enable_return_routed_experts=True)
             # With a cache of the same shape, the two engines share their forward programs.
             multi_step = choose_limits(self._model, options).multi_step
             limits = dataclasses.replace(self._plain.limits, multi_step=multi_step)

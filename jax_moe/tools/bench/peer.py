@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
 from jax_moe.textfile import JsonObject
@@ -34,6 +34,13 @@ def check_installed() -> None:
         raise ImportError("the peer needs vLLM, which is not installed: pip install vllm==0.26.0")
 
 
+def check_cases(cases: Sequence[Case]) -> None:
+    if len({case.speculation for case in cases}) > 1:
+        raise ValueError("the peer starts once, so its cases must all have the same speculation, or none")
+    if any(case.speculation and case.speculation.method == "ngram" for case in cases):
+        raise ValueError("the peer's ngram finds no drafts in random prompts, so it cannot be compared")
+
+
 def rows_of_own_process(checkpoint: str, flags: Sequence[str]) -> Iterator[Row]:
     """Runs `bench peer`, which gives the GPU's memory back when it ends."""
     command = [sys.executable, "-m", "jax_moe", "bench", "peer", "--json", f"--model={checkpoint}", *flags]
@@ -53,10 +60,11 @@ def rows(checkpoint: str, cases: Mapping[str, Case], arguments: JsonObject) -> I
     _set_environment()
 
     start = time.perf_counter()
-    with redirect_stdout(sys.stderr):  # vLLM's log, and the process that it forks, keep this stream.
+    # vLLM's log, and the process that it forks, keep this stream.
+    with redirect_stdout(sys.stderr), _speculative_arguments(checkpoint, list(cases.values())) as speculative:
         import vllm
 
-        llm = vllm.LLM(checkpoint, **(_arguments(list(cases.values())) | arguments))
+        llm = vllm.LLM(checkpoint, **(_arguments(list(cases.values())) | speculative | arguments))
     logger.info("vLLM took %.0f s to start", time.perf_counter() - start)
 
     def rows_of(name: str, case: Case) -> Iterator[PeerRow]:
@@ -67,7 +75,7 @@ def rows(checkpoint: str, cases: Mapping[str, Case], arguments: JsonObject) -> I
         if case.routed_experts and not llm.model_config.enable_return_routed_experts:
             logger.warning("vLLM runs %s without the routed experts: pass enable_return_routed_experts to it", name)
         speed = _measure(llm, case)
-        yield PeerRow(
+        row = PeerRow(
             case=name,
             peer=f"vLLM {vllm.__version__}",
             peer_tok_per_s=round(speed.tokens_per_second),
@@ -75,6 +83,9 @@ def rows(checkpoint: str, cases: Mapping[str, Case], arguments: JsonObject) -> I
             running=speed.running,
             experts=llm.model_config.get_num_experts(),
         )
+        if case.speculation:
+            row["acceptance"] = "synthetic"
+        yield row
 
     for name, case in cases.items():
         yield from or_failure(f"{name}, vLLM", rows_of(name, case))
@@ -89,12 +100,29 @@ def _set_environment() -> None:
         os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
 
 
+@contextmanager
+def _speculative_arguments(checkpoint: str, cases: list[Case]) -> Iterator[JsonObject]:
+    if not any(case.speculation for case in cases):
+        yield {}
+        return
+
+    from jax_moe.checkpoint.reader import Checkpoint
+    from jax_moe.tools.bench import speculation
+
+    with speculation.config_of(cases[0].speculation, Checkpoint(checkpoint).config) as config:
+        yield {"speculative_config": config}
+
+
+def _drafts(cases: list[Case]) -> int:
+    return max(case.speculation.drafts if case.speculation else 0 for case in cases)
+
+
 def _arguments(cases: list[Case]) -> JsonObject:
     return {
         "dtype": "bfloat16",
         "skip_tokenizer_init": True,
         "enable_prefix_caching": False,  # No two prompts are alike, so it would only cost time.
-        "max_model_len": max(case.context for case in cases),
+        "max_model_len": max(case.context for case in cases) + 2 * _drafts(cases),  # Near its end it drafts no more.
         "max_num_seqs": min(max(case.requests for case in cases), _MOST_RUNNING),
         "compilation_config": {"cudagraph_capture_sizes": _graph_sizes(cases)},
     }
@@ -110,7 +138,7 @@ def _graph_sizes(cases: list[Case]) -> list[int]:
         elif case.whole_call:  # Its batch shrinks at the end, or when the cache is full.
             shares = range(1, _GRAPHS_FOR_A_WHOLE_CALL + 1)
             sizes.update(math.ceil(running * share / _GRAPHS_FOR_A_WHOLE_CALL) for share in shares)
-    return sorted(sizes)
+    return sorted(sizes | {size * (1 + _drafts(cases)) for size in sizes})
 
 
 def _measure(llm: "LLM", case: Case) -> Speed:

@@ -38,6 +38,10 @@ class EngineRow(TypedDict):
     ranks: int
     weights_GB: float
     weights: str
+    # With speculation. The floor is still that of one token a step.
+    acceptance: NotRequired[str]  # "synthetic" or "real".
+    acceptance_length: NotRequired[float]  # In the timed run.
+    drafts: NotRequired[int]  # The runs of draft tokens that it verified.
     peer_tok_per_s: NotRequired[int]
     ratio: NotRequired[float]  # Ours over the peer's.
 
@@ -49,6 +53,7 @@ class PeerRow(TypedDict):
     requests: int
     running: int | None
     experts: int
+    acceptance: NotRequired[str]
 
 
 class ReadyRow(TypedDict):

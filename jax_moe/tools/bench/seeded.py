@@ -13,7 +13,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from bridge.spec import MXFP4_GROUP
-from jax_moe.checkpoint import shards
+from jax_moe.checkpoint import shards, speculators
 from jax_moe.checkpoint.architectures.gpt_oss import GptOss, alternating_layer_types
 from jax_moe.checkpoint.canonical import Shape, in_groups, tensor_specs
 from jax_moe.checkpoint.config_file import CONFIG, ConfigFile
@@ -27,6 +27,9 @@ logger = logging.getLogger(__name__)
 _CODE_RMS = 2.93  # Of the sixteen MXFP4 values.
 _UNIT_SCALE = 127  # The code of the scale 1.
 _WRITERS = 8
+# The published heads' widths are not known to us. These are SpecForge's for 20b.
+_DRAFT_VOCABULARY = 32_000
+_DRAFT_MLP_RATIO = 6
 
 
 def _layout(shape: str, layers: int | None) -> GptOss:
@@ -119,3 +122,41 @@ def write(folder: Path, shape: str, layers: int | None = None) -> None:
     (folder / shards.INDEX).write_text(shards.index_text(weight_map, total_bytes))
     # Last, so that an interrupted folder does not load.
     (folder / CONFIG).write_text(json.dumps(layout.config_file.values, indent=2))
+
+
+def write_draft_head(folder: Path, model: ModelConfig) -> None:
+    """An EAGLE-3 head for that model, in the format of `speculators`."""
+    draft_vocab = min(_DRAFT_VOCABULARY, model.vocab_size)
+    layers = model.num_layers
+    values = {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "draft_vocab_size": draft_vocab,
+        "eagle_aux_hidden_state_layer_ids": [min(2, layers - 1), layers // 2, max(layers - 3, 0)],
+        "norm_before_fc": True,
+        "norm_before_residual": True,
+        "transformer_layer_config": {
+            "model_type": "llama",
+            "attention_bias": False,
+            "head_dim": model.head_dim,
+            "hidden_act": "silu",
+            "hidden_size": model.hidden_size,
+            "intermediate_size": _DRAFT_MLP_RATIO * model.hidden_size,
+            "max_position_embeddings": model.context_length,
+            "num_attention_heads": model.num_heads,
+            "num_hidden_layers": 1,
+            "num_key_value_heads": model.num_kv_heads,
+            "rms_norm_eps": model.norm_eps,
+            "rope_parameters": {"rope_type": "default", "rope_theta": model.rope_theta},
+            "tie_word_embeddings": False,
+            "vocab_size": model.vocab_size,
+        },
+    }
+    config_file = ConfigFile(folder / CONFIG, values)
+    shapes = speculators.tensor_shapes(config_file, speculators.read_config(config_file, model))
+    tensors = {name: _tensor(name, shape) for name, shape in shapes.items()}
+    tensors["d2t"] = np.zeros(draft_vocab, np.int64)
+    tensors["t2d"] = np.arange(model.vocab_size) < draft_vocab
+
+    shards.write_shard(folder / "model.safetensors", tensors)
+    config_file.path.write_text(json.dumps(values, indent=2))
