@@ -126,7 +126,8 @@ class GroupedBackward:
     def _recompute_gate_up(self) -> None:
         _, _, bias, adapter = self._weights.gate_up
         change = Change(self._narrow(self._x, adapter.a), adapter.b) if adapter else None
-        grouped.multiply(self._tiles, self._tuning, self._x, self._gate_up, self._scratch.gate_up, bias, change)
+        out = self._scratch.gate_up
+        grouped.multiply(self._tiles, self._tuning, self._x, self._gate_up, out, bias, change, self._spec.limit)
 
     def _back_through(
         self, projection: Projection[torch.Tensor], matrices: Matrices, d_outputs: Rows, d_inputs: torch.Tensor

@@ -51,8 +51,12 @@ def multiply(
     out: torch.Tensor,
     bias: torch.Tensor | None = None,
     change: Change | None = None,
+    limit: float | None = None,
 ) -> None:
-    """Write the tiles' rows of `out` [rows, outputs]. `bias` is [experts, outputs]."""
+    """Write the tiles' rows of `out` [rows, outputs]. `bias` is [experts, outputs].
+
+    With SwiGLU's `limit`, what it will clip is doubled. Rounding could otherwise bring that back within the limit.
+    """
     outputs = out.shape[1]
     _multiply[(len(tiles.table) * triton.cdiv(outputs, tuning.width),)](
         x=x.values,
@@ -73,6 +77,7 @@ def multiply(
         INPUTS=x.values.shape[1],
         OUTPUTS=outputs,
         RANK=change and change.narrow.shape[1],
+        LIMIT=limit,
         HEIGHT=tiles.height,
         WIDTH=tuning.width,
         STEP=tuning.step,
@@ -101,6 +106,7 @@ def _multiply(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     RANK: tl.constexpr,
+    LIMIT: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
@@ -133,6 +139,9 @@ def _multiply(
         total = _add_dense(total, narrow_rows, own_wide, outputs, WIDE_STRIDES, RANK, OUTPUTS, SMALLEST_SIDE)
     if bias is not None:
         total += tl.load(bias + expert * OUTPUTS + outputs, mask=outputs < OUTPUTS, other=0.0)
+    if LIMIT is not None:
+        is_up = outputs % 2 == 1  # A gate is clipped only from above.
+        total = tl.where(tl.where(is_up, tl.abs(total), total) > LIMIT, 2 * total, total)
     tl.store(out + rows * OUTPUTS + outputs, total, mask=(rows <= last_row) & (outputs < OUTPUTS))
 
 

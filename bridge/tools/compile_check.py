@@ -137,7 +137,4 @@ def _launch_backward(kernel: "OgsKernel", spec: MoeSpec, weights: Weights[torch.
     backward.to_adapters(weights.adapters)
 
     # A packed matrix has no gradient.
-    is_packed = spec.layout == "ogs"
-    backward.to_weights(
-        jax.tree.map(lambda array: None if is_packed and array.dtype == torch.uint8 else array, weights)
-    )
+    backward.to_weights(jax.tree.map(lambda array: None if array.dtype == torch.uint8 else array, weights))

@@ -38,10 +38,10 @@ def read(pool: Pool, page: jax.Array, offset: jax.Array) -> KV:
 
 
 def write(pool: Pool, page: jax.Array, offset: jax.Array, kv: KV) -> Pool:
-    """A token whose page is past the pool is dropped."""
+    """A token whose page is past the pool is dropped. No two others may have the same place."""
     # Indexing a reshaped pool, or slicing its second axis, would make XLA copy it.
     target = pool.at[page[..., None], jnp.arange(2), offset[..., None]]
-    return target.set(jnp.stack(kv, axis=-3), mode="drop")
+    return target.set(jnp.stack(kv, axis=-3), mode="drop", unique_indices=True)  # Five times as fast on a GPU.
 
 
 def as_separate_pages(pool: Pool, tables: jax.Array) -> tuple[jax.Array, KV]:
