@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jax_moe.cli import bench_table, flags, launcher, process
+from jax_moe.cli import bench_ranks, bench_table, flags, launcher, process
 from jax_moe.textfile import parse_object, read_text
 from jax_moe.tools.bench import peer, startup, training_peer
 from jax_moe.tools.bench.cases import CASES, DEFAULT_CASES, READY, SPECIAL_CASES, Case
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from jax_moe.model import Model
 
-_SUITES = ("layer", "engine", "profile", "peer", "exchange", "lora", "load", "plot")
+_SUITES = ("layer", "engine", "profile", "peer", "exchange", "lora", "load", "plot", *bench_ranks.SUITES)
 _LOAD_REQUESTS = 64
 _MAX_ROWS_BYTES = 16 << 20
 
@@ -38,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--write-checkpoint", type=Path, metavar="DIR", help="only write seeded weights to DIR")
     parser.add_argument("--model", help="default: seeded weights in a temporary folder; for load, the server's first")
     parser.add_argument("--tokens", type=int, nargs="+", metavar="N", help="default: 1 to 8192; for lora-step, 2048")
-    parser.add_argument("--requests", type=int, metavar="N", help="for the full-load case, and for load (default: 64)")
+    parser.add_argument(
+        "--requests", type=int, metavar="N", help="for full-load; load: 64; ranks: 256 each; one-rank: 32"
+    )
     parser.add_argument("--marlin", type=Path, metavar="_moe_C.abi3.so", help="default: that of an installed vLLM")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each row")
     parser.add_argument("--only", choices=_SUITES, help=argparse.SUPPRESS)  # For the jobs of a scaling run.
@@ -70,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for vLLM's LLM, which gets none of the engine's flags, or for from_pretrained of transformers",
     )
 
-    group = parser.add_argument_group("load: any OpenAI-compatible server")
+    group = parser.add_argument_group("load (any OpenAI-compatible server) and, for the lengths, ranks")
     group.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
     group.add_argument("--api-key")
     group.add_argument("--concurrency", type=int, metavar="N", help="default: all requests at once")
@@ -87,8 +89,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    args.cases = args.cases or ([DEFAULT_TRAINING_CASE] if args.suite == "lora" else DEFAULT_CASES)
     ranks = launcher.local_ranks(args)
+    if args.suite in bench_ranks.SUITES:
+        bench_ranks.run(args, ranks)
+        return
+
+    args.cases = args.cases or ([DEFAULT_TRAINING_CASE] if args.suite == "lora" else DEFAULT_CASES)
     _check(args, several_ranks=ranks > 1 or args.coordinator_address is not None)
 
     if args.suite == "load":
@@ -227,11 +233,12 @@ def _plot(args: argparse.Namespace) -> None:
 
 
 def _scale(args: argparse.Namespace, most: int) -> None:
-    """The engine on 1, 2, 4, ... ranks of this machine, and the exchanges on all of them."""
+    """The engine on 1, 2, 4, ... ranks of this machine, or groups of a given size, and the exchanges on all of them."""
     if args.suite != "exchange":
-        powers_of_two = {2**power for power in range(most.bit_length())}
+        group_size = args.expert_parallel_size or 1
+        doublings = {group_size * 2**power for power in range((most // group_size).bit_length())}
         with _checkpoint(args, args.shape or "20b") as source:
-            for ranks in sorted(powers_of_two | {most}):
+            for ranks in sorted(doublings | {most}):
                 launcher.launch([*args.argv, f"--model={source}", "--only=engine"], ranks)
 
     if args.suite != "engine":

@@ -1,5 +1,6 @@
 """Connections between rank 0 and each other rank, on which neither waits for any third."""
 
+import itertools
 import json
 import secrets
 import socket
@@ -11,21 +12,24 @@ from jax_moe.textfile import JsonValue
 _JOIN_SECONDS = 300
 _RANK_DIGITS = 8
 
+_calls = itertools.count()
 
-def connect(purpose: str) -> dict[int, socket.socket]:
-    """By the rank at the other end. Every rank must call this at the same point, and once for each purpose."""
+
+def connect() -> dict[int, socket.socket]:
+    """By the rank at the other end. Every rank must call this at the same point."""
+    key = f"links-{next(_calls)}"
     address = rendezvous.own_address()
-    return _accept_ranks(purpose, address) if rendezvous.rank() == 0 else {0: _connect_to_rank_0(purpose)}
+    return _accept_ranks(key, address) if rendezvous.rank() == 0 else {0: _connect_to_rank_0(key)}
 
 
-def _accept_ranks(purpose: str, address: rendezvous.Address) -> dict[int, socket.socket]:
+def _accept_ranks(key: str, address: rendezvous.Address) -> dict[int, socket.socket]:
     """On rank 0. A rank greets it with the job's token, and then its own number."""
     token = secrets.token_hex(16)
     peers: dict[int, socket.socket] = {}
 
     with address.listen() as listener:
         host, port = listener.getsockname()[:2]
-        rendezvous.share(purpose, [host, port, token])
+        rendezvous.share(key, [host, port, token])
         listener.settimeout(_JOIN_SECONDS)
 
         while len(peers) < rendezvous.ranks() - 1:
@@ -37,8 +41,8 @@ def _accept_ranks(purpose: str, address: rendezvous.Address) -> dict[int, socket
     return peers
 
 
-def _connect_to_rank_0(purpose: str) -> socket.socket:
-    host, port, token = rendezvous.share(purpose, None)[0]
+def _connect_to_rank_0(key: str) -> socket.socket:
+    host, port, token = rendezvous.share(key, None)[0]
     connection = socket.create_connection((host, port))
     connection.sendall(f"{token}{rendezvous.rank():0{_RANK_DIGITS}}".encode())
     return connection

@@ -31,7 +31,7 @@ class Watchdog:
         self._stopped = threading.Event()
         self._ending = threading.Lock()
 
-        self._peers = links.connect("watchdog")
+        self._peers = links.connect()
         for rank, connection in self._peers.items():
             threading.Thread(target=self._watch, args=(rank, connection), daemon=True).start()
 

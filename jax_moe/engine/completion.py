@@ -37,13 +37,9 @@ class Completion:
             self.prompt_logprobs = update.prompt_logprobs
             self.cached_tokens = update.cached_tokens
 
-        for count, token in enumerate(update.token_ids, 1):
-            is_stop_token = update.finish_reason == "stop" and count == len(update.token_ids)
-            if not is_stop_token or self.params.include_stop_str_in_output:
-                self.reply.add(len(self.token_ids), token)
-            self.token_ids.append(token)
-            if self.reply.stop_string:
-                break
+        hides_stop_token = update.finish_reason == "stop" and not self.params.include_stop_str_in_output
+        read = self._read(update.token_ids[:-1] if hides_stop_token else update.token_ids)
+        self.token_ids += update.token_ids[:read] if self.reply.stop_string else update.token_ids
 
         self.logprobs += update.logprobs[: len(self.token_ids) - len(self.logprobs)]
         self._routing += update.routed_experts
@@ -51,6 +47,19 @@ class Completion:
         if update.finish_reason and not self.reply.stop_string:
             self.reply.close(is_cut_off=update.finish_reason == "length")
         self.finish_reason = "stop" if self.reply.stop_string else update.finish_reason
+
+    def _read(self, tokens: Sequence[int]) -> int:
+        """Give them to the reply. Returns how many it took before a stop string ended it."""
+        position = len(self.token_ids)
+        if not self.params.stop:
+            self.reply.extend(position, tokens)
+            return len(tokens)
+
+        for index, token in enumerate(tokens):
+            self.reply.add(position + index, token)
+            if self.reply.stop_string:
+                return index + 1
+        return len(tokens)
 
     def describe_message(self, output: CompletionOutput) -> None:
         """Give the output of a reply to a conversation its content, reasoning and tool calls."""

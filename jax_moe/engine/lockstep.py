@@ -63,7 +63,7 @@ def next_pace(demands: Sequence[Demand], limits: Limits) -> Pace:
     if not any(demand.decodes for demand in demands):
         return Pace(steps, limits.chunks, has_drafts)
 
-    mean = sum(demand.backlog for demand in demands) // len(demands)
+    mean = sum(min(demand.backlog, limits.chunks) for demand in demands) // len(demands)
     chunks = min(max(mean, _LEAST_CHUNKS), limits.chunks)
     while limits.bucket(0, chunks).chunks > chunks:  # Down to a size that needs no padding of its own.
         chunks -= 1

@@ -23,7 +23,6 @@ from jax_moe.engine.workload import Workload
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.validation import ceil_div
 
-_PURPOSE = "requests"
 _MOST_WAKES = 4096  # That are read at once.
 
 
@@ -197,7 +196,7 @@ def leading(engine: Engine) -> Iterator[AnyEngine]:
         yield engine
         return
 
-    others = links.connect(_PURPOSE)
+    others = links.connect()
     to_follower, to_coordinator = map(Link, socket.socketpair())
     own_follower = threading.Thread(target=Follower(engine, to_coordinator).run, name="follower", daemon=True)
     own_follower.start()
@@ -210,4 +209,4 @@ def leading(engine: Engine) -> Iterator[AnyEngine]:
 
 def follow(engine: Engine) -> None:
     """Run what rank 0 sends, until it stops `leading`."""
-    Follower(engine, Link(links.connect(_PURPOSE)[0])).run()
+    Follower(engine, Link(links.connect()[0])).run()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jax_moe.engine.lockstep import Balance
 from jax_moe.engine.messages import Json, NewRequest, Status, Update
 from jax_moe.engine.workload import Workload
+from jax_moe.textfile import JsonValue
 
 
 @dataclass
@@ -44,13 +45,23 @@ class Report(NamedTuple):
     asleep_after: int | None  # If the rank's group has run out of work: how many `Commands` it has had.
 
     def to_json(self) -> Json:
-        return self._asdict() | {"updates": [update.to_json() for update in self.updates]}
+        return self._asdict() | {"updates": [_update_to_json(update) for update in self.updates]}
 
     @classmethod
     def from_json(cls, fields: Json) -> "Report":
         engine, balance, expert_imbalance = fields["status"]
         return cls(
             status=RankStatus(Status(*engine), Balance(*balance), expert_imbalance),
-            updates=[Update.from_json(update) for update in fields["updates"]],
+            updates=[_update_from_json(update) for update in fields["updates"]],
             asleep_after=fields["asleep_after"],
         )
+
+
+def _update_to_json(update: Update) -> JsonValue:
+    """Most have only tokens. Rank 0 reads every rank's, so those get a form that is quick to read."""
+    plain = (update.request_id, update.token_ids)
+    return plain if update == Update(*plain) else update.to_json()
+
+
+def _update_from_json(fields: JsonValue) -> Update:
+    return Update(*fields) if isinstance(fields, list) else Update.from_json(fields)

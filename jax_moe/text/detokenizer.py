@@ -1,5 +1,7 @@
 """Tokens as text: decoded as they come, and cut at a stop string."""
 
+from collections.abc import Sequence
+
 from tokenizers.decoders import DecodeStream
 
 from jax_moe.sampling_params import SamplingParams
@@ -31,6 +33,15 @@ class Detokenizer:
         new_text = self._stream.step(self._tokenizer.library, token) or ""
         self._update(self.text + new_text)
         return self._release(0 if self.stop_string else self._held_back)
+
+    def extend(self, tokens: Sequence[int]) -> str:
+        """Several times faster than `add` for each, but only where there are no stop strings to look for."""
+        if not (tokens and self._tokenizer.available and self._params.detokenize):
+            return ""
+
+        self._tokens += tokens
+        self.text += self._stream.step(self._tokenizer.library, list(tokens)) or ""
+        return self._release(0)
 
     def close(self) -> str:
         """The rest. It is decoded all at once, since the stream holds back a character that was cut off."""

@@ -35,6 +35,9 @@ class ReplyParser(Protocol):
 
     def add(self, position: int, token: int) -> None: ...
 
+    def extend(self, position: int, tokens: Sequence[int]) -> None:
+        """As `add` for each, from that position on. It is for a reply without stop strings."""
+
     def close(self, is_cut_off: bool) -> None:
         """No more tokens will come, so the text that was held back joins the parts. The limit on tokens cuts it off."""
 
@@ -80,6 +83,10 @@ class Reply:
         self._content.text += self._detokenizer.add(position, token)
         self.stop_string = self._detokenizer.stop_string
 
+    def extend(self, position: int, tokens: Sequence[int]) -> None:
+        self._content.positions += range(position, position + len(tokens))
+        self._content.text += self._detokenizer.extend(tokens)
+
     def close(self, is_cut_off: bool) -> None:
         self._content.text += self._detokenizer.close()
         self.stop_string = self._detokenizer.stop_string
@@ -104,6 +111,10 @@ class Transcript:
         if self.parsed.stop_string:
             self._whole.close(is_cut_off=False)
             self._cut_at_stop_string()
+
+    def extend(self, position: int, tokens: Sequence[int]) -> None:
+        self._whole.extend(position, tokens)
+        self.parsed.extend(position, tokens)
 
     def close(self, is_cut_off: bool) -> None:
         self._whole.close(is_cut_off)

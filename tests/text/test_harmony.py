@@ -157,3 +157,20 @@ schemas = st.recursive(
 def test_any_schema_renders_as_text(render, schema):
     ids = render([{"role": "user", "content": "a"}], [{"name": "f", "description": "<|end|>", "parameters": schema}])
     assert [token for token in ids if token >= 199998] == [200006, 200008, 200007] * 3 + [200006]
+
+
+@pytest.mark.parametrize("run", [1, 2, 5, 1000])
+def test_tokens_that_come_together_are_read_as_they_are_one_by_one(engine, library, run):
+    ids = library.encode(ANSWER, allowed_special="all")
+    singly, together = (HarmonyReply(engine.tokenizer, SamplingParams(), has_tools=True) for _ in range(2))
+    streamed = []
+    for position, token in enumerate(ids):
+        singly.add(position, token)
+        if position % run == 0:
+            together.extend(position, ids[position : position + run])
+            streamed += together.deltas()
+
+    singly.close(is_cut_off=False)
+    together.close(is_cut_off=False)
+    assert together.parts == singly.parts
+    assert "".join(delta.text for delta in streamed + together.deltas()) == "".join(part.text for part in singly.parts)

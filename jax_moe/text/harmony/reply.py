@@ -1,6 +1,7 @@
 """GPT-OSS's reply, read into its reasoning, content and tool calls."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.detokenizer import Detokenizer
@@ -53,6 +54,15 @@ class HarmonyReply:
         elif token < FIRST_CONTROL:
             self.parts[-1].positions.append(position)
             self._add_text(token)
+
+    def extend(self, position: int, tokens: Sequence[int]) -> None:
+        if self._body is not None and tokens and max(tokens) < FIRST_CONTROL:  # All go to the open part.
+            self._position = position + len(tokens) - 1
+            self.parts[-1].positions += range(position, position + len(tokens))
+            self.parts[-1].text += self._body.extend(tokens)
+        else:
+            for at, token in enumerate(tokens, position):
+                self.add(at, token)
 
     def close(self, is_cut_off: bool) -> None:
         self._end_message(is_cut_off)

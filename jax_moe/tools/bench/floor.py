@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bridge.exchange import meshes
 from jax_moe.config import ModelConfig
 from jax_moe.model import Model
 from jax_moe.tools.bench.cases import Case
@@ -57,7 +58,7 @@ def pass_seconds(
     keys_seen = _keys_seen(config, positions)
 
     if model.mesh is not None:  # A rank reads only its own experts, whichever rank's tokens chose them.
-        ranks = model.mesh.size
+        ranks = meshes.group_size(model.mesh)
         experts_used = config.num_experts * (1 - (1 - experts_used / config.num_experts) ** ranks) / ranks
 
     bytes_read: float = itemsize * (dense + head)

@@ -15,7 +15,9 @@ import jax
 
 from bridge.interop.custom_call import PYTHON_CALL_EVENT
 from jax_moe.engine.engine import Engine
+from jax_moe.engine.multi_rank import AnyEngine
 from jax_moe.sampling_params import SamplingParams
+from jax_moe.textfile import JsonObject
 from jax_moe.tools.bench.cases import Case
 from jax_moe.tools.bench.rows import MixedRow, Row
 
@@ -61,7 +63,7 @@ class _Traffic:
 
 
 @contextmanager
-def _counting_events() -> Iterator[Counter[str]]:
+def counting_events() -> Iterator[Counter[str]]:
     """How often each of `jax.monitoring`'s events has happened."""
     counts: Counter[str] = Counter()
 
@@ -86,7 +88,7 @@ def stalls(engine: Engine, case: Case) -> MixedRow:
     step_seconds = []
     steps_with_python = 0
 
-    with _counting_events() as events:
+    with counting_events() as events:
         while True:
             for prompt, params in traffic.arrivals():
                 engine.add(prompt, params)
@@ -111,12 +113,15 @@ def stalls(engine: Engine, case: Case) -> MixedRow:
 
 
 def over_http(engine: Engine, name: str, case: Case) -> Row:
+    return {"case": f"{name}, HTTP", **load_test(engine, case)}
+
+
+def load_test(engine: AnyEngine, case: Case) -> JsonObject:
     """The row of `bench load`, which runs in another process, against this very engine."""
-    output = asyncio.run(_serve_load_test(engine, case))
-    return {"case": f"{name}, HTTP", **json.loads(output)}
+    return json.loads(asyncio.run(_serve_load_test(engine, case)))
 
 
-async def _serve_load_test(engine: Engine, case: Case) -> bytes:
+async def _serve_load_test(engine: AnyEngine, case: Case) -> bytes:
     from jax_moe.server import app
     from jax_moe.server.service import ServerOptions
 

@@ -1,0 +1,105 @@
+"""The hosts' side of a job, between real processes: agreeing on a step, and streaming every rank's tokens."""
+
+import gc
+import os
+import time
+from collections.abc import Iterator
+from typing import TypedDict
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jax_moe.distributed import layout
+from jax_moe.distributed.ranks import group_of, ranks_of
+from jax_moe.engine import multi_rank
+from jax_moe.engine.lockstep import Lockstep
+from jax_moe.engine.scheduler import Plan, Scheduler
+from jax_moe.model import Model
+from jax_moe.tools.bench import serving, stand_in, structured
+from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.rows import Row
+
+_AGREEMENTS = 1000
+_SPEEDS = (10_000, 20_000, 40_000)  # Tokens a second from each rank.
+
+
+class AgreementRow(TypedDict):
+    case: str
+    processes: int
+    cores: int | None
+    median_us: int
+    p99_us: int
+
+
+class StreamingRow(TypedDict):
+    case: str
+    ranks: int
+    streams: int
+    offered_tok_per_s: int
+    steady_tok_per_s: int  # All streams at the median one's pace, from its first token to its last.
+    tok_per_s: int  # Over the whole run, with the time that it takes to send the requests.
+    rank_0_cores: float  # Its CPU time over the run's time, with gloo's threads, which need no GIL.
+    http_cores: float  # The part of that on the server's event loop.
+
+
+def rows(model: Model, mesh: Mesh, each_rank: Case) -> Iterator[Row]:
+    """Every rank must run this. Only rank 0 gets rows."""
+    sizes = [2**power for power in range(1, mesh.size.bit_length())]
+    for size in sizes:
+        if mesh.size % size == 0:
+            yield from _agreement(layout.in_groups(mesh, size))
+    yield from _streaming(model, each_rank)
+
+
+def _agreement(mesh: Mesh) -> Iterator[AgreementRow]:
+    """The first group agrees on empty steps, back to back, while any others wait."""
+    everyone = ranks_of(mesh)
+    group = group_of(mesh)
+    limits = stand_in.gpu_limits(slots=1, context=1)
+    scheduler = Scheduler(limits)
+    lockstep = Lockstep(group, limits)
+
+    times = []
+    with everyone.synchronized():
+        for _ in range(_AGREEMENTS if everyone.rank < group.size else 0):
+            start = time.perf_counter()
+            lockstep.agree(scheduler, Plan(), is_busy=False)
+            times.append(time.perf_counter() - start)
+
+    if everyone.rank == 0:
+        median, p99 = (round(1e6 * seconds) for seconds in np.percentile(times, [50, 99]))
+        yield AgreementRow(case="agreement", processes=group.size, cores=os.cpu_count(), median_us=median, p99_us=p99)
+
+
+def _streaming(model: Model, each_rank: Case) -> Iterator[StreamingRow]:
+    """The server, the links and the schedulers are real, and `bench load` reads every stream in one more process."""
+    ranks = ranks_of(model.mesh)
+    engine = stand_in.StandInEngine(model, stand_in.gpu_limits(each_rank.requests, each_rank.context), step_seconds=0)
+    if ranks.rank == 0:
+        engine.tokenizer = structured.seeded_tokenizer(stand_in.VOCABULARY.stop, model.tokenizer.stop_ids)
+    gc.collect()
+    gc.freeze()  # As a server does.
+
+    case = each_rank._replace(requests=ranks.size * each_rank.requests)
+    for speed in _SPEEDS:
+        engine.step_seconds = each_rank.requests / speed
+        if ranks.rank > 0:
+            multi_rank.follow(engine)
+            continue
+
+        with multi_rank.leading(engine) as coordinator:
+            process_start, thread_start = time.process_time(), time.thread_time()
+            load = serving.load_test(coordinator, case)
+            process_seconds, thread_seconds = time.process_time() - process_start, time.thread_time() - thread_start
+        seconds = case.requests * case.new_tokens / load["tok_per_s"]
+
+        yield StreamingRow(
+            case="streaming",
+            ranks=ranks.size,
+            streams=case.requests,
+            offered_tok_per_s=ranks.size * speed,
+            steady_tok_per_s=round(1e3 * case.requests / load["per_token_p50_ms"]),
+            tok_per_s=load["tok_per_s"],
+            rank_0_cores=round(process_seconds / seconds, 2),
+            http_cores=round(thread_seconds / seconds, 2),
+        )

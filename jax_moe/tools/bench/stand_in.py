@@ -1,0 +1,71 @@
+"""Ranks without a device. Their scheduling is the engine's own, and their tokens are random."""
+
+import random
+import time
+
+import jax
+
+from jax_moe.engine.engine import Engine
+from jax_moe.engine.limits import Limits
+from jax_moe.engine.messages import Update
+from jax_moe.engine.options import EngineOptions
+from jax_moe.engine.scheduler import Plan, Scheduler
+from jax_moe.model import Model
+from jax_moe.validation import ceil_div
+
+VOCABULARY = range(1, 200_000)
+_PAGE_SIZE = 128
+_CHUNKS = 32
+
+
+def gpu_limits(slots: int, context: int) -> Limits:
+    """Those of a server on a GPU that has room for every request."""
+    pages = slots * ceil_div(context, _PAGE_SIZE)
+    sizes = {"slots": slots, "pages": pages, "page_size": _PAGE_SIZE, "chunk_size": _PAGE_SIZE, "chunks": _CHUNKS}
+    return Limits(context=context, caches_prefixes=True, **sizes)
+
+
+def results_of(plan: Plan, scheduler: Scheduler, generator: random.Random) -> list[Update]:
+    rows = [(decode.request, decode.max_tokens) for decode in plan.decodes]
+    rows += [(chunk.request, 1) for chunk in plan.chunks if chunk.samples]
+
+    updates = []
+    for request, count in rows:
+        if not request.finish_reason:
+            token_ids = scheduler.accept(request, generator.choices(VOCABULARY, k=count), count)
+            updates.append(Update(request.id, token_ids, request.finish_reason))
+    return updates
+
+
+class StandInEngine(Engine):
+    """Its device takes `step_seconds` for any step. As in a real engine, the host is one step ahead of it."""
+
+    def __init__(self, model: Model, limits: Limits, step_seconds: float) -> None:
+        super().__init__(model, EngineOptions(), seed=0, limits=limits)
+        self.step_seconds = step_seconds
+        self._generator = random.Random(self.ranks.rank)
+        self._launched: Plan | None = None
+        self._done_at = 0.0
+
+    def wake_up(self) -> None:
+        """It has no cache to allocate."""
+
+    def latest_routing(self) -> jax.Array | None:
+        return None
+
+    def step(self) -> list[Update]:
+        plan = self.scheduler.schedule(self.lockstep.pace)
+        self.idle, bucket = self.lockstep.agree(self.scheduler, plan, bool(self._requests or self._launched))
+
+        earlier = self._launched or Plan()
+        earlier_done_at = self._done_at
+        self._launched = plan if bucket else None
+        if bucket:
+            self._done_at = max(self._done_at, time.monotonic()) + bucket.steps * self.step_seconds
+        time.sleep(max(0, earlier_done_at - time.monotonic()))
+
+        updates = results_of(earlier, self.scheduler, self._generator)
+        for update in updates:
+            if update.is_last:
+                del self._requests[update.request_id]
+        return updates

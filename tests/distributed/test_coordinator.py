@@ -1,0 +1,131 @@
+"""The coordinator and two groups of two followers, as threads with stand-in devices, so that a test can hold one up."""
+
+import random
+import socket
+import threading
+import time
+from collections import Counter
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+import pytest
+
+from jax_moe import SamplingParams
+from jax_moe.distributed.links import Link
+from jax_moe.distributed.ranks import SingleRank
+from jax_moe.engine.follower import Follower
+from jax_moe.engine.lockstep import Lockstep
+from jax_moe.engine.multi_rank import Coordinator
+from jax_moe.tools.bench.stand_in import StandInEngine, gpu_limits
+from tests.support.servers import eventually, running
+
+LIMITS = gpu_limits(slots=16, context=100_000)
+PATIENCE = 30
+
+
+class Pair(SingleRank):
+    size = 2
+
+    def __init__(self, rank, barrier, board):
+        self.rank, self.barrier, self.board = rank, barrier, board
+
+    def all_numbers(self, *numbers):
+        self.board[self.rank] = numbers
+        self.barrier.wait(PATIENCE)
+        both = list(self.board)
+        self.barrier.wait(PATIENCE)
+        return both
+
+
+class LateLink(Link):
+    """So that a group's ranks get their commands in different steps."""
+
+    delays = random.Random(0)
+
+    def receive(self):
+        message = super().receive()
+        time.sleep(self.delays.choice((0, 0, 0.003)))
+        return message
+
+
+class Holdable(StandInEngine):
+    def __init__(self, model, group):
+        super().__init__(model, LIMITS, step_seconds=0.0005)
+        self.group, self.lockstep = group, Lockstep(group, self.limits)
+        self.is_free = threading.Event()
+        self.is_free.set()
+
+    def step(self):
+        assert self.is_free.wait(PATIENCE)
+        return super().step()
+
+
+def started(function):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+@contextmanager
+def job_of(model):
+    meetings = [(threading.Barrier(2), [None, None]) for _ in range(2)]
+    engines = [Holdable(model, Pair(rank % 2, *meetings[rank // 2])) for rank in range(4)]
+    near, far = zip(*(socket.socketpair() for _ in engines), strict=True)
+    followers = [started(Follower(engine, LateLink(end)).run) for engine, end in zip(engines, far, strict=True)]
+
+    coordinator = Coordinator(engines[0], list(map(Link, near)))
+    yield coordinator, engines
+    started(coordinator.shutdown).result(PATIENCE)
+    assert [follower.result(PATIENCE) for follower in followers] == [None] * 4
+
+
+def test_groups_sleep_and_wake_together_however_late_their_commands_are(narrow_model):
+    chance, wanted, got = random.Random(0), {}, Counter()
+
+    def drive(coordinator):
+        for _ in range(200):
+            length = chance.randint(1, 4)
+            request_id = coordinator.add([1, 2], SamplingParams(max_tokens=length))
+            wanted[request_id] = length
+            if chance.random() < 0.2:
+                coordinator.abort(request_id)
+                del wanted[request_id]
+            for _ in range(chance.randint(1, 4)):
+                got.update({update.request_id: len(update.token_ids) for update in coordinator.step()})
+        while not coordinator.idle:
+            got.update({update.request_id: len(update.token_ids) for update in coordinator.step()})
+
+    with job_of(narrow_model) as (coordinator, _):
+        started(lambda: drive(coordinator)).result(2 * PATIENCE)
+        assert got == wanted
+        assert coordinator.status[:3] == (0, 0, 0)
+
+
+@pytest.mark.parametrize("held", [0, 1])
+def test_a_group_that_stalls_holds_up_no_other(narrow_model, held):
+    """Rank 0 is the one that serves."""
+    body = {"prompt": [1, 2], "max_tokens": 50, "return_token_ids": True}
+    with job_of(narrow_model) as (coordinator, engines), running(coordinator, stall_seconds=0.5) as server:
+        engines[held].is_free.clear()
+        stalled = started(lambda: server.send("/v1/completions", body))
+        eventually(lambda: server.send("/health")[0] == 503)
+        assert server.send("/health")[1]["error"]["message"].endswith("in one step for over 0.5 s: 0, 1")
+
+        for _ in range(3):
+            assert len(server.send("/v1/completions", body)[1]["choices"][0]["token_ids"]) == 50
+        eventually(lambda: server.metrics()["rank_step_tokens_total:2"] == 3 * (2 + 49))
+        metrics = server.metrics()
+        assert metrics["rank_step_tokens_total:3"] == 0 < metrics["rank_padding_tokens_total:3"]
+        assert metrics["group_token_imbalance:1"] == pytest.approx(2)
+        assert not stalled.done()
+
+        engines[held].is_free.set()
+        assert stalled.result(PATIENCE)[1]["usage"]["completion_tokens"] == 50
+        eventually(lambda: server.send("/health")[0] == 200)
