@@ -13,12 +13,12 @@ class _Device(NamedTuple):
     flops_per_byte: float
     # The time that a layer's kernels take to start, as bytes that could be read in it.
     layer_overhead: float
-    more_with_drafts: float
+    dense_again: float  # Products of several rows are slower than those of one, by this many reads of their weights.
 
 
 _DEVICES = {
-    "gpu": _Device(flops_per_byte=240, layer_overhead=75e6, more_with_drafts=30e6),  # An H100.
-    "cpu": _Device(flops_per_byte=8, layer_overhead=5e6, more_with_drafts=10e6),
+    "gpu": _Device(flops_per_byte=240, layer_overhead=75e6, dense_again=0.3),  # Estimated for an H100.
+    "cpu": _Device(flops_per_byte=6, layer_overhead=5e6, dense_again=3.5),  # Fitted to Granite on two cores.
 }
 
 
@@ -37,5 +37,5 @@ def step_costs(model: Model, drafter: Drafter, drafts: int, ranks: int) -> StepC
         asleep=(1 - config.top_k / config.num_experts) ** ranks,
         per_token=2 * (dense / itemsize + chosen_weights) / device.flops_per_byte,
         per_key=config.windows.count(None) * sum(config.qkv_sizes[1:]) * itemsize,
-        drafting=drafts * drafter.bytes_per_draft + config.num_layers * device.more_with_drafts,
+        drafting=drafts * drafter.bytes_per_draft + dense * device.dense_again,
     )

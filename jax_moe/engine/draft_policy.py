@@ -6,6 +6,7 @@ little in, so that they are tried again, and yet can never cost more than that.
 """
 
 import logging
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,7 @@ _CREDIT_PER_STEP = 0.01
 _DECAY = 0.95  # Of a request's record, with each step that verifies drafts of it.
 _PRIOR_ACCEPTED = 2.0  # With these added to its record, a new request gets long drafts.
 _PRIOR_REJECTED = 0.5
+_TOKEN_BYTES = array("i").itemsize
 _DRAFTS_TO_JUDGE_A_HEAD = 16
 _POOR_ACCEPTANCE = 0.1  # Accepted tokens for each run of drafts.
 
@@ -65,6 +67,14 @@ class DraftPolicy:
     @property
     def wants_drafts(self) -> bool:
         return self._credit > 0
+
+    def expects_drafts(self, requests: Sequence[Request]) -> bool:
+        """An n-gram step that finds no match is wasted. The host is a launch behind, but matches come in runs."""
+        config = self._config
+        if config.method != "ngram" or config.synthetic_acceptance_length is not None:
+            return True
+        shortest, _ = config.lookup
+        return any(_ends_in_a_repeat(request, shortest) for request in requests)
 
     def lengths(self, requests: Sequence[Request]) -> list[int]:
         """For each request, the drafts that are likely enough to be worth verifying; and one at least, to learn."""
@@ -123,6 +133,13 @@ class DraftPolicy:
                 self.accepted_tokens,
                 self.drafts,
             )
+
+
+def _ends_in_a_repeat(request: Request, length: int) -> bool:
+    """Bytes are searched many times faster than a list. A match across the tokens' edges only costs a step."""
+    text = request.token_bytes
+    text += array("i", request.tokens[len(text) // _TOKEN_BYTES :])
+    return text.rfind(text[-length * _TOKEN_BYTES :], 0, -_TOKEN_BYTES) >= 0
 
 
 def _mean_context(requests: Sequence[Request]) -> float:

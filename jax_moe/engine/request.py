@@ -65,6 +65,7 @@ class Request:
         # The `DraftPolicy`'s: its recent drafts that were accepted, and its steps that rejected one.
         self.accepted_drafts = 0.0
         self.rejected_drafts = 0.0
+        self.token_bytes = bytearray()  # `tokens`, as far as the policy has looked at them.
 
         # Results that wait for the request's next update.
         self.prompt_logprobs: list[PositionLogprobs] = []  # From the second token on.

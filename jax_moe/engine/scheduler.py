@@ -97,7 +97,10 @@ class Scheduler:
 
     @property
     def wants_drafts(self) -> bool:
-        return self.draft_policy is not None and self.draft_policy.wants_drafts
+        policy = self.draft_policy
+        if policy is None or not self.limits.allows_drafts(len(self.running), 0):
+            return False
+        return policy.wants_drafts and policy.expects_drafts(self.running)
 
     def next_steps(self) -> int:
         """That the next launch can take, unless a request comes or ends before it. Zero if there is no request."""

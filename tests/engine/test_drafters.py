@@ -22,7 +22,7 @@ from jax_moe.ops.ngram import continuation
 from jax_moe.ops.step import StepInputs
 from tests.support.checkpoints import SMALL, edit_json
 from tests.support.drafts import eagle3, ngram, write_head
-from tests.support.engines import GREEDY, PROMPTS, engine_of, like, run
+from tests.support.engines import GREEDY, PROMPTS, engine_of, run
 
 ALONE = SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 8}
 # About GPT-OSS 20b on an H100, in GB.
@@ -38,6 +38,14 @@ def test_ngram_continues_the_first_of_the_longest_matches(tokens, length):
     drafts, is_found = find(np.array(tokens), length - 1)
 
     assert is_found == bool(ends)
+
+    policy = DraftPolicy(SpeculativeConfig.of(ngram(3, prompt_lookup_min=2, prompt_lookup_max=4)), COSTS)
+    request = Request(NewRequest(0, [], GREEDY, 0), 64, frozenset())
+    for token in text:  # The bytes of each differ, so nothing matches across their edges.
+        request.tokens.append(0x01020304 + 16 * token)
+        is_expected = policy.expects_drafts([request])
+    assert is_expected == bool(ends)
+
     if ends:
         assert drafts.tolist() == (text[ends[0] :] * 3)[:3]
 
@@ -146,7 +154,7 @@ def test_bad_settings_are_refused_before_the_model_is_read(config, message):
 def simulated(rate_at, requests=1, drafts=3, steps=4000):
     """The speed with the policy over that without drafts, and the mean length of the drafts."""
     policy = DraftPolicy(SpeculativeConfig.of(json.dumps(ngram(drafts))), COSTS)
-    running = [Request(NewRequest(0, [1], like(GREEDY), 0), 64, frozenset()) for _ in range(requests)]
+    running = [Request(NewRequest(0, [1], GREEDY, 0), 64, frozenset()) for _ in range(requests)]
     rng = random.Random(0)
     plain_cost = COSTS.of(requests, 0)
     tokens = cost = 0

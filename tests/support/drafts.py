@@ -39,6 +39,9 @@ class FicklePolicy(DraftPolicy):
     def wants_drafts(self):
         return self.random.random() < self.share
 
+    def expects_drafts(self, requests):
+        return True
+
     def lengths(self, requests):
         return [self.random.choice([self.most, self.random.randint(1, self.most)]) for _ in requests]
 
