@@ -110,8 +110,8 @@ class Group:
 
         # A rank can ask about its own host only, and all groups must choose the same exchange.
         neighbours = [cards[member] for member in self.members if hosts[member] == hosts[rank]]
-        verdicts = rendezvous.share(f"lacks-nvlink-{size}", nvml.lack_nvlink(neighbours))
-        self.hosts_without_nvlink = sorted({host for host, lacks in zip(hosts, verdicts, strict=True) if lacks})
+        self.has_nvlink = nvml.have_nvlink(neighbours)
+        self.some_group_lacks_nvlink = any(rendezvous.share(f"lacks-nvlink-{size}", self.has_nvlink is False))
 
     @functools.cached_property
     def nccl(self) -> dist.ProcessGroup:

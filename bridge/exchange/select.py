@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from bridge.exchange import deepep, group, meshes
 from bridge.exchange.all_to_all import AllToAll
 from bridge.exchange.base import Exchange, Identity
+from bridge.exchange.channel import Channel
 from bridge.interop.device import on_gpu, torch_device
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def _why_not_deepep(ranks: int, experts: int, hidden: int, dtype: str) -> str | 
     """For groups of this many ranks. A reason in any of them holds for all."""
     if not on_gpu():
         return "DeepEP needs GPUs"
-    if group.of_size(ranks).hosts_without_nvlink:
+    if group.of_size(ranks).some_group_lacks_nvlink:
         return "DeepEP needs NVLink between every two of a group's GPUs on a host, and these lack it"
 
     groups = group.world().hosts_of_groups(ranks)
@@ -66,4 +67,21 @@ def _deepep(ranks: int, hidden: int) -> Exchange:
     across_nodes = any(len(set(hosts)) > 1 for hosts in group.world().hosts_of_groups(ranks))
     if across_nodes:
         logger.warning("Across nodes DeepEP cannot be captured: every MoE layer runs Python and waits for the device")
-    return deepep.DeepEP(group.of_size(ranks).gloo, torch_device(), hidden, across_nodes)
+
+    own = group.of_size(ranks)
+    _check_all_can_load_deepep(own)
+    return deepep.DeepEP(own.gloo, torch_device(), hidden, across_nodes)
+
+
+def _check_all_can_load_deepep(own: group.Group) -> None:
+    """Or the ranks that can would wait, inside DeepEP, for one that cannot."""
+    channel = Channel(own.gloo)
+    try:
+        deepep.library()
+    except ImportError:
+        channel.send_numbers([False]).result()
+        raise
+
+    for rank, (has_loaded,) in zip(own.members, channel.send_numbers([True]).result(), strict=True):
+        if not has_loaded:
+            raise ImportError(f"rank {rank} cannot load DeepEP: install it there, or choose the all_to_all exchange")

@@ -18,11 +18,11 @@ def driver_version() -> str | None:
         raise OSError(f"the NVIDIA driver does not answer ({error})") from error
 
 
-def lack_nvlink(uuids: Collection[str]) -> bool:
-    """Whether some two of these GPUs are known to have no NVLink between them. One GPU needs no link."""
+def have_nvlink(uuids: Collection[str]) -> bool | None:
+    """Whether every two of these GPUs have NVLink between them, or None if the driver does not tell."""
     distinct = sorted(set(uuids))
     if len(distinct) < 2:
-        return False
+        return True
 
     try:
         with _session():
@@ -32,8 +32,8 @@ def lack_nvlink(uuids: Collection[str]) -> bool:
                 for first, second in itertools.combinations(cards, 2)
             ]
     except pynvml.NVMLError:  # A container may hide the other ranks' GPUs, or the library itself.
-        return False
-    return any(status != pynvml.NVML_P2P_STATUS_OK for status in statuses)
+        return None
+    return all(status == pynvml.NVML_P2P_STATUS_OK for status in statuses)
 
 
 @contextmanager

@@ -1,13 +1,17 @@
-"""Check this machine's set-up, and say how to mend it."""
+"""Check this machine's set-up, or that of a job's ranks, and say how to mend it."""
 
 import argparse
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from jax_moe.cli import flags
+from jax_moe.cli import flags, launcher
+
+if TYPE_CHECKING:
+    from jax_moe.tools.doctor import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="also check that this folder or hub id fits; its weights are not downloaded")
-    parser.add_argument("--data-parallel-size", type=int, default=1, metavar="R", help="ranks that share the model")
     flags.add_dtype_flag(parser)
     parser.add_argument(
         "--compile",
@@ -15,25 +19,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CAPABILITY",
         help="instead, compile the GPU kernels for these cards, with no GPU; default: 8.0 8.9 9.0 10.0 12.0",
     )
+    launcher.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.data_parallel_size < 1:
-        raise ValueError("--data-parallel-size must be at least 1")
-
-    if args.compile is None:
+    local_ranks = launcher.local_ranks(args)
+    if args.compile is not None:
+        failed = _show(_compile(args))
+    elif local_ranks > 1:
+        launcher.launch(args.argv, local_ranks)
+        return
+    elif args.coordinator_address is None:
         from jax_moe.tools import doctor
 
-        findings = doctor.examine(args.model, args.dtype, args.data_parallel_size)
+        failed = _show(doctor.examine(args.model, args.dtype, ranks=1))
     else:
-        from jax_moe.tools import compile_check
+        failed = _examine_job(args)
 
-        findings = compile_check.examine(args.compile, args.model, args.dtype, args.data_parallel_size)
+    if failed:
+        raise ValueError(f"these checks failed: {', '.join(failed)}")
 
+
+def _compile(args: argparse.Namespace) -> Iterable["Finding"]:
+    if args.coordinator_address is not None:
+        raise ValueError("--compile starts no ranks, so it takes no --coordinator-address")
+
+    from jax_moe.tools import compile_check
+
+    group_size = args.expert_parallel_size or args.data_parallel_size or 1
+    return compile_check.examine(args.compile, args.model, args.dtype, group_size)
+
+
+def _examine_job(args: argparse.Namespace) -> list[str]:
+    """Rank 0 speaks for all."""
+    with launcher.joined(args) as mesh:
+        from jax_moe.tools import cluster_check
+
+        assert mesh is not None
+        findings = cluster_check.examine(mesh, args.model, args.dtype, args.exchange)
+        if launcher.leads(mesh):
+            return _show(findings)
+        list(findings)
+        return []
+
+
+def _show(findings: Iterable["Finding"]) -> list[str]:
+    """Returns the names of those that failed."""
     failed = []
     for name, verdict, text in findings:
         print(f"{verdict:<8}{name:<16}{text}", flush=True)
         if verdict == "FAILED":
             failed.append(name)
-    if failed:
-        raise ValueError(f"these checks failed: {', '.join(failed)}")
+    return failed

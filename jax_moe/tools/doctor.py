@@ -19,7 +19,7 @@ _OLDEST_DRIVER = 580  # For CUDA 13.
 _WORST_ROW = 0.01
 _MOST_FOR_JAX = 0.95
 _LONGEST_MESSAGE = 600
-_NOT_NEEDED = "not needed on a CPU"
+NOT_NEEDED = "not needed on a CPU"
 
 
 class Finding(NamedTuple):
@@ -32,7 +32,7 @@ class Doubt(Exception):
     """It works, but not as well as it could, or not as it was tested."""
 
 
-def _installed(name: str) -> str | None:
+def installed(name: str) -> str | None:
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -47,15 +47,15 @@ def _gpus_are_hidden() -> bool:
 
 
 def versions() -> str:
-    requirements = metadata.requires("jax-moe") if _installed("jax-moe") else None
+    requirements = metadata.requires("jax-moe") if installed("jax-moe") else None
     for need in map(Requirement, requirements or ()):
         if need.marker is not None:  # It belongs to an extra.
             continue
-        found = _installed(need.name)
+        found = installed(need.name)
         if found is None or not need.specifier.contains(found, prereleases=True):
             raise ValueError(f'{need.name} is {found or "missing"}: pip install "{need}"')
 
-    packages = [f"{name} {_installed(name)}" for name in ("jax", "flax", "torch", "triton") if _installed(name)]
+    packages = [f"{name} {installed(name)}" for name in ("jax", "flax", "torch", "triton") if installed(name)]
     return ", ".join([f"Python {platform.python_version()}", *packages])
 
 
@@ -63,7 +63,7 @@ def driver() -> str:
     from bridge.interop import device, nvml
 
     if _gpus_are_hidden():
-        return _NOT_NEEDED
+        return NOT_NEEDED
     version = nvml.driver_version()
     if version is None:
         return "no NVIDIA driver is loaded"
@@ -90,7 +90,7 @@ def devices() -> str:
 
     gpu = card()
     major = device.cuda_major_version()
-    if not _installed(f"jax-cuda{major}-plugin"):
+    if not installed(f"jax-cuda{major}-plugin"):
         raise ValueError(f"torch is built for CUDA {major}, and JAX for another: {INSTALL}")
 
     found = f"{jax.local_device_count()} x {gpu.name}, CUDA {major}"
@@ -119,7 +119,7 @@ def c_compiler() -> str:
     from bridge.interop import on_gpu
 
     if not on_gpu():
-        return _NOT_NEEDED
+        return NOT_NEEDED
 
     chosen = os.environ.get("CC")
     compiler = shutil.which("gcc") or shutil.which("clang")
@@ -141,7 +141,7 @@ def kernels() -> str:
     from bridge.kernels import select
 
     if not on_gpu():
-        return _NOT_NEEDED
+        return NOT_NEEDED
     select.resolve_backend("ogs")
     return "release 3.5"
 
@@ -149,7 +149,7 @@ def kernels() -> str:
 def _gpus_lack_nvlink() -> bool:
     from bridge.interop import device, gpu_count, nvml
 
-    return nvml.lack_nvlink([device.card_uuid(index) for index in range(gpu_count())])
+    return nvml.have_nvlink([device.card_uuid(index) for index in range(gpu_count())]) is False
 
 
 def deepep() -> str:
@@ -157,7 +157,7 @@ def deepep() -> str:
     from bridge.interop import gpu_count, on_gpu
 
     if not on_gpu():
-        return _NOT_NEEDED
+        return NOT_NEEDED
     try:
         return str(Path(deepep.library().__file__ or "").parent)
     except ImportError as error:
@@ -206,6 +206,7 @@ def fits(source: str, dtype: str, ranks: int) -> str:
 
 
 def examine(source: str | None, dtype: str, ranks: int) -> Iterator[Finding]:
+    """Of this process alone, as one of `ranks` that share the experts."""
     checks: dict[str, Callable[[], str]] = {
         "versions": versions,
         "memory": memory_settings,
@@ -221,12 +222,16 @@ def examine(source: str | None, dtype: str, ranks: int) -> Iterator[Finding]:
         checks["model"] = lambda: fits(source, dtype, ranks)
 
     for name, check in checks.items():
-        try:
-            yield Finding(name, "ok", check())
-        except Doubt as doubt:
-            yield Finding(name, "warning", str(doubt))
-        except Exception as error:  # A broken install can raise anything.
-            yield Finding(name, "FAILED", _with_advice(error))
+        yield finding(name, check)
+
+
+def finding(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, "ok", check())
+    except Doubt as doubt:
+        return Finding(name, "warning", str(doubt))
+    except Exception as error:  # A broken install can raise anything.
+        return Finding(name, "FAILED", _with_advice(error))
 
 
 def _with_advice(error: Exception) -> str:

@@ -5,16 +5,23 @@ from collections.abc import Iterator, Sequence
 
 from jax.sharding import Mesh
 
-from bridge.exchange import choose_exchange, group, meshes
+from bridge.exchange import Exchange, choose_exchange, group, meshes
 from bridge.tools.exchange_timing import BareExchange
 from jax_moe.config import ModelConfig
-from jax_moe.distributed.ranks import ranks_of
+from jax_moe.distributed.ranks import Ranks, ranks_of
 from jax_moe.tools.bench import layer
 from jax_moe.tools.bench.rows import ExchangeRow
 
 logger = logging.getLogger(__name__)
 
 _CALLS = 4
+
+
+def microseconds(exchange: Exchange, config: ModelConfig, tokens: int, ranks: Ranks, combines: bool = True) -> float:
+    """For this many evenly routed tokens of each of the job's `ranks`."""
+    bare = BareExchange(exchange, config.num_experts // exchange.ranks, combines)
+    routes = layer.even_routes(config, tokens, seed=ranks.rank)[:_CALLS]
+    return layer.microseconds(bare, [None], routes, config.hidden_size, ranks) or 0
 
 
 def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterator[ExchangeRow]:
@@ -35,11 +42,8 @@ def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterat
             logger.warning("The %s exchange is left out: %s", name, error)
             continue
         for tokens in token_counts:
-            routes = layer.even_routes(config, tokens, seed=ranks.rank)[:_CALLS]
-            dispatch, both = (
-                layer.microseconds(BareExchange(exchange, experts, combines), [None], routes, hidden, ranks) or 0
-                for combines in (False, True)
-            )
+            dispatch = microseconds(exchange, config, tokens, ranks, combines=False)
+            both = microseconds(exchange, config, tokens, ranks)
             yield {
                 "exchange": name,
                 "ranks": group_size,
