@@ -6,12 +6,16 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from bridge.exchange import group
+from jax_moe.cli import main
+from jax_moe.tools import cluster_check, doctor
 from tests.support.checkpoints import RETURN, copy, greedy_of, tokens
 from tests.support.processes import ROOT, environment, free_port, job, noise, on_loopback, python, slurm
 
@@ -216,6 +220,97 @@ def test_a_job_that_is_cut_short(command, tmp_path, victim):
     assert not any(rank.is_running() for rank in ranks)
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
     assert json.loads(out.read_text().splitlines()[0])["token_ids"]
+
+
+def on_two_hosts(*arguments):
+    """The command of each of four ranks."""
+    port = free_port()
+
+    def of(rank):
+        code = f"import socket; socket.gethostname = lambda: 'host-{rank // 2}'; import jax_moe.__main__"
+        return ["-c", code, *arguments, f"--coordinator-address=127.0.0.1:{port}", "-dp=4", f"--process-id={rank}"]
+
+    return of
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--expert-parallel-size=1"], ["--expert-parallel-size=4"]], ids=str)
+def test_one_generate_drives_every_group_of_two_hosts(command, narrow, tmp_path, flags):
+    prompts, counts = [tokens(length, seed=length).tolist() for length in range(1, 15)], range(15, 1, -1)
+    codes, logs = job(4, on_two_hosts(*command(prompts, counts)[2:], "--output", tmp_path / "out.jsonl", *flags))
+    assert codes == [0] * 4, logs
+    assert ("there are 2 groups of 2" in logs[0]) == (not flags)
+
+    want = [greedy_of(narrow.oracle, *pair) for pair in zip(prompts, counts, strict=True)]
+    want = [ids[: ids.index(RETURN) + 1] if RETURN in ids else ids for ids in want]
+    assert [json.loads(line)["token_ids"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == want
+
+
+@pytest.mark.slow
+def test_a_killed_rank_ends_the_other_group_too(command, tmp_path):
+    out = tmp_path / "out.jsonl"
+    arguments = on_two_hosts(*command([[i % 200] for i in range(2000)], [30] * 2000)[2:], "--output", out)
+
+    with ThreadPoolExecutor() as pool:
+        ended = pool.submit(job, 4, arguments)
+        while not ended.done() and not (out.exists() and out.stat().st_size):
+            time.sleep(0.02)
+        next(rank for rank in psutil.Process().children() if "--process-id=3" in rank.cmdline()).kill()
+        codes, logs = ended.result(60)
+    assert codes == [1, 1, 1, -signal.SIGKILL], logs
+    assert "jax-moe: error: rank 3 died" in logs[0] and "jax-moe: error: rank 3 died" in logs[2]
+
+
+@pytest.mark.slow
+def test_the_doctor_on_two_hosts():
+    codes, logs = job(4, on_two_hosts("doctor"))
+    assert codes == [0] * 4, logs
+    assert "ranks: 4, hosts: 2, ranks in a group: 2" in logs[0] and "rows of each rank equal NumPy's" in logs[0]
+
+
+@pytest.mark.gpu
+def test_the_doctor_on_two_ranks_of_one_card():
+    result = python("-m", "jax_moe", "doctor", "-dp=2", CUDA_VISIBLE_DEVICES="0")
+    print(result.stdout)
+    assert result.stderr.endswith("these checks failed: cards\n") and result.returncode == 1, result.stderr[-3000:]
+    assert "DeepEP, for 64 experts" in result.stdout and "the graph replays without Python" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("generate --model=m Hi -dp=4 --expert-parallel-size=3", "3 must divide --data-parallel-size, which is 4"),
+        ("serve m --expert-parallel-size=2", "2 must divide --data-parallel-size, which is 1"),
+        ("doctor -dp=2 --expert-parallel-size=0", "must be at least 1, not 0"),
+        ("bench ranks", "needs --data-parallel-size 2 or more"),
+        ("bench one-rank --model=m", "the one-rank suite takes no --model"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_rank_starts(capsys, flags, message):
+    assert main(flags.split()) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_doctor_names_the_ranks_without_a_card_of_their_own(monkeypatch):
+    def cards(*uuids):
+        monkeypatch.setattr(group, "world", lambda: group.World(["host"] * len(uuids), uuids))
+        return " ".join(doctor.finding("cards", cluster_check.cards)[1:])
+
+    assert cards("a", "b", "c") == "ok each of the 3 ranks has its own"
+    assert cards("a", "b", "a").startswith("FAILED ranks 0, 2 share GPUs")
+    assert cards("a", "", "c").startswith("FAILED there is no GPU for rank 1")
+
+
+@pytest.mark.slow
+def test_the_benchmarks_of_ranks():
+    sizes = ["--requests=4", "--input-tokens=8", "--output-tokens=200"]
+    result = python("-m", "jax_moe", "bench", "ranks", "-dp=2", "--json", *sizes)
+    agreement, *streaming = map(json.loads, result.stdout.splitlines())
+    assert agreement["processes"] == 2 and agreement["median_us"] > 0
+    assert len(streaming) == 3 and all(0 < row["tok_per_s"] <= row["offered_tok_per_s"] for row in streaming)
+
+    row = json.loads(python("-m", "jax_moe", "bench", "one-rank", "--json", "--requests=2").stdout)
+    assert (row["requests"], row["experts"]) == (2, 1) and row["step_us"] > row["agreement_us"] > 0
 
 
 def test_the_example(narrow):

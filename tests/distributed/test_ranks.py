@@ -30,14 +30,18 @@ CHECKS = {
         "packed_gradients",
         "adapters",
         "reinforce",
+        "doctor",
+        "deepep_missing_on_one_rank",
     ],
-    4: ["all_to_all", "logits", "generate", "restore"],
+    4: ["all_to_all", "logits", "generate", "restore", "groups_by_hosts", "launches:2"],
 }
 
 
-def run(ranks, folder, checks):
+def run(ranks, folder, checks, timeout=600):
     port = free_port()
-    return job(ranks, lambda rank: ["-m", "tests.support.rank_main", port, ranks, rank, folder, *checks])
+    return job(
+        ranks, lambda rank: ["-m", "tests.support.rank_main", port, ranks, rank, folder, *checks], timeout=timeout
+    )
 
 
 def passed(result, *checks):
@@ -59,7 +63,7 @@ def folder(narrow, tmp_path_factory):
     adapted = write_adapter(narrow.dense, folder / "adapter")
     np.savez(folder / "adapter-gradients.npz", **adapter_gradients(adapted, IDS))
     replies = {"greedy": greedy, "adapted": greedy_of(adapted, PROMPTS[1], 20)}
-    return give(folder, dense=narrow.dense, mxfp4=narrow.mxfp4, prompts=PROMPTS, **replies)
+    return give(folder, dense=narrow.dense, mxfp4=narrow.mxfp4, prompts=PROMPTS, hosts="aabb", **replies)
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +74,15 @@ def jobs(folder):
 @pytest.mark.parametrize(("ranks", "check"), [(ranks, check) for ranks, checks in CHECKS.items() for check in checks])
 def test_on_the_cpu(jobs, ranks, check):
     passed(jobs[ranks], check)
+
+
+@pytest.mark.slow
+def test_groups_of_every_size_on_two_hosts_equal_one_process(folder):
+    names = ("logits", "launches", "gradients", "save", "restore_all")
+    checks = ["all_to_all:2", *(f"{name}:{size}" for name in names for size in (1, 2, 4))]
+    result = run(4, folder, checks, timeout=1800)
+    passed(result, *checks)
+    assert result[0] == [0] * 4
 
 
 def test_every_rank_exits_cleanly(jobs):
@@ -96,6 +109,20 @@ def test_the_contract_with_real_deepep(tmp_path, ranks, more):
     result = run(ranks, give(tmp_path), ["deepep", *more])
     passed(result, "deepep", *more)
     assert result[0] == [0] * ranks
+
+
+@pytest.mark.gpu
+def test_two_groups_keep_the_contract_with_real_deepep(tmp_path):
+    result = run(4, give(tmp_path), ["deepep:2"])
+    passed(result, "deepep:2")
+    assert result[0] == [0] * 4
+
+
+@pytest.mark.gpu
+def test_two_groups_decode_through_deepep_without_python(wide, tmp_path):
+    result = run(4, give(tmp_path, wide=wide, prompts=PROMPTS), ["launches:2"])
+    passed(result, "launches:2")
+    assert result[0] == [0] * 4
 
 
 @pytest.mark.gpu

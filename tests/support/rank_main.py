@@ -1,13 +1,16 @@
 """What each process of a test job runs: rank_main.py PORT RANKS RANK FOLDER CHECK...
 
-Each check asserts on this rank's own shards, so none needs a JAX collective unless it says so.
+Each check asserts on this rank's own shards, so none needs a JAX collective unless it says so. CHECK:G runs it in
+groups of G ranks.
 """
 
 import dataclasses
 import json
 import re
+import socket
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +24,8 @@ import bridge
 import jax_moe
 from jax_moe import LLM, SamplingParams, StructuredOutputsParams
 from jax_moe.checkpoint.shards import Safetensors
+from jax_moe.distributed.ranks import everyone
+from jax_moe.engine import sizing
 from jax_moe.model import sharding
 
 port, RANKS, RANK = map(int, sys.argv[1:4])
@@ -29,6 +34,8 @@ GIVEN = json.loads((FOLDER / "given.json").read_text())
 SMALL = {"block_size": 8, "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64}
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
 
+if "hosts" in GIVEN:
+    socket.gethostname = lambda: GIVEN["hosts"][RANK]
 mesh = jax_moe.distributed.initialize(f"127.0.0.1:{port}", RANKS, RANK)
 ON_GPU = jax.default_backend() == "gpu"
 DTYPE, NOISE = (jnp.bfloat16, 0.01) if ON_GPU else (np.float32, 1e-5)
@@ -38,8 +45,21 @@ def own(array):
     return np.split(np.asarray(array), RANKS)[RANK]
 
 
-def sharded(array, mesh=mesh):
-    return jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec(*mesh.axis_names)), own(array))
+def group_size():
+    return mesh.shape["experts"]
+
+
+def own_experts(array):
+    return np.split(np.asarray(array), group_size())[RANK % group_size()]
+
+
+def sharded(array, on=None):
+    on = on or mesh
+    return jax.make_array_from_process_local_data(NamedSharding(on, PartitionSpec(on.axis_names)), own(array))
+
+
+def sharded_experts(array):
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec("experts")), own_experts(array))
 
 
 def shard(array):
@@ -56,13 +76,13 @@ def contract(exchange, hidden=2880):
     layer = Layer.seeded(8, hidden + -hidden % 64, 64)
     layer.matrices = [layer.matrices[0][:, :hidden], layer.matrices[1][..., :hidden]]
     layer.biases[1] = layer.biases[1][:, :hidden]
-    experts = jax.tree.map(sharded, layer.experts() if hidden % 64 == 0 else layer.experts("dense", DTYPE))
+    experts = jax.tree.map(sharded_experts, layer.experts() if hidden % 64 == 0 else layer.experts("dense", DTYPE))
     call = jax.jit(lambda *args: bridge.moe(*args, mesh=mesh, exchange=exchange))
     x, even, gates = layer.inputs(16 * RANKS, dtype=DTYPE)
     idle = np.where(np.arange(len(x))[:, None] < 16, -1, even)
     for name, ids in {
         "even": even,
-        "all to one": even % (8 // RANKS),
+        "all to one": even % (8 // group_size()),
         "idle rank": idle,
         "empty": even * 0 - 1,
     }.items():
@@ -81,7 +101,7 @@ def contract(exchange, hidden=2880):
 
     if hidden % 64 == 0:
         ones = bridge.Experts.mxfp4(*(array * 0 for array in layer.packed), None, np.ones((8, hidden)))
-        y = call(*map(sharded, (x, even, gates * 0 + 0.25)), jax.tree.map(sharded, ones))
+        y = call(*map(sharded, (x, even, gates * 0 + 0.25)), jax.tree.map(sharded_experts, ones))
         assert (shard(y) == 1).all()
 
 
@@ -140,7 +160,7 @@ def logits():
 
     Safetensors.read_rows = spy
     model = jax_moe.load(GIVEN["mxfp4"], mesh=mesh)
-    assert sorted(rows) == own(np.arange(8)).tolist()
+    assert sorted(rows) == own_experts(np.arange(8)).tolist()
     ids, want = np.array(GIVEN["ids"]), own(np.load(FOLDER / "logits.npy"))
     np.testing.assert_allclose(shard(jax.jit(lambda model, ids: model(ids))(model, sharded(ids))), want, atol=1e-4)
     _, cache = model.step(ids[:, :-1], model.init_cache(len(ids), 32))
@@ -186,7 +206,7 @@ def gradients():
     ours = by_name(gradient(model, sharded(GIVEN["ids"]), sharded(GIVEN["lengths"])))
     assert set(ours) == set(want)
     for name, got in ours.items():
-        assert relative_error(shard(got), own(want[name]) if "experts" in name else want[name]) < 1e-4, name
+        assert relative_error(shard(got), own_experts(want[name]) if "experts" in name else want[name]) < 1e-4, name
 
 
 def packed_gradients():
@@ -206,7 +226,7 @@ def packed_gradients():
     model, want = jax_moe.load(GIVEN["dense"], mesh=mesh), np.load(FOLDER / "gradients.npz")
     ours = by_name(nnx.jit(nnx.grad(total))(model, *map(sharded, (ids, lengths, segment_ids))))
     for name, got in ours.items():
-        assert relative_error(shard(got), own(want[name]) if "experts" in name else want[name]) < 1e-4, name
+        assert relative_error(shard(got), own_experts(want[name]) if "experts" in name else want[name]) < 1e-4, name
 
 
 def adapters():
@@ -252,7 +272,7 @@ def reinforce():
     gradient = nnx.jit(nnx.grad(lambda model, ids, routing: -model.logprobs(ids, expert_ids=routing).mean()))
     for _ in range(2):
         choice = llm.generate([1, 2, 3], params)[0].outputs[0]
-        rows = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+        rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         batch = np.array([[1, 2, 3, *choice.token_ids]]), choice.routed_experts[None]
         ids, routing = (jax.make_array_from_process_local_data(rows, array) for array in batch)
         sampled.append([each[token].logprob for each, token in zip(choice.logprobs, choice.token_ids, strict=True)])
@@ -293,7 +313,8 @@ def replay():
 
     ogs, entries = bridge.kernels.select.ogs(), []
     run, ogs.run = ogs.run, lambda *args: entries.append(1) or run(*args)
-    engine = LLM(model, kv_cache_bytes=1 << 30, max_num_seqs=1)._engine
+    with multi_step(1):
+        engine = LLM(model, kv_cache_bytes=1 << 30, max_num_seqs=1)._engine
 
     def decode(move_weights_at):
         engine.add(ids[RANK].tolist(), SamplingParams(temperature=0, max_tokens=40, ignore_eos=True))
@@ -315,6 +336,119 @@ def replay():
     assert counts[15 + 5 * RANK] and got == want, counts
 
 
+def launches():
+    """A lone request's launches take several steps. Each group runs its rounds while the other makes no call."""
+    from bridge.interop.custom_call import PYTHON_CALL_EVENT
+    from jax_moe.tools.bench.serving import counting_events
+
+    options = {"kv_cache_bytes": 1 << 30, "max_num_seqs": 2} if ON_GPU else SMALL | {"max_num_seqs": 2}
+    with multi_step(4):
+        engine = LLM(GIVEN["wide" if ON_GPU else "mxfp4"], mesh=mesh, **options)._engine
+    runner = engine.runner
+    is_last = engine.group.rank == group_size() - 1
+
+    def decode(prompts):
+        """Each prompt's new tokens, and each launch's bucket with its calls of Python."""
+        replies = {engine.add(GIVEN["prompts"][index], GREEDY): [] for index in prompts}
+        seen = []
+        with counting_events() as events, mock.patch.object(runner, "forward", wraps=runner.forward) as forward:
+            while not (seen and engine.idle):
+                for update in engine.step():
+                    replies[update.request_id] += update.token_ids
+                seen.append((forward.called and forward.call_args.args[1], events.pop(PYTHON_CALL_EVENT, 0)))
+                forward.reset_mock()
+        return dict(zip(prompts, replies.values(), strict=True)), [each for each in seen if each[0]]
+
+    def rounds():
+        """With one request on each rank; on the last only; and with two on the others, which forces single steps."""
+        return [decode(prompts) for prompts in ([0], [1] if is_last else [], [1] if is_last else [0, 1])]
+
+    if ON_GPU:  # To compile and to capture. A new program evicts the graphs of the others.
+        rounds()
+        rounds()
+    for turn in range(RANKS // group_size()):
+        if turn == RANK // group_size():
+            replies, seen = zip(*rounds(), strict=True)
+        everyone().all_gather(None)
+
+    assert [max(bucket.steps for bucket, _ in each) for each in seen] == [4, 4, 4 if group_size() == 1 else 1], seen
+    if ON_GPU:
+        assert type(runner._module.blocks[0].moe.backend.exchange).__name__ == "DeepEP"
+        assert not any(calls for each in seen for _, calls in each[3:]), seen
+        gathered = everyone().all_gather(replies)
+        assert gathered[:2] == gathered[2:] and all(len(ids) == 20 for each in replies for ids in each.values())
+    else:
+        assert all(ids == GIVEN["greedy"][index] for each in replies for index, ids in each.items())
+
+
+def multi_step(steps):
+    defaults = sizing.DEFAULTS[jax.default_backend()]._replace(multi_step=steps)
+    return mock.patch.dict(sizing.DEFAULTS, {jax.default_backend(): defaults})
+
+
+def doctor():
+    """On sound ranks, and then with one that has another torch and whose exchange swaps two rows."""
+    from bridge.exchange.all_to_all import AllToAll
+    from jax_moe.tools import cluster_check
+    from jax_moe.tools import doctor as one_rank
+
+    def findings():
+        with mock.patch.object(one_rank, "moe_call", lambda: "skipped"):
+            found = cluster_check.examine(mesh, GIVEN["mxfp4"], "auto", "auto")
+            return {name: f"{verdict}: {text}" for name, verdict, text in found}
+
+    sound = findings()
+    assert sound["eager values"] == "ok: 2304 rows of each rank equal NumPy's", sound
+    assert sound["same versions"] == "ok: on every rank" and sound["speed"].startswith("ok: there and back takes")
+
+    installed, sum_at_owners = one_rank.installed, AllToAll._sum_at_owners
+    with ExitStack() as faults:
+        if RANK == 1:
+            other_torch = mock.Mock(side_effect=lambda name: "2.99" if name == "torch" else installed(name))
+            faults.enter_context(mock.patch.object(one_rank, "installed", other_torch))
+            swapping = mock.patch.object(
+                AllToAll, "_sum_at_owners", lambda self, rows: sum_at_owners(self, rows[[1, 0, *range(2, len(rows))]])
+            )
+            faults.enter_context(swapping)
+        faulty = findings()
+    assert faulty["same versions"].startswith("FAILED: rank 1: torch is 2.99, and 2."), faulty
+    assert re.match(r"FAILED: rank 0: \d+ of 2304 rows came back wrong", faulty["eager values"]), faulty
+    assert "speed" not in faulty
+
+
+def deepep_missing_on_one_rank():
+    from bridge.exchange import deepep, select
+
+    library = mock.Mock(side_effect=ImportError("it is not here") if RANK == 1 else None)
+    with mock.patch.object(deepep, "library", library):
+        try:
+            select._deepep(RANKS, 2880)
+        except ImportError as error:
+            assert str(error).startswith("it is not here" if RANK == 1 else "rank 1 cannot load DeepEP")
+        else:
+            raise AssertionError("it must fail on every rank")
+
+
+def save():
+    jax_moe.save(jax_moe.load(GIVEN["dense"], mesh=mesh), FOLDER / f"saved-in-groups-of-{group_size()}")
+
+
+def restore_all():
+    for size in (1, 2, 4):
+        got = jax_moe.load(FOLDER / f"saved-in-groups-of-{size}", mesh=mesh)(np.array(GIVEN["ids"]))
+        np.testing.assert_allclose(shard(got), own(np.load(FOLDER / "logits.npy")), atol=1e-4)
+
+
+def groups_by_hosts():
+    from jax_moe.distributed import layout
+
+    assert dict(mesh.shape) == {"experts": 4}
+    assert dict(layout.by_hosts(mesh, fits=lambda ranks: ranks == 2).shape) == {"groups": 2, "experts": 2}
+    assert layout.by_hosts(mesh, fits=lambda ranks: RANK != 3) is mesh
+
+
 for check in sys.argv[5:]:
-    globals()[check]()
+    name, _, size = check.partition(":")
+    mesh = jax_moe.distributed.initialize(expert_parallel_size=int(size) if size else None)
+    globals()[name]()
     print(f"passed {check}", flush=True)
