@@ -43,7 +43,8 @@ def test_every_kernel_of_the_published_shapes_compiles_and_fits(capability, caps
 @pytest.mark.parametrize(("capability", "tokens"), [("10.0", 256), ("12.0", 128)])
 def test_blackwells_short_tiles_compile(capability, tokens):
     compiled = compile_layer(TARGETS[capability], LAYER, [tokens])
-    assert compiled.kernels == 5  # Two to sort, two products, and the sum.
+    # Two to sort, two products, and the sum. Backward, three products, SwiGLU, and one for each bias.
+    assert compiled.kernels == 5 + 6
     packed_tile = 128 * 128 // 2  # The least that a product can hold.
     assert packed_tile < compiled.most_shared_bytes <= TARGETS[capability].shared_bytes
 

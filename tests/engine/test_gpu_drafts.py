@@ -60,7 +60,7 @@ def test_logprobs_are_those_of_one_pass(model, config, monkeypatch):
 def test_steps_with_and_without_drafts_take_turns_and_replay(model, config, entries, monkeypatch):
     engine = engine_of(model, **SIZES, speculative_config=config)
     params = like(SAMPLED, max_tokens=900)
-    engine.compile_for(engine.workload([(100, params)]), progress=False)
+    engine.warm_up(progress=False, workload=engine.workload([(100, params)]))
     engine.add(prompt_of(model, 100), params)
 
     counts = []
