@@ -131,6 +131,12 @@ def write_draft_head(folder: Path, model: ModelConfig) -> None:
     values = {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
+        "speculators_config": {  # By which vLLM knows the format.
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
+            "verifier": {"architectures": [], "name_or_path": None},
+        },
         "draft_vocab_size": draft_vocab,
         "eagle_aux_hidden_state_layer_ids": [min(2, layers - 1), layers // 2, max(layers - 3, 0)],
         "norm_before_fc": True,
