@@ -72,9 +72,10 @@ def peers(ranks: int) -> Iterator[Peers]:
     """For rank 0 of that many, in a process that has no torch job of its own."""
     with tempfile.TemporaryDirectory(prefix="jax-moe-") as folder, ExitStack() as processes:
         store = f"{folder}/store"
+        without_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
         for rank in range(1, ranks):
             command = [sys.executable, "-P", "-m", __name__, store, str(rank), str(ranks)]
-            process = processes.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
+            process = processes.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, env=without_gpus))
             processes.callback(process.kill)
 
         connected = _connect(store, 0, ranks)
