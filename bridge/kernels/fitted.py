@@ -116,7 +116,7 @@ def _multiply_parts(x_rows, weights, block, OUTPUTS: tl.constexpr, INPUTS: tl.co
 
         shrunk = shrunk_weights(codes, exponents)
         main = tl.dot(shrunk, x_tiles[0].trans(), totals[0])
-        totals = (main,) if len(x_rows) == 1 else (main, tl.dot(shrunk, x_tiles[1].trans(), totals[1]))
+        totals = [main] if len(x_rows) == 1 else [main, tl.dot(shrunk, x_tiles[1].trans(), totals[1])]
         finish_products()
     return totals
 
