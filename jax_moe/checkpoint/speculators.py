@@ -78,7 +78,13 @@ def read_config(config_file: ConfigFile, target: ModelConfig) -> Eagle3Config:
 def _check_format(config_file: ConfigFile) -> None:
     if not config_file.has("speculators_model_type"):
         names = config_file.values.get("architectures") or config_file.values.get("model_type")
-        config_file.refuse(f"only a draft head in the speculators format can be read, and this is {names!r:.80}")
+        name = names[0] if isinstance(names, list) and names else names
+        found = f", but describes a {name!s:.80}" if name else ""
+        config_file.refuse(
+            f"only a draft head in the speculators format can be read, and this file has no speculators_model_type"
+            f"{found}. Choose an EAGLE-3 head that the speculators package has saved, or the method ngram, which "
+            "needs no head"
+        )
 
     kind = config_file.get("speculators_model_type", kind=str)
     if kind != "eagle3":
@@ -99,9 +105,16 @@ def _read_layer(section: ConfigFile) -> ModelConfig:
 
 def _read_taps(config_file: ConfigFile, layers: int) -> tuple[int, ...]:
     name = "eagle_aux_hidden_state_layer_ids"
-    taps = config_file.get(name, kind=list, default=[]) or [2, layers // 2, layers - 3]
+    given = config_file.get(name, kind=list, default=[])
+    taps = given or [2, layers // 2, layers - 3]
     if any(type(tap) is not int or not 0 <= tap < layers for tap in taps):
-        config_file.refuse(f"{name} must be layers of the model, from 0 to {layers - 1}, not {taps!r:.80}")
+        rule = f"layers of the model, from 0 to {layers - 1}"
+        if given:
+            config_file.refuse(f"{name} must be {rule}, not {taps!r:.80}")
+        config_file.refuse(
+            f"this file gives no {name}, and the default, [2, layers // 2, layers - 3], is {taps} for a model of "
+            f"{layers} layers. Add that key, with the taps that the head was trained on: {rule}"
+        )
     return tuple(taps)
 
 

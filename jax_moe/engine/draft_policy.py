@@ -61,6 +61,8 @@ class DraftPolicy:
         self.drafts = 0  # Runs of them: one for each request and step.
         self.draft_tokens = 0
         self.accepted_tokens = 0
+
+        logger.info("Speculative decoding is on: %s", config.describe())
         if config.synthetic_acceptance_length is not None:
             logger.warning("Drafts are accepted by chance, which is for benchmarks: the text is not the model's")
 

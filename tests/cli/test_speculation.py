@@ -42,6 +42,7 @@ def test_generate_reports_the_acceptance(narrow, looping, tmp_path, capsys):
 
     printed = capsys.readouterr()
     assert json.loads(printed.out)["token_ids"] == reply
+    assert printed.err.count("is on: ngram, up to 3 draft tokens a step, from matches of 1 to 3 tokens") == 1
     accepted, drafted, length = map(float, SUMMARY.search(printed.err).groups())
     assert 0 < accepted <= drafted and 1 < length <= 4
 

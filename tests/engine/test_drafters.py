@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from jax_moe import LLM
 from jax_moe.checkpoint.speculators import load_head
+from jax_moe.engine import speculative_config
 from jax_moe.engine.draft_policy import DraftPolicy, Outcome, StepCosts
 from jax_moe.engine.messages import NewRequest
 from jax_moe.engine.request import Request
@@ -23,6 +24,7 @@ from jax_moe.ops.step import StepInputs
 from tests.support.checkpoints import SMALL, edit_json
 from tests.support.drafts import eagle3, ngram, write_head
 from tests.support.engines import GREEDY, PROMPTS, engine_of, run
+from tests.support.processes import ROOT
 
 ALONE = SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 8}
 # About GPT-OSS 20b on an H100, in GB.
@@ -104,6 +106,9 @@ def hidden_states_of(oracle, ids):
     ("changes", "message"),
     [
         ({"speculators_model_type": None, "architectures": ["LlamaForCausalLMEagle3"]}, "format.*LlamaForCausalLM"),
+        ({"speculators_model_type": None, "architectures": ["Other"]}, r"a Other\. Choose .* or the method ngram"),
+        ({"speculators_model_type": None}, r"has no speculators_model_type\. Choose"),
+        ({"eagle_aux_hidden_state_layer_ids": None}, r"gives no eagle_aux.* the default, .* is \[2, 1, -1\].* Add"),
         ({"speculators_model_type": "dflash"}, "only an eagle3 draft head.*dflash"),
         ({"target_hidden_size": 64}, "for another model: its target_hidden_size is 64"),
         ({"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}, "layers of the model, from 0 to 1"),
@@ -137,18 +142,59 @@ def test_a_head_may_lack_its_embedding_but_not_lead_outside_the_vocabulary(narro
         ("ngram", "speculative_config"),
         ([], "must be a dict"),
         ({"method": "medusa"}, "ngram or eagle3, not 'medusa'"),
-        ({"method": "ngram"}, "num_speculative_tokens must be an integer from 1 to 31"),
-        (ngram(2, draft_tensor_parallel_size=1), "no key 'draft_tensor_parallel_size'"),
+        ({"num_speculative_tokens": 2}, "requires the key method"),
+        ({"method": "ngram"}, "requires the key num_speculative_tokens"),
+        ({"model": "a/head", "num_speculative_tokens": None}, "requires the key num_speculative_tokens"),
+        (ngram(0), "num_speculative_tokens must be an integer from 1 to 31, not 0"),
+        (ngram(2, method=""), "ngram or eagle3, not ''"),
+        (ngram(2, draft_tensor_parallel_size=2), "draft_tensor_parallel_size of speculative_config must be 1, not 2"),
+        (ngram(2, parallel_drafting=True), "parallel_drafting of speculative_config must be False"),
+        (ngram(2, suffix_decoding_max_tree_depth=24), "no key 'suffix_decoding_max_tree_depth'"),
+        (ngram(2, rejection_sample_method="block"), "standard or synthetic, not 'block'"),
         (ngram(2, model="x"), "ngram takes no model"),
         (ngram(2, prompt_lookup_min=4, prompt_lookup_max=3), "more than prompt_lookup_max"),
         (ngram(2, synthetic_acceptance_length=2), "needs the rejection_sample_method synthetic"),
         (ngram(2, rejection_sample_method="synthetic", synthetic_acceptance_length=4), "at most 3"),
-        ({"method": "eagle3", "num_speculative_tokens": 2}, "needs a draft head"),
+        ({"method": "eagle3", "num_speculative_tokens": 2}, "needs a draft head: the key model is required"),
     ],
 )
 def test_bad_settings_are_refused_before_the_model_is_read(config, message):
     with pytest.raises(ValueError, match=message):
         LLM("no/such/folder", speculative_config=config)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"model": "ngram"}, ngram(2)),
+        ({"model": "[ngram]", "method": None}, ngram(2)),
+        ({"method": "[ngram]"}, ngram(2)),
+        (ngram(2, model="[ngram]"), ngram(2)),
+        (ngram(2, draft_tensor_parallel_size=1, draft_sample_method="greedy", parallel_drafting=False), ngram(2)),
+        (ngram(2, draft_tensor_parallel_size=None, quantization=None), ngram(2)),
+        ({"model": "a/head"}, eagle3("a/head", 2)),
+    ],
+)
+def test_vllms_spellings_mean_the_same(theirs, ours):
+    assert SpeculativeConfig.of(theirs | {"num_speculative_tokens": 2}) == SpeculativeConfig(**ours)
+
+
+def test_the_manual_lists_the_keys_that_we_lack():
+    page = (ROOT / "docs/vllm.md").read_text().partition("## Speculative decoding")[2].partition("\n## ")[0]
+    assert not [name for name in speculative_config._LACKING if f"`{name}`" not in page]
+
+
+@pytest.mark.parametrize(
+    ("config", "line"),
+    [
+        (ngram(4, prompt_lookup_max=3), "ngram, up to 4 draft tokens a step, from matches of 3 tokens"),
+        (eagle3("a/head"), "eagle3, up to 3 draft tokens a step, from the head a/head"),
+    ],
+)
+def test_the_start_says_that_speculation_is_on(config, line, caplog):
+    with caplog.at_level(logging.INFO, logger="jax_moe"):
+        DraftPolicy(SpeculativeConfig.of(config), COSTS)
+    assert caplog.text.count(f"Speculative decoding is on: {line}") == 1
 
 
 def simulated(rate_at, requests=1, drafts=3, steps=4000):
