@@ -40,6 +40,14 @@ def spans_ranks(mesh: Mesh) -> bool:
     return mesh.size > 1 and mesh.axis_names[-1] not in jax.sharding.get_abstract_mesh().manual_axes
 
 
-def check_divides(count: int, what: str, ranks: int) -> None:
+def check_experts_divide(experts: int, ranks: int) -> None:
+    """`ranks` are those of one group."""
+    if experts % ranks:
+        raise ValueError(
+            f"{experts} experts do not divide among {ranks} ranks: choose an expert parallel size that divides them"
+        )
+
+
+def check_batch_divides(count: int, what: str, ranks: int) -> None:
     if count % ranks:
-        raise ValueError(f"{count} {what} do not divide among {ranks} ranks: use a number of ranks that divides them")
+        raise ValueError(f"{count} {what} do not divide among {ranks} ranks: pad them to a multiple of {ranks}")

@@ -55,8 +55,8 @@ def moe(
     if mesh is None or not meshes.spans_ranks(mesh):
         return on_shards(x, ids, gates, experts)
 
-    meshes.check_divides(sizes_of(experts).experts, "experts", meshes.group_size(mesh))
-    meshes.check_divides(len(x) if x.ndim > 1 else 1, "rows of x", mesh.size)
+    meshes.check_experts_divide(sizes_of(experts).experts, meshes.group_size(mesh))
+    meshes.check_batch_divides(len(x) if x.ndim > 1 else 1, "rows of x", mesh.size)
     rows = meshes.by_rows(mesh)
     sharded = jax.shard_map(on_shards, mesh=mesh, in_specs=(rows, rows, rows, meshes.by_experts(mesh)), out_specs=rows)
     return sharded(x, ids, gates, experts)

@@ -81,7 +81,7 @@ def build(
     with ranks.synchronized():
         backend = resolve_backend(backend)
         dtype = compute_dtype(dtype)
-        meshes.check_divides(config.num_experts, "experts", group.size)
+        meshes.check_experts_divide(config.num_experts, group.size)
         adapters = checkpoint.adapters()
         weights = _usable_weights(checkpoint, dtype, backend, group.size, dequantize)
         packed = weights.packed and not dequantize

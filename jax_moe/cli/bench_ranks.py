@@ -61,6 +61,7 @@ def _ranks(args: argparse.Namespace) -> None:
 
         assert mesh is not None
         process.allow_many_connections()
+        process.switch_threads_often()
         each_rank = Case(args.requests or _STREAMS, args.input_tokens, args.output_tokens)
         bench_table.show(ranks.rows(_seeded_model(args, "tiny", mesh), mesh, each_rank), args.json)
 

@@ -3,8 +3,11 @@
 import gc
 import os
 import resource
+import sys
 from contextlib import suppress
 from pathlib import Path
+
+_SWITCH_SECONDS = 0.0003
 
 
 def keep_compiled_code() -> None:
@@ -28,6 +31,11 @@ def freeze_heap() -> None:
     """A full collection of what imports and tracing have left would stall every request for a quarter of a second."""
     gc.collect()
     gc.freeze()
+
+
+def switch_threads_often() -> None:
+    """Rank 0's engine shares the GIL with the server. While it waits Python's usual 5 ms, so does its whole group."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 def allow_many_connections() -> None:

@@ -200,6 +200,10 @@ def _warm_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
     engine = Engine(model, options, args.seed)
     for path in args.lora_modules.values():  # A bad one is told before the long wait.
         engine.read_adapter(path)
+
+    if engine.ranks.size > 1:
+        logger.info("There are %d ranks, in expert groups of %d", engine.ranks.size, engine.group.size)
+    logger.info("Compiling every shape of step, which can take minutes")
     engine.warm_up(progress=True)
     with suppress(ValueError):  # Then a request that needs a grammar gets the error.
         engine.constraints.grammars.load()
@@ -215,6 +219,8 @@ def _lead(args: argparse.Namespace, mesh: "Mesh | None") -> None:
 
         process.allow_many_connections()
         with multi_rank.leading(_warm_engine(args, mesh)) as engine:
+            if engine.ranks.size > 1:
+                process.switch_threads_often()
             asyncio.run(_serve(args, engine, listener))
 
 

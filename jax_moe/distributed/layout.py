@@ -18,7 +18,7 @@ EXPERTS = "experts"
 def in_groups(mesh: Mesh, size: int) -> Mesh:
     """The same devices, with a row for each group. Every rank must call this at the same point."""
     if mesh.size % size:
-        raise ValueError(f"{mesh.size} ranks do not split into groups of {size}: expert_parallel_size must divide them")
+        raise ValueError(f"expert_parallel_size {size} must divide the number of ranks, which is {mesh.size}")
     grouped = Mesh(mesh.devices.reshape(-1, size), (GROUPS, EXPERTS))
     group_of(grouped)  # Connecting takes every rank of the job, and later each group goes at its own pace.
     return grouped

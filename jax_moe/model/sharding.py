@@ -22,7 +22,7 @@ def for_batch(batch: int, mesh: Mesh | None) -> NamedSharding | None:
     """The sharding of arrays that have equally many rows for each of `batch` sequences."""
     if mesh is None or not meshes.spans_ranks(mesh):
         return None
-    meshes.check_divides(batch, "sequences", mesh.size)
+    meshes.check_batch_divides(batch, "sequences", mesh.size)
     return NamedSharding(mesh, meshes.by_rows(mesh))
 
 

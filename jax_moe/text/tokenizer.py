@@ -68,7 +68,7 @@ class Tokenizer:
 
     def require(self) -> None:
         if not self.available:
-            raise ValueError(f"{self.folder} has no tokenizer.json, so it takes prompt_token_ids but no text")
+            raise ValueError(f"{self.folder} has no tokenizer.json, so a prompt must be token ids, not text")
 
     @functools.cached_property
     def library(self) -> tokenizers.Tokenizer:

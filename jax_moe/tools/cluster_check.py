@@ -162,7 +162,7 @@ class _Job:
         if self._source is None:  # Any group can be checked, so the shape's experts are rounded up.
             return dataclasses.replace(self._config, num_experts=size * ceil_div(self._config.num_experts, size))
         config = Checkpoint(self._source).config
-        meshes.check_divides(config.num_experts, "experts", size)
+        meshes.check_experts_divide(config.num_experts, size)
         return config
 
     @property

@@ -93,27 +93,43 @@ def test_ogs_refuses_what_it_cannot_run():
         Layer.seeded(intermediate=96).experts()
 
 
-def test_compute_sanitizer_finds_nothing():
-    code = """
+def under_compute_sanitizer(code):
+    setup = """
         import jax, numpy as np, bridge
-        from bridge.experts import with_adapters
-        from bridge.spec import Adapters, LowRank
         generator, arrays = np.random.default_rng(0), []
         for outputs in (5760, 2880):
             arrays += [generator.integers(0, 256, (4, outputs, 90, 16), np.uint8), np.full((4, outputs, 90), 120, "u1")]
         x, ids = np.ones((3, 2880), "bfloat16"), np.int32([[0, 1, 2, 3], [-1, 3, -1, -1], [-1] * 4])
         experts = bridge.Experts.mxfp4(*arrays)
-        for rows in (np.arange(1), np.arange(9) % 3, np.arange(70) % 3, np.arange(200) % 3):  # Each of the kernels.
-            print(np.float32(bridge.moe(x[rows], ids[rows], np.ones((len(rows), 4), "f4"), experts)).any(axis=1)[:3])
+    """
+    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
+    # With one allocation for each buffer, the checker knows where each ends.
+    allocators = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    output = script(setup + code, prefix=sanitizer, **allocators)
+    assert "ERROR SUMMARY: 0 errors" in output
+    return output
+
+
+@pytest.mark.parametrize("count", [1, 9, 70, 200])  # Each of the kernels.
+def test_compute_sanitizer_finds_nothing(count):
+    code = f"""
+        rows = np.arange({count}) % 3
+        print(np.float32(bridge.moe(x[rows], ids[rows], np.ones((len(rows), 4), "f4"), experts)).any(axis=1)[:3])
+    """
+    assert ("[ True]" if count == 1 else "[ True  True False]") in under_compute_sanitizer(code)
+
+
+def test_compute_sanitizer_finds_nothing_in_the_backward_pass():
+    code = """
+        from bridge.experts import with_adapters
+        from bridge.spec import Adapters, LowRank
 
         def total(x, adapters):
             return bridge.moe(x, ids, np.ones((3, 4), "f4"), with_adapters(experts, adapters)).sum()
 
         a = np.full((4, 2880, 3), 1e-3, "bfloat16")
         adapters = Adapters(*(LowRank(a, np.ones((4, 3, outputs), "bfloat16")) for outputs in (5760, 2880)))
-        jax.block_until_ready(jax.value_and_grad(total, (0, 1))(x, adapters))
+        _, (d_x, _) = jax.value_and_grad(total, (0, 1))(x, adapters)
+        print(np.float32(d_x).any(axis=1))
     """
-    # With one allocation for each buffer, the checker knows where each ends.
-    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
-    output = script(code, prefix=sanitizer, XLA_PYTHON_CLIENT_ALLOCATOR="platform", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    assert "[ True]\n[ True  True False]" in output and "ERROR SUMMARY: 0 errors" in output
+    assert "[ True  True False]" in under_compute_sanitizer(code)

@@ -177,7 +177,7 @@ def test_chat_keeps_typed_control_tokens_as_text(llm):
 def test_a_checkpoint_without_a_tokenizer(narrow, want):
     llm = LLM(narrow.original, **SMALL)
     assert ids_of(llm.generate({"prompt_token_ids": PROMPTS[1]}, GREEDY)) == [want[1]]
-    with pytest.raises(ValueError, match=r"no tokenizer\.json, so it takes prompt_token_ids"):
+    with pytest.raises(ValueError, match=r"no tokenizer\.json, so a prompt must be token ids"):
         llm.generate("text")
 
 

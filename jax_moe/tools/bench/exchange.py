@@ -30,7 +30,7 @@ def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterat
     if group_size == 1:
         logger.warning("The exchanges are left out: in a group of one rank, no token travels")
         return
-    meshes.check_divides(config.num_experts, "experts", group_size)
+    meshes.check_experts_divide(config.num_experts, group_size)
 
     ranks = ranks_of(mesh)
     experts = config.num_experts // group_size

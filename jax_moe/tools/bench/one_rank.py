@@ -71,7 +71,7 @@ class _Group(SingleRank):
 def part_of(model: Model, layers: int, most_tokens: int) -> Model:
     """Rank 0's part of a model with this many layers. They are copies of `model`'s, each in memory of its own."""
     config = model.config
-    meshes.check_divides(config.num_experts, "experts", RANKS)
+    meshes.check_experts_divide(config.num_experts, RANKS)
 
     generator = np.random.default_rng(0)
     count = (RANKS - 1) * most_tokens
