@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jax_moe.cli import bench_ranks, bench_table, flags, launcher, process
+from jax_moe.cli import bench_cases, bench_ranks, bench_table, flags, launcher, process
 from jax_moe.textfile import parse_object, read_text
 from jax_moe.tools.bench import peer, startup, training_peer
-from jax_moe.tools.bench.cases import CASES, DEFAULT_CASES, READY, SPECIAL_CASES, Case
+from jax_moe.tools.bench.cases import CASES, DEFAULT_CASES, READY, Case
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.rows import Row
 from jax_moe.tools.bench.shapes import SHAPES, TOKEN_COUNTS
-from jax_moe.tools.bench.training_cases import DEFAULT_TRAINING_CASE, TRAINING_CASES, TrainingCase
+from jax_moe.tools.bench.training_cases import DEFAULT_TRAINING_CASE, TRAINING_CASES
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
         return
 
     args.cases = args.cases or ([DEFAULT_TRAINING_CASE] if args.suite == "lora" else DEFAULT_CASES)
-    _check(args, several_ranks=ranks > 1 or args.coordinator_address is not None)
+    bench_cases.check(args, several_ranks=ranks > 1 or args.coordinator_address is not None)
 
     if args.suite == "load":
         _load(args)
@@ -114,89 +114,6 @@ def run(args: argparse.Namespace) -> None:
     else:
         with launcher.joined(args) as mesh:
             _measure(args, mesh)
-
-
-def _check(args: argparse.Namespace, several_ranks: bool) -> None:
-    sizes = [*(args.tokens or ()), args.requests, args.concurrency, args.input_tokens, args.output_tokens]
-    if any(size is not None and size < 1 for size in sizes):
-        raise ValueError("counts of tokens and of requests must be at least 1")
-
-    for_one_rank = args.http or args.peer or args.profile or "own-loop" in args.cases or READY in args.cases
-    if several_ranks and (for_one_rank or args.suite not in (None, "engine", "exchange")):
-        raise ValueError("that benchmark runs on one rank")
-
-    runs_peer = bool(args.peer) or args.suite == "peer"
-    if args.peer_arguments:
-        if not runs_peer:
-            raise ValueError("--peer-arguments needs --peer vllm or --peer transformers")
-        parse_object(args.peer_arguments, "--peer-arguments")
-
-    if _trains(args):
-        _check_training(args, runs_peer)
-    else:
-        _check_engine(args, runs_peer)
-
-
-def _trains(args: argparse.Namespace) -> bool:
-    return args.suite == "lora" or any(name in TRAINING_CASES for name in args.cases)
-
-
-def _check_training(args: argparse.Namespace, runs_peer: bool) -> None:
-    if args.suite not in ("lora", "peer"):
-        raise ValueError("a training case belongs to the lora suite, which has --profile too")
-    if others := [name for name in args.cases if name not in TRAINING_CASES]:
-        raise ValueError(f"{others[0]} is not a training case: those are {', '.join(TRAINING_CASES)}")
-
-    if args.tokens and DEFAULT_TRAINING_CASE not in args.cases:
-        raise ValueError(f"--tokens sets the length only of the {DEFAULT_TRAINING_CASE} case")
-    if args.tokens and min(args.tokens) < 2:
-        raise ValueError("a training step needs at least 2 tokens")
-
-    if args.peer == "vllm":
-        raise ValueError("the peer of the lora suite is transformers")
-    if runs_peer:
-        training_peer.check_installed()
-
-
-def _check_engine(args: argparse.Namespace, runs_peer: bool) -> None:
-    if (args.peer or args.profile or READY in args.cases) and args.suite not in (None, "engine"):
-        raise ValueError("--peer, --profile and the ready case belong to the engine suite, and the first two to lora")
-    if args.peer == "transformers":
-        raise ValueError("the peer of the engine is vllm: transformers is that of the lora suite")
-
-    special = [name for name in args.cases if name in SPECIAL_CASES]
-    if special and (runs_peer or args.profile or args.suite == "profile"):
-        raise ValueError(f"the {special[0]} case has no peer and no profile: run it by itself")
-
-    if args.speculative_config:
-        if runs_peer:
-            raise ValueError("the peer does not get --speculative-config: choose a speculative case")
-        if own := [name for name, case in _cases(args).items() if case.speculation]:
-            raise ValueError(f"the {own[0]} case has its own speculation, so it takes no --speculative-config")
-
-    if runs_peer:
-        peer.check_cases(list(_cases(args).values()))
-        if args.dtype == "float32":
-            raise ValueError("the peer runs in bfloat16, so --dtype float32 cannot be compared with it")
-        peer.check_installed()
-
-
-def _cases(args: argparse.Namespace) -> dict[str, Case]:
-    cases = {name: CASES[name] for name in args.cases if name != READY}
-    if args.requests and "full-load" in cases:
-        cases["full-load"] = cases["full-load"]._replace(requests=args.requests)
-    return cases
-
-
-def _training_cases(args: argparse.Namespace) -> list[TrainingCase]:
-    cases = []
-    for name in dict.fromkeys(args.cases):
-        case = TRAINING_CASES[name]
-        if name == DEFAULT_TRAINING_CASE and args.tokens:
-            cases += [case._replace(lengths=(tokens,)) for tokens in args.tokens]
-        else:
-            cases.append(case)
-    return cases
 
 
 @contextmanager
@@ -249,11 +166,11 @@ def _measure_peer(args: argparse.Namespace) -> None:
     launcher.reserve_stdout_for_results()
     arguments = parse_object(args.peer_arguments or "{}", "--peer-arguments")
     with _checkpoint(args, args.shape or "20b") as source:
-        if _trains(args):
+        if bench_cases.trains(args):
             dtype = None if args.dtype == "auto" else args.dtype
-            rows = training_peer.rows(source, _training_cases(args), dtype, arguments)
+            rows = training_peer.rows(source, bench_cases.training_cases(args), dtype, arguments)
         else:
-            rows = peer.rows(source, _cases(args), arguments)
+            rows = peer.rows(source, bench_cases.engine_cases(args), arguments)
         bench_table.show(rows, args.json)
 
 
@@ -348,7 +265,7 @@ def _rows(args: argparse.Namespace, mesh: "Mesh | None", peer_rows: Sequence[Row
 
     if runs_engine:
         settings = engine.Settings(
-            cases=_cases(args),
+            cases=bench_cases.engine_cases(args),
             options=options,
             times="engine" in suites,
             counts_experts=args.experts_used,
@@ -365,7 +282,7 @@ def _rows(args: argparse.Namespace, mesh: "Mesh | None", peer_rows: Sequence[Row
 
     if "lora" in suites:
         training_settings = training.Settings(
-            cases=_training_cases(args),
+            cases=bench_cases.training_cases(args),
             times_pure_jax=args.pure_jax,
             profiles=profiles,
             lists_all_kernels=args.json,
