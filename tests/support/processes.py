@@ -11,7 +11,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PROGRESS = ("The experts run on", "Ranks exchange tokens", "The KV cache holds", "Serving", "Letting the running")
+PROGRESS = (
+    "Compiling every shape",
+    "There are 2 ranks",
+    "The experts run on",
+    "Ranks exchange tokens",
+    "The KV cache holds",
+    "Serving",
+    "Letting the running",
+)
 
 
 def environment(**changes):
