@@ -18,7 +18,10 @@ from jax_moe.sampling_params import COLUMNS
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
-_ROW_FIELDS = ("start", "count", "samples", "restore", "save", "slot", "prompt_length", "bias_count", "adapter")
+_ROW_FIELDS = (
+    *("start", "count", "samples", "restore", "save"),
+    *("slot", "prompt_length", "bias_count", "adapter", "reports_prompt"),
+)
 _HEADER = np.dtype(
     [(name, np.int32) for name in _ROW_FIELDS]
     + [("seed_high", np.uint32), ("seed_low", np.uint32)]
@@ -116,7 +119,7 @@ def unpack(packed: Array, layout: Layout) -> Batch[Array]:
     )
 
 
-def pack(plan: Plan, layout: Layout) -> np.ndarray:
+def pack(plan: Plan, layout: Layout, returns_routing: bool) -> np.ndarray:
     packed = np.zeros(layout.size, np.int32)
     batch = unpack(packed, layout)
     header = batch.header.view(_HEADER)[:, 0]
@@ -142,6 +145,7 @@ def pack(plan: Plan, layout: Layout) -> np.ndarray:
             request.prompt_length,
             len(request.params.logit_bias or ()),
             request.adapter_place,
+            returns_routing or request.params.prompt_logprobs is not None,
             *divmod(request.seed, 2**32),
             *request.columns,
         )

@@ -84,8 +84,7 @@ class NgramDrafter(Drafter[jax.Array]):
     def observe(self, memory: jax.Array, progress: Progress) -> jax.Array:
         step = progress.step
         size = memory.shape[1]
-        tables = [jnp.take_along_axis(rows.pages, rows.positions // size, axis=1, mode="clip") for rows in step.groups]
-        page = jnp.where(step.valid, step.join(tables), len(memory))
+        page = jnp.where(step.valid, step.pages(size), len(memory))
         return memory.at[page, step.positions % size].set(progress.tokens, mode="drop")
 
     def propose(self, memory: jax.Array, rows: RowGroup, next_tokens: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -124,7 +124,7 @@ class Runner:
             variant = min(each for each in self._compiled[bucket] if each.covers(variant))
         buffers = self._buffers
         buffers.prepare(bucket, variant)
-        buffers.upload(batch.pack(plan, Layout.of(bucket, self._limits)))
+        buffers.upload(batch.pack(plan, Layout.of(bucket, self._limits), self._options.enable_return_routed_experts))
 
         for chunk in plan.chunks:
             self._upload_adapter(chunk.request)

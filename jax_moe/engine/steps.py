@@ -114,11 +114,20 @@ def _adapter_mask(batch: Batch) -> jax.Array | None:
     return batch.field("adapter")[layout.row_of_token, None] == place_of_rank
 
 
+def _needed(batch: Batch, step: StepInputs) -> jax.Array | None:
+    """[tokens]: of a prompt, only the last token's result is read, unless its logprobs or routing are reported."""
+    if not batch.layout.chunks:
+        return None
+    row = batch.layout.row_of_token
+    samples = (jnp.arange(len(row)) == _last_tokens(batch)[row]) & (batch.field("samples")[row] > 0)
+    return step.valid & (samples | (batch.field("reports_prompt")[row] > 0))
+
+
 def forward(
     model: Model, drafter: Drafter | None, batch: Batch, slots: SlotState, caches: Caches
 ) -> tuple[Hidden, Caches]:
     tokens, step = inputs(batch, slots)
-    output = transformer.forward(model, tokens, step, caches)
+    output = transformer.forward(model, tokens, step, caches, needed=_needed(batch, step))
     features = drafter.features(output.block_inputs) if drafter else None
     return Hidden(output.hidden, output.expert_ids, features), output.caches
 

@@ -88,7 +88,7 @@ class MoE(nnx.Module):
 
     def __call__(self, x: jax.Array, step: StepInputs, expert_ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """The experts' output, and their ids [tokens, top_k]. Given `expert_ids`, the router only weighs them."""
-        x, (expert_ids, gates) = self._route(x, step.valid, expert_ids)
+        x, (expert_ids, gates) = self._route(x, step.needed, expert_ids)
 
         adapters = {matrix: adapter.arrays(x.dtype) for matrix, adapter in (self.experts_lora or {}).items()}
         experts = with_adapters(self.expert_arrays, Adapters(adapters.get("gate_up"), adapters.get("down")))

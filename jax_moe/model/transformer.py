@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -191,8 +191,14 @@ def forward(
     caches: Sequence[LayerCache] = (),
     expert_ids: jax.Array | None = None,
     with_router_logits: bool = False,
+    needed: jax.Array | None = None,
 ) -> Forward:
-    """One rank's pass over flat `tokens`, up to the head. `expert_ids` [tokens, layers, top_k] replays a routing."""
+    """One rank's pass over flat `tokens`, up to the head.
+
+    Args:
+        expert_ids: [tokens, layers, top_k]: a routing to replay.
+        needed: [tokens]: those whose results are read, if not all are. The last layer skips most work for the others.
+    """
     x = embed(model, tokens, step)
     new_caches = []
     chosen_experts = []
@@ -201,6 +207,8 @@ def forward(
 
     for layer, block in enumerate(model.blocks):
         block_inputs.append(x)
+        if needed is not None and layer == len(model.blocks) - 1:
+            step = replace(step, needed=needed)
         replayed = None if expert_ids is None else expert_ids[:, layer]
         if caches:
             x, cache, chosen = _cached_block(block, x, step, caches[layer], replayed)

@@ -58,6 +58,8 @@ class StepInputs:
     groups: tuple[RowGroup, ...]
     positions: jax.Array  # [tokens]
     valid: jax.Array  # [tokens]: false for padding.
+    # [tokens]: false where nothing reads the layer's output. Such a token may only leave its key and value.
+    needed: jax.Array
     # [rows, width], if rows hold several examples: the column at which each token's example begins.
     example_starts: jax.Array | None = None
     # [tokens, rank], if several adapters lie side by side along the rank: the part that each token uses.
@@ -67,7 +69,7 @@ class StepInputs:
     def of(cls, groups: Sequence[RowGroup]) -> Self:
         positions = jnp.concatenate([rows.positions.reshape(-1) for rows in groups])
         valid = jnp.concatenate([rows.valid.reshape(-1) for rows in groups])
-        return cls(tuple(groups), positions, valid)
+        return cls(tuple(groups), positions, valid, needed=valid)
 
     @classmethod
     def of_sequences(cls, width: int, start: jax.Array, count: jax.Array, pages_each: int = 0) -> Self:
@@ -86,7 +88,14 @@ class StepInputs:
         starts = jax.lax.cummax(jnp.where(begins, columns, 0), axis=1)
 
         whole_rows = cls.of_sequences(width, jnp.zeros(rows, jnp.int32), jnp.full(rows, width))
-        return cls(whole_rows.groups, (columns - starts).reshape(-1), valid.reshape(-1), starts)
+        valid = valid.reshape(-1)
+        return cls(whole_rows.groups, (columns - starts).reshape(-1), valid, needed=valid, example_starts=starts)
+
+    def pages(self, page_size: int) -> jax.Array:
+        """[tokens]: the page that holds each token. For padding it means nothing."""
+        return self.join(
+            [jnp.take_along_axis(rows.pages, rows.positions // page_size, axis=1, mode="clip") for rows in self.groups]
+        )
 
     def split(self, x: jax.Array) -> list[jax.Array]:
         """From [tokens, ...] to [rows, width, ...] for each group."""

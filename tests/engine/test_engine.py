@@ -235,3 +235,14 @@ def test_kernels_do_not_run_side_by_side_where_cublas_could_corrupt_them(monkeyp
     monkeypatch.setattr(programs, "card", lambda: Card("", capability))
     monkeypatch.setattr(programs, "cublas_version", lambda: cublas)
     assert ("CONCURRENT" in programs.decode_options().values()) == concurrent
+
+
+@pytest.mark.parametrize(("prompt_logprobs", "last_layer"), [(None, 1), (0, 13)])
+def test_the_last_layer_runs_its_experts_only_for_tokens_whose_results_are_read(engine, prompt_logprobs, last_layer):
+    prompt = tokens(13, seed=100 + last_layer).tolist()
+    engine.add(prompt, like(GREEDY, max_tokens=1, prompt_logprobs=prompt_logprobs))
+    engine.step()
+    hidden = engine.runner.allocate().hidden[engine.limits.bucket(decodes=0, chunks=2)]
+    tokens_with_experts = (np.asarray(hidden.expert_ids) >= 0).all(axis=2).sum(axis=0)
+    drain(engine)
+    assert tokens_with_experts.tolist() == [13, last_layer]

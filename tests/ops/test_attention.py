@@ -19,7 +19,8 @@ TABLE = np.int32([[7, 2, 9, 4, 0]])
 
 
 def written_out(q, k, v, sinks, window):
-    q, k, v = (np.float64(array) for array in (q, k.repeat(HEADS // KV_HEADS, 1), v.repeat(HEADS // KV_HEADS, 1)))
+    group = q.shape[1] // KV_HEADS
+    q, k, v = (np.float64(array) for array in (q, k.repeat(group, 1), v.repeat(group, 1)))
     distance = np.arange(len(q))[:, None] - np.arange(len(q))
     logits = np.einsum("qhd,khd->hqk", q, k, optimize=True) / np.sqrt(DIM)
     weights = np.where((distance >= 0) & (distance < (window or len(q))), np.exp(logits), 0)
@@ -85,6 +86,26 @@ CHUNKS = {
 def test_cached_attention_even_with_nan_in_every_unused_slot(window, chunks, fill):
     inputs = random_inputs(300)
     assert error(through_cache(*inputs, window, CHUNKS[chunks], fill), written_out(*inputs, window)) < 0.01
+
+
+@pytest.mark.gpu
+def test_a_sequence_that_fills_whole_steps_and_then_part_of_one():
+    """The first two steps attend as one long row each, and the third row by row."""
+    length, pages = 2 * 32 * 128 + 200, 70
+    q, k, v, sinks = random_inputs(length)
+    q = q[:, :4]
+    sinks = sinks[:4]
+    config = dataclasses.replace(seeded.config("tiny"), num_kv_heads=KV_HEADS, windows=(None,))
+    (cache,) = jax.tree.map(lambda array: array + np.nan, CacheSpec(config, jnp.dtype("bfloat16")).allocate(pages, 0))
+    table = np.random.default_rng(0).permutation(pages).astype(np.int32)[None].repeat(32, 0)
+
+    outs = []
+    for start in range(0, length, 4096):
+        count = min(4096, length - start)
+        parts = [np.pad(x[start : start + count], ((0, 4096 - count), (0, 0), (0, 0))) for x in (q, k, v)]
+        out, cache = attend(cache, *parts, sinks, dataclasses.replace(rows_of(start, count, 32, 128), pages=table))
+        outs.append(np.float32(out)[:count])
+    assert error(np.concatenate(outs), written_out(q, k, v, sinks, None)) < 0.01
 
 
 @pytest.mark.parametrize("window", [None, 128, 6])

@@ -32,12 +32,13 @@ class GroupInputs(NamedTuple):
     rows: RowGroup
     q: jax.Array  # [rows, width, heads, head_dim]
     kv: KV  # [rows, width, kv_heads, head_dim]
+    needed: jax.Array  # [rows]: whether any of the row's outputs is.
 
 
 def by_group(q: jax.Array, kv: KV, step: StepInputs) -> Iterator[GroupInputs]:
-    parts = zip(step.groups, step.split(q), step.split(kv.keys), step.split(kv.values), strict=True)
-    for rows, queries, keys, values in parts:
-        yield GroupInputs(rows, queries, KV(keys, values))
+    parts = map(step.split, (q, kv.keys, kv.values, step.needed))
+    for rows, queries, keys, values, needed in zip(step.groups, *parts, strict=True):
+        yield GroupInputs(rows, queries, KV(keys, values), needed.any(axis=1))
 
 
 @jax.custom_jvp

@@ -129,7 +129,7 @@ class WindowCache(LayerCache):
         return jax.tree.map(choose, in_ring, group.kv)
 
     def _attend_with_past(self, group: GroupInputs, past: KV, sinks: jax.Array) -> jax.Array:
-        rows, q, kv = group
+        rows, q, kv, _ = group
         kernels = kernels_for(q.dtype)
 
         # Only a row's first queries reach back into the window before it.
@@ -151,7 +151,7 @@ class WindowCache(LayerCache):
 
     def _attend_to_ring(self, group: GroupInputs, sinks: jax.Array) -> jax.Array:
         """The ring is read as one page: it holds exactly the window, and the order of the keys does not matter."""
-        rows, q, _ = group
+        rows, q = group.rows, group.q
         lengths = jnp.minimum(rows.end, self.window)
         if rows.size == 1:  # Launching cuDNN would take longer than XLA needs for the whole of it.
             ring = pool.read_pages(self.rings, rows.slot[0])
