@@ -13,6 +13,7 @@ from bridge.spec import MoeSpec
 FITTED_TILE = 96  # The most rows in a tile of `fitted`. With 128, it would run out of registers.
 
 _MOST_SMALL_BATCH_PAIRS = 256  # Up to here, the kernels of `small_batch` are faster than `matmul_ogs`.
+_MOST_SMALL_BATCH_ROWS = 8  # And beyond, while the mean expert of a lone rank has up to this many.
 _SHORTEST_TILE = 16
 _TALLEST_TILE = 128
 _TALLEST_TRANSPOSED_TILE = 64  # Up to here, Blackwell's kernel multiplies the weights by the rows.
@@ -46,7 +47,8 @@ class GroupedTuning(NamedTuple):
 
 
 def is_small_batch(spec: MoeSpec, family: GpuFamily) -> bool:
-    return _has_hopper_layout(spec, family) and spec.pairs <= _MOST_SMALL_BATCH_PAIRS
+    is_thin = spec.ranks == 1 and _mean_rows(spec) <= _MOST_SMALL_BATCH_ROWS
+    return _has_hopper_layout(spec, family) and (spec.pairs <= _MOST_SMALL_BATCH_PAIRS or is_thin)
 
 
 def is_one_token(spec: MoeSpec) -> bool:
