@@ -12,7 +12,7 @@ from triton_kernels.swiglu import swiglu_fn
 from bridge.kernels.grouped import Rows, index_of
 from bridge.kernels.mxfp4 import SHRINK_EXPONENT, TILE_ROWS, WARPS, finish_products, load_tile, shrunk_weights
 from bridge.kernels.product import Swiglu
-from bridge.kernels.sort import Tiles
+from bridge.kernels.sort import Tiles, read_tile
 from bridge.kernels.tuning import FITTED_TILE
 from bridge.spec import Projection
 
@@ -78,9 +78,8 @@ def _fitted_product(
     if entry == -1:
         return
 
-    expert = (entry & 0xFFFF).to(tl.int64)
-    first = tl.load(first_row + expert) + (entry >> 16) * TALLEST
-    end = tl.minimum(tl.load(first_row + expert + 1), first + TALLEST)
+    expert, first, expert_end = read_tile(entry, first_row, TALLEST)
+    end = tl.minimum(expert_end, first + TALLEST)
     weights = values + expert * value_stride, scales + expert * scale_stride
     own_bias = bias + expert * bias_stride
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from bridge.kernels.mxfp4 import finish_products, square_tile
-from bridge.kernels.sort import Tiles
+from bridge.kernels.sort import Tiles, read_tile
 from bridge.kernels.tuning import GroupedTuning
 
 SMALLEST_SIDE = tl.constexpr(16)  # Of a product on tensor cores.
@@ -118,9 +118,9 @@ def _multiply(
     if entry == -1:
         return
 
-    expert = (entry & 0xFFFF).to(tl.int64)
-    rows = (tl.load(first_row + expert) + (entry >> 16) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
-    last_row = tl.load(first_row + expert + 1) - 1
+    expert, first, end = read_tile(entry, first_row, HEIGHT)
+    rows = (first + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
+    last_row = end - 1
     read_rows = tl.minimum(rows, last_row)  # Rows past the end repeat the last, and are not stored.
     outputs = block * WIDTH + tl.arange(0, WIDTH)
 

@@ -4,12 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
-from bridge.kernels.sort import Tiles
+from bridge.kernels.grouped import SMALLEST_SIDE
+from bridge.kernels.sort import Tiles, read_tile
 from bridge.spec import LowRank, MoeSpec
 
 MAX_RANK = 256
 
-_SMALLEST_SIDE = 16  # Of a product on tensor cores.
 _MOST_ROWS = 64
 _MOST_COLUMNS = 128
 _BLOCK_BYTES = 16 << 10  # Of `a` or `b` in shared memory, at a time.
@@ -32,8 +32,8 @@ def adapt(
     For the first, x has a row for each token, and `out = swiglu(gate_up + (x @ a) @ b)`.
     """
     _, inputs, rank = adapter.a.shape
-    padded_rank = max(_SMALLEST_SIDE, triton.next_power_of_2(rank))
-    columns = min(_MOST_COLUMNS, max(_SMALLEST_SIDE, _BLOCK_BYTES // (padded_rank * x.element_size())))
+    padded_rank = max(SMALLEST_SIDE.value, triton.next_power_of_2(rank))
+    columns = min(_MOST_COLUMNS, max(SMALLEST_SIDE.value, _BLOCK_BYTES // (padded_rank * x.element_size())))
     rows = min(tiles.height, _MOST_ROWS)
 
     blocks = len(tiles.table) * (tiles.height // rows)
@@ -92,10 +92,9 @@ def _adapt(
     if entry == -1:
         return
 
-    expert = (entry & 0xFFFF).to(tl.int64)
-    first = tl.load(first_row + expert) + (entry >> 16) * HEIGHT + tl.program_id(0) % BLOCKS * ROWS
-    rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    is_row = rows < tl.load(first_row + expert + 1)
+    expert, first, end = read_tile(entry, first_row, HEIGHT)
+    rows = (first + tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    is_row = rows < end
     tokens = (tl.load(pair_of_row + rows, mask=is_row, other=0) // TOP_K).to(tl.int64)
     ranks = tl.arange(0, PADDED_RANK)
     lanes = tl.arange(0, COLUMNS)

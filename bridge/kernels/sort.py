@@ -163,6 +163,13 @@ def _tile_entry(index, expert):
 
 
 @triton.jit
+def read_tile(entry, first_row, HEIGHT: tl.constexpr):
+    """The expert of a tile that is not idle, the tile's first row, and the end of that expert's rows."""
+    expert = (entry & 0xFFFF).to(tl.int64)
+    return expert, tl.load(first_row + expert) + (entry >> 16) * HEIGHT, tl.load(first_row + expert + 1)
+
+
+@triton.jit
 def _write_short_tiles(short_tiles, expert, own_rows, EXPERTS: tl.constexpr, HEIGHTS: tl.constexpr):
     """One expert's tile of each shorter height. All but one at most are idle."""
     rest = own_rows % HEIGHTS[0]
