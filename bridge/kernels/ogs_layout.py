@@ -87,6 +87,15 @@ class OgsLayout:
             matrix.copy_(unpacking.unpack(blocks[0], block_scales[0], out.dtype))
 
 
+class _HopperValueLayout(layouts.HopperMXValueLayout):
+    def swizzle_data(self, data: torch.Tensor) -> torch.Tensor:
+        if not data.is_meta:
+            return super().swizzle_data(data)
+        # Arithmetic on a tensor without data would import torch's compiler, which takes seconds.
+        experts, input_bytes, outputs = data.shape
+        return data.new_empty((experts, outputs // 4, 4 * input_bytes)).mT
+
+
 def _swizzle(family: GpuFamily, blocks: torch.Tensor, scales: torch.Tensor) -> Packed[Tensor]:
     # `matmul_ogs` sees [experts, inputs, outputs], with the inputs adjacent in memory.
     values = wrap_torch_tensor(blocks.flatten(-2).mT, dtype=FP4)
@@ -95,7 +104,7 @@ def _swizzle(family: GpuFamily, blocks: torch.Tensor, scales: torch.Tensor) -> P
 
     if family is GpuFamily.HOPPER:
         return Packed(
-            convert_layout(values, layouts.HopperMXValueLayout, mx_axis=1),
+            convert_layout(values, _HopperValueLayout, mx_axis=1),
             convert_layout(padded_scales, layouts.HopperMXScaleLayout, mx_axis=1, num_warps=mxfp4.WARPS),
         )
     if family is GpuFamily.BLACKWELL:

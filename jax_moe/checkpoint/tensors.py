@@ -20,8 +20,8 @@ DTYPES = {
     "F32": np.dtype(np.float32),
     "U8": np.dtype(np.uint8),
 }
-SLAB_SIZE = 1 << 26  # Elements read at once.
-_READERS = 4
+SLAB_SIZE = 1 << 25  # Elements read at once.
+_READERS = 8
 
 
 class StoredTensor(NamedTuple):

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _SWITCH_SECONDS = 0.0003
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+_USUAL_THRESHOLDS = gc.get_threshold()
 
 
 def keep_compiled_code() -> None:
@@ -25,12 +27,20 @@ def keep_compiled_code() -> None:
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     jax.config.update("jax_compilation_cache_dir", str(cache_home / "jax-moe"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A kept program is still traced, and noting where each of its operations came from is a sixth of that.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def collect_seldom() -> None:
+    """Until `freeze_heap`. Imports and tracing make millions of objects, which Python would search again and again."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def freeze_heap() -> None:
     """A full collection of what imports and tracing have left would stall every request for a quarter of a second."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(*_USUAL_THRESHOLDS)
 
 
 def switch_threads_often() -> None:

@@ -248,6 +248,7 @@ def run(args: argparse.Namespace) -> None:
         launcher.launch(args.argv, local_ranks, passed_on=_SIGNALS)
         return
 
+    process.collect_seldom()
     with launcher.joined(args) as mesh:
         if launcher.leads(mesh):
             _lead(args, mesh)

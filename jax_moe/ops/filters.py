@@ -22,6 +22,7 @@ class Filters(NamedTuple):
     top_p: jax.Array
 
 
+@jax.jit  # Traced once for all the samplers of a bucket.
 def draw(logits: jax.Array, noisy: jax.Array, filters: Filters) -> jax.Array:
     """For each row, the token whose `noisy` logit is the largest of those that the filters keep.
 

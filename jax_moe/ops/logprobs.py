@@ -1,5 +1,6 @@
 """The log-probability and rank of a chosen token, beside those of the likeliest ones."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ def top_k(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return top, block * _BLOCK + index % _BLOCK
 
 
+@functools.partial(jax.jit, static_argnames=("count", "normalise"))
 def score(logits: jax.Array, token_ids: jax.Array, count: int, normalise: bool = True) -> TokenLogprobs:
     """Without `normalise`, the logits stand for the logprobs."""
     chosen = jnp.take_along_axis(logits, token_ids[:, None], axis=1)

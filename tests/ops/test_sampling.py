@@ -7,7 +7,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from jax_moe import SamplingParams
-from jax_moe.ops import filters, sampling
+from jax_moe.ops import filters, logprobs, sampling
 from jax_moe.sampling_params import SamplerTier
 
 
@@ -81,3 +81,17 @@ def test_bad_params_are_named(bad):
 def test_a_bad_logit_bias_is_named(bad):
     with pytest.raises(ValueError, match="logit_bias must"):
         SamplingParams(logit_bias=bad)
+
+
+@pytest.mark.parametrize("vocab", [7, 600, 20_001])
+def test_the_likeliest_tokens_are_those_of_a_sort(vocab):
+    generator = np.random.default_rng(vocab)
+    distinct = generator.permutation(vocab).astype(np.float32)
+    rising = np.arange(vocab, dtype=np.float32)  # All the largest lie in one block.
+    tied = generator.integers(0, 3, vocab).astype(np.float32)
+    logits = np.stack([distinct, rising, tied])
+
+    top, token_ids = map(np.asarray, jax.jit(logprobs.top_k, static_argnums=1)(logits, 20))
+    np.testing.assert_array_equal(top, np.sort(logits)[:, ::-1][:, :20])
+    np.testing.assert_array_equal(np.take_along_axis(logits, token_ids, axis=1), top)
+    assert all(len(set(row)) == len(row) for row in token_ids)
