@@ -179,6 +179,13 @@ def test_the_parts_of_a_step_on_paper():
     assert slowest == [("nvjet_head", 1, 300), ("_product", 2, 100)]
 
 
+def test_a_layer_that_the_trace_lacks_does_not_shift_the_later_steps():
+    kernels = trace(steps=4)
+    first_sum = next(index for index, kernel in enumerate(kernels) if kernel.name == "_sum")
+    row = profile.step_row("case", parts.split_into_steps(kernels[first_sum + 1 :], num_layers=2))
+    assert (row["steps"], row["head_us"], row["dense_us"]) == (3, 2 + 300, 2 * (2 + 10 + 8))
+
+
 def test_the_plot_shows_a_peer_that_wins(monkeypatch, tmp_path):
     figures = []
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))

@@ -43,22 +43,25 @@ class _Layer(NamedTuple):
 
 
 def split_into_steps(kernels: Sequence[Kernel], num_layers: int) -> list[Step]:
-    """`kernels` begin with a step. Those of a last step that lacks layers are left out."""
+    """`kernels` begin with a step. A step whose layers are not all there is left out, since a trace can have gaps."""
     layers, rest = _split_at_experts(kernels)
-    endings = []
 
-    # A step's first layer comes after the step before has ended. It keeps as many kernels as the other layers have.
-    firsts = range(0, len(layers) - num_layers + 1, num_layers)
-    for first in firsts:
+    # The head and the sampler run before the next step's first layer, so those layers have the most kernels.
+    by_kernels = sorted(range(1, len(layers)), key=lambda index: len(layers[index].before), reverse=True)
+    later_steps = max(0, round(len(layers) / num_layers) - 1)
+    firsts = [0, *sorted(by_kernels[:later_steps])]
+    usual = max((len(layers[index].before) for index in by_kernels[later_steps:]), default=len(kernels))
+
+    endings = []
+    for first in firsts[1:]:
         before, experts = layers[first]
-        others = layers[first + 1 : first + num_layers]
-        cut = max(0, len(before) - max((len(layer.before) for layer in others), default=len(before)))
-        endings.append(before[:cut])
-        layers[first] = _Layer(before[cut:], experts)
+        endings.append(before[:-usual])
+        layers[first] = _Layer(before[-usual:], experts)
 
     return [
-        Step([_place_layer(layer) for layer in layers[first : first + num_layers]], _place_ending(ending))
-        for first, ending in zip(firsts, [*endings, rest][1:], strict=True)
+        Step([_place_layer(layer) for layer in layers[first:end]], _place_ending(ending))
+        for first, end, ending in zip(firsts, [*firsts[1:], len(layers)], [*endings, rest], strict=True)
+        if end - first == num_layers
     ]
 
 

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 _MOST_RUNNING = 1024  # vLLM's default on an H100.
 _GRAPHS_FOR_A_WHOLE_CALL = 8
 _WARM_TOKENS = 64
+_PREFILL_RUNS = 5
 
 
 def check_installed() -> None:
@@ -146,8 +147,8 @@ def _measure(llm: "LLM", case: Case) -> Speed:
     _run(llm, case._replace(new_tokens=min(case.new_tokens, _WARM_TOKENS)), "warm")
 
     # Its steps begin while prompts still arrive, so a short run can meet a shape that the warm run did not.
-    runs = ["timed", "again"] if case.is_prefill else ["timed"]
-    speeds = [timing.speed(case, _run(llm, case, run)) for run in runs]
+    runs = _PREFILL_RUNS if case.is_prefill else 1
+    speeds = [timing.speed(case, _run(llm, case, f"timed {run}")) for run in range(runs)]
     return max(speeds, key=lambda speed: speed.tokens_per_second)
 
 
