@@ -60,7 +60,7 @@ class LLM:
         chat_template: A Jinja template or its file, for `chat` to use in place of the model's own chat format.
         parse_special_tokens: Read the control tokens that a text prompt spells. Only for text that you trust.
         gpu_memory_utilization: The share of the GPU for the weights, the cache and a step. By default, all of JAX's,
-            which is 0.95 if `LLM` starts JAX, and 0.9 if `jax_moe.load` or `jax_moe.distributed.initialize` did.
+            which is up to 0.97 if `LLM` starts JAX, and 0.9 if `jax_moe.load` or `jax_moe.distributed.initialize` did.
         logprobs_mode: "raw_logprobs" are the model's own. "processed_logprobs" are those from which the token was
             drawn, after the penalties, temperature and filters. "raw_logits" and "processed_logits" are not normalised.
         enable_lora: Let each request choose an adapter, by its `lora_request`.

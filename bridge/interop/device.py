@@ -56,8 +56,18 @@ def gpu_bytes() -> int:
     return torch.cuda.get_device_properties(torch_device()).total_memory
 
 
+def first_gpu_bytes() -> int | None:
+    """Without starting JAX. None if torch can use no GPU."""
+    return torch.cuda.get_device_properties(0).total_memory if cuda_starts() else None
+
+
 def torch_peak_bytes() -> int:
     return torch.cuda.max_memory_reserved(torch_device()) if on_gpu() else 0
+
+
+def release_torch_cache() -> None:
+    """Give the driver what torch has freed. CUDA graphs and kernels take their memory from the same small rest."""
+    torch.cuda.empty_cache()
 
 
 def cuda_major_version() -> int | None:

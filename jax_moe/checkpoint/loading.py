@@ -1,6 +1,7 @@
 """From a checkpoint to a model on the device."""
 
 import dataclasses
+import functools
 import logging
 import math
 import os
@@ -17,6 +18,7 @@ from tqdm.auto import tqdm
 import bridge
 from bridge.exchange import choose_exchange, meshes
 from bridge.experts import MoeBackend, dequantized
+from bridge.interop import on_gpu
 from bridge.kernels import resolve_backend
 from jax_moe.checkpoint.canonical import TensorSpec, tensor_specs
 from jax_moe.checkpoint.reader import Checkpoint
@@ -155,6 +157,11 @@ def _checksum(weights: Weights, dtype: jnp.dtype, adapters: Iterable[lora.HostAd
     return checksum
 
 
+@functools.partial(jax.jit, donate_argnames="into", keep_unused=True)
+def _moved(arrays: list[jax.Array], into: list[jax.Array]) -> list[jax.Array]:
+    return [jnp.copy(array) for array in arrays]
+
+
 @dataclasses.dataclass(frozen=True)
 class _ModelBuilder:
     """Reads one layer at a time, so that only one is ever held in both the stored layout and the kernel's."""
@@ -180,8 +187,23 @@ class _ModelBuilder:
             embedding=arrays["embedding"],
             head=Linear(arrays["head.weight"]),
             norm=RMSNorm(arrays["norm.scale"], config.norm_eps),
-            blocks=[self._block(layer) for layer in layers],
+            blocks=self._blocks(layers),
         )
+
+    def _blocks(self, layers: Iterable[int]) -> list[Block]:
+        blocks: list[Block] = []
+        for layer in layers:
+            blocks.append(self._block_like(blocks[0], layer) if blocks and on_gpu() else self._block(layer))
+        return blocks
+
+    def _block_like(self, other: Block, layer: int) -> Block:
+        """It is moved into memory that is taken before it is read.
+
+        Among the temporaries of reading, the weights would leave gaps that are lost to the KV cache.
+        """
+        places = [jnp.zeros(array.shape, array.dtype) for array in jax.tree.leaves(other)]
+        arrays, tree = jax.tree.flatten(self._block(layer))
+        return jax.tree.unflatten(tree, jax.block_until_ready(_moved(arrays, places)))
 
     def _block(self, layer: int) -> Block:
         config = self.checkpoint.config

@@ -7,18 +7,20 @@ import os
 import jax
 import psutil
 
-from bridge.interop import gpu_bytes
+from bridge.interop.device import first_gpu_bytes, gpu_bytes
 
 logger = logging.getLogger(__name__)
 
 # JAX holds the weights, the cache and all scratch. The rest is for CUDA's contexts and graphs, and for torch.
 _JAX_SHARE = 0.9
-_ENGINE_SHARE = 0.95  # In a lone process that only generates. Torch then has neither gradients nor an exchange.
+# In a lone process that only generates, torch has neither gradients nor an exchange.
+_MOST_ENGINE_SHARE = 0.97
+_OUTSIDE_ENGINE = 2.5e9  # Bytes. CUDA takes about 1.3 GB, and torch up to 0.9 GB while a kernel warms up.
 _CONTEXT_SHARE = 0.04  # What each further process on the same card takes beside its part.
 _SETTING = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USER_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", _SETTING)
 _MOST_FOR_WEIGHTS = 0.9  # Of what is free, where we choose how many ranks share them.
-_GPU_SPARE = 0.03  # Of what is free: the allocator cannot fill every gap.
+_GPU_SPARE = 0.02  # Of what is free: the allocator cannot fill every gap.
 _GPU_GRAIN = 1 << 26  # The cache's size is compiled in, so a few bytes more at the next start must not change it.
 _CPU_CACHE = 1 << 30  # The host's memory is shared with other programs, so the default stays small.
 
@@ -37,7 +39,13 @@ def share_device(processes: int = 1) -> None:
 
 def share_device_with_engine(utilization: float | None) -> None:
     """As `share_device`, for a process that loads a model only to generate with it."""
-    _start_jax(str(utilization or _ENGINE_SHARE))
+    _start_jax(str(utilization or _engine_share()))
+
+
+def _engine_share() -> float:
+    if (total := first_gpu_bytes()) is None:
+        return _JAX_SHARE
+    return min(max(1 - _OUTSIDE_ENGINE / total, _JAX_SHARE), _MOST_ENGINE_SHARE)
 
 
 def _start_jax(share: str) -> None:

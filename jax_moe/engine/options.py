@@ -27,7 +27,7 @@ class EngineOptions:
     )
     kv_cache_bytes: int | None = _option(None, "default: what JAX has free on a GPU, up to 1 GiB on a CPU")
     gpu_memory_utilization: float | None = _option(
-        None, "JAX's share of a GPU; default: 0.95, or 0.9 for each of several"
+        None, "JAX's share of a GPU; default: up to 0.97, or 0.9 for each of several"
     )
     block_size: int = _option(128, "tokens in a page of the cache; default: 128")
     enforce_eager: bool = _option(False, "run without CUDA graphs, many times slower")

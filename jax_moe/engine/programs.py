@@ -16,7 +16,7 @@ from jax.stages import Wrapped
 from jax.tree_util import PyTreeDef
 from tqdm.auto import tqdm
 
-from bridge.interop import card, cublas_version, on_gpu
+from bridge.interop import card, cublas_version, on_gpu, release_torch_cache
 from jax_moe.engine import steps, verification
 from jax_moe.engine.batch import Layout, unpack
 from jax_moe.engine.drafters import Drafter
@@ -77,6 +77,7 @@ def compile_all(calls: Sequence[Call], progress: bool) -> None:
         for future in futures:
             future.result()
             bar.update()
+    release_torch_cache()  # Tracing has warmed the experts' kernels up, on torch's memory.
 
 
 def _forward(

@@ -13,7 +13,7 @@ from jax_moe.engine.sizing import choose_limits
 from jax_moe.tools.bench import seeded
 
 # What an 80 GB card has left beside the weights.
-FREE = {"20b": 65_000_000_000, "120b": 14_500_000_000}
+FREE = {"20b": 65_000_000_000, "120b": 16_400_000_000}
 # A key and a value of 8 heads of 64 in bfloat16, in half of the layers.
 TOKEN_BYTES = {"20b": 12 * 2048, "120b": 18 * 2048}
 
@@ -76,3 +76,12 @@ def test_gpu_memory_utilization_is_a_share_of_the_whole_card(monkeypatch, caplog
 
     assert 0.95 * gigabytes < memory.free_for_engine(utilization) / 1e9 <= gigabytes
     assert ("JAX has started with 0.90" in caplog.text) == (utilization == 0.95)
+
+
+@pytest.mark.parametrize(("gigabytes", "share"), [(16, 0.9), (50, 0.95), (85, 0.97), (150, 0.97)])
+def test_an_engine_leaves_cuda_and_torch_what_they_need_of_the_card(monkeypatch, gigabytes, share):
+    started_with = []
+    monkeypatch.setattr(memory, "first_gpu_bytes", lambda: gigabytes * 10**9)
+    monkeypatch.setattr(memory, "_start_jax", started_with.append)
+    memory.share_device_with_engine(None)
+    assert float(*started_with) == pytest.approx(share)
