@@ -84,6 +84,6 @@ class Follower:
         return all(taken == self._taken for (taken,) in self._engine.group.all_numbers(self._taken))
 
     def _report(self, updates: list[Update], is_asleep: bool) -> None:
-        status = RankStatus(self._engine.status, self._engine.lockstep.balance, self._expert_load.imbalance)
+        status = RankStatus(self._engine.status, self._engine.lockstep.balance, self._expert_load.imbalance.ratio)
         self._link.send(Report(status, updates, self._taken if is_asleep else None).to_json())
         self._reported_at = time.monotonic()

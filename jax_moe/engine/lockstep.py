@@ -46,6 +46,23 @@ class Balance(NamedTuple):
     imbalance: float = 1.0  # The busiest rank's tokens over the group's mean, in about the last thousand launches.
 
 
+class Imbalance:
+    """The busiest rank's load over the mean rank's. Each load is multiplied by `memory` when a later one is added."""
+
+    def __init__(self, memory: float) -> None:
+        self._memory = memory
+        self._busiest = 0.0
+        self._mean = 0.0
+
+    def add(self, busiest: float, mean: float) -> None:
+        self._busiest = self._memory * self._busiest + busiest
+        self._mean = self._memory * self._mean + mean
+
+    @property
+    def ratio(self) -> float:
+        return self._busiest / self._mean if self._mean else 1.0
+
+
 def bucket_for(demands: Sequence[Demand], limits: Limits, steps: int, has_drafts: bool = False) -> Bucket | None:
     decodes = max(demand.decodes for demand in demands)
     chunks = max(demand.chunks for demand in demands)
@@ -81,8 +98,7 @@ class Lockstep:
         self.balance = Balance()
         self._group = group
         self._limits = limits
-        self._busiest_tokens = 0.0
-        self._mean_tokens = 0.0
+        self._imbalance = Imbalance(_MEMORY)
 
     def agree(self, scheduler: Scheduler, plan: Plan, is_busy: bool) -> Agreement:
         """`plan` must have been made at `pace`."""
@@ -103,10 +119,9 @@ class Lockstep:
 
     def _count(self, own: Demand, demands: Sequence[Demand], bucket: Bucket) -> None:
         tokens = [demand.tokens for demand in demands]
-        self._busiest_tokens = _MEMORY * self._busiest_tokens + max(tokens)
-        self._mean_tokens = _MEMORY * self._mean_tokens + sum(tokens) / len(tokens)
+        self._imbalance.add(max(tokens), sum(tokens) / len(tokens))
         self.balance = Balance(
             tokens=self.balance.tokens + own.tokens,
             padding=self.balance.padding + tokens_in(bucket, self._limits) - own.tokens,
-            imbalance=self._busiest_tokens / self._mean_tokens,
+            imbalance=self._imbalance.ratio,
         )
