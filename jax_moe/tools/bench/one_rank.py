@@ -26,8 +26,9 @@ from jax_moe.engine.options import EngineOptions
 from jax_moe.model import Model
 from jax_moe.model.layers import Block
 from jax_moe.sampling_params import SamplerVariant
-from jax_moe.tools.bench import engines, serving
+from jax_moe.tools.bench import engines, profile, serving
 from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.parts import Placed
 
 logger = logging.getLogger(__name__)
 
@@ -197,9 +198,4 @@ def _kernels_us(engine: Engine) -> float:
 
 def busy_us(kernels: Sequence[Kernel]) -> float:
     """They are in the order in which they begin. Where they overlap, the time counts once."""
-    total = 0.0
-    now = -np.inf
-    for start, duration, _ in kernels:
-        total += max(0, start + duration - max(start, now))
-        now = max(now, start + duration)
-    return total
+    return profile.microseconds_by_part([Placed(kernel, "rest") for kernel in kernels])["rest"] if kernels else 0.0
