@@ -12,7 +12,9 @@ _SECONDS_PER_STREAM = 0.0004
 class Outbox:
     """A request's first update and its last are due at once. Those between are joined, and spaced out."""
 
-    def __init__(self) -> None:
+    def __init__(self, follows_outboxes: bool = False) -> None:
+        """With `follows_outboxes`, each rank has spaced out its own updates, but knows only its own streams."""
+        self._follows_outboxes = follows_outboxes
         self._started: set[int] = set()  # Requests that have had an update.
         self._unsent: dict[int, Update] = {}
         self._sent_at = 0.0
@@ -34,7 +36,7 @@ class Outbox:
                 due[request_id] = update
                 self._started.add(request_id)
 
-        if time.monotonic() - self._sent_at >= max(_SECONDS_BETWEEN, _SECONDS_PER_STREAM * len(self._unsent)):
+        if self._has_waited():
             due = self._unsent.copy()
             self._sent_at = time.monotonic()
         return [self._unsent.pop(request_id) for request_id in due]
@@ -42,3 +44,8 @@ class Outbox:
     def forget(self, request_id: int) -> None:
         self._started.discard(request_id)
         self._unsent.pop(request_id, None)
+
+    def _has_waited(self) -> bool:
+        if self._follows_outboxes and _SECONDS_PER_STREAM * len(self._started) <= _SECONDS_BETWEEN:
+            return True  # On their ranks.
+        return time.monotonic() - self._sent_at >= max(_SECONDS_BETWEEN, _SECONDS_PER_STREAM * len(self._unsent))

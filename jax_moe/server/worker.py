@@ -47,7 +47,7 @@ class Worker:
         # Only the engine's thread touches these.
         self._submissions: dict[int, Submission] = {}
         self._request_ids: dict[Submission, int] = {}
-        self._outbox = Outbox()  # Each delivery takes the GIL from the engine.
+        self._outbox = Outbox(follows_outboxes=bool(self.coordinator))  # Each delivery takes the GIL from the engine.
 
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
