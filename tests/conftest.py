@@ -1,6 +1,8 @@
 import os
+import runpy
 import shutil
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -18,11 +20,39 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
-        if config.option.markexpr not in ("granite", "slow"):  # The others spend their time in LLVM, not in running.
-            os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
-            if version("jaxlib").startswith("0.10."):  # Later releases have only the emitters that compile slowly.
-                os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
-            os.environ.setdefault("OMP_NUM_THREADS", "1")  # Torch's idle threads spin, on cores that other tests need.
+    if _is_quick_run(config):
+        _save_time_in_every_process()
+
+
+def _is_quick_run(config):
+    """Its tests spend their time in imports and in LLVM, not in running."""
+    return config.option.markexpr not in ("gpu", "granite", "slow")
+
+
+def _save_time_in_every_process():
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Torch's idle threads spin, on cores that other tests need.
+    # XLA's large temporaries are new memory at each call. In huge pages, they take far fewer faults.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # It reaches only new processes, such as workers.
+
+    # Each part of a program costs LLVM a start of its own, and no core is free to compile it meanwhile.
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
+    if version("jaxlib").startswith("0.10."):  # Later releases have only the emitters that compile slowly.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+    startup = Path(__file__).parent / "support/startup"
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(startup)]))
+    runpy.run_path(str(startup / "sitecustomize.py"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Optimizing pays for programs that loop over the real vocabulary. This precedes the fixtures, which compile."""
+    if _is_quick_run(item.config):
+        import jax
+
+        pays = "harmony_model" in item.fixturenames or item.get_closest_marker("optimized")
+        jax.config.update("jax_disable_most_optimizations", not pays)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -121,6 +121,7 @@ def test_logprobs_equal_transformers_even_after_preemption(narrow, cramped):
     assert cramped._engine.status.preemptions > before
 
 
+@pytest.mark.optimized
 def test_prompt_logprobs_where_full_logits_would_pass_2_to_the_31(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     wide = write_gpt_oss(tmp_path, **sizes, vocab_size=201088, num_hidden_layers=1, head_dim=16)
