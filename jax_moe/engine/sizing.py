@@ -134,7 +134,8 @@ def _working_bytes(model: Model, limits: Limits) -> int:
     """A generous estimate of what a step holds beside the cache. The sampler reuses the forward pass's temporaries."""
     config = model.config
     tokens = limits.slots + limits.chunks * limits.chunk_size
-    per_token = 3 * sum(config.qkv_sizes) + config.top_k * (config.hidden_size + config.intermediate_size)
+    pairs = config.top_k * meshes.group_size(model.mesh)  # At worst, one rank gets all the pairs of its group.
+    per_token = 3 * sum(config.qkv_sizes) + pairs * (config.hidden_size + config.intermediate_size)
     forward = tokens * per_token * model.dtype.itemsize
 
     rows = max(limits.slots + limits.chunks, limits.chunk_size, limits.most_verified)
