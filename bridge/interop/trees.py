@@ -16,6 +16,10 @@ def shapes_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 
+def nbytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def torch_zeros(tree: PyTree, device: torch.device) -> PyTree:
     """A tensor of zeros for each leaf, with its shape and dtype."""
     return jax.tree.map(lambda leaf: torch.zeros(leaf.shape, dtype=torch_dtype(leaf.dtype), device=device), tree)

@@ -6,6 +6,7 @@ import jax
 import torch
 
 from bridge.interop.custom_call import run_on_zeros
+from bridge.interop.trees import nbytes
 from bridge.kernels import backward, large_batch, low_rank, small_batch, tuning
 from bridge.kernels.family import GpuFamily
 from bridge.kernels.ogs_layout import OgsLayout
@@ -23,8 +24,7 @@ class OgsKernel:
         self._warm: set[MoeSpec] = set()
 
     def is_capturable(self, spec: MoeSpec) -> bool:
-        shapes = jax.tree.leaves(self.scratch(spec))
-        return sum(each.size * each.dtype.itemsize for each in shapes) <= _MOST_CAPTURED_SCRATCH_BYTES
+        return nbytes(self.scratch(spec)) <= _MOST_CAPTURED_SCRATCH_BYTES
 
     def scratch(self, spec: MoeSpec) -> Scratch:
         if spec.layout == "mxfp4":

@@ -7,7 +7,7 @@ import os
 import jax
 import psutil
 
-from bridge.interop.device import first_gpu_bytes, gpu_bytes
+from bridge.interop import first_gpu_bytes, gpu_bytes
 
 logger = logging.getLogger(__name__)
 

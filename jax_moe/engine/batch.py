@@ -68,11 +68,6 @@ class Layout(NamedTuple):
         return self.decodes * self.width + self.chunks * self.chunk_size
 
     @property
-    def draws(self) -> int:
-        """One for each row, and one more for each draft."""
-        return self.decodes * self.width + self.chunks
-
-    @property
     def size(self) -> int:
         return self.rows * (len(_HEADER_NAMES) + self.table_width) + self.chunks * (self.chunk_size + self.has_drafter)
 

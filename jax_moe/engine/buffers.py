@@ -106,7 +106,7 @@ class Buffers:
         layout = Layout.of(bucket, self._limits)
 
         if variant.tier == SamplerTier.FULL:
-            self._prepare_full_tier(layout.draws)
+            self._prepare_full_tier(bucket.draws)
 
         if bucket not in self.hidden:
             self.hidden[bucket] = self._empty_hidden(layout.tokens)

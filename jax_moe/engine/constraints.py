@@ -55,7 +55,7 @@ class Constraints:
             return None
 
         vocab = self.grammars.vocab_size
-        shape = (step.bucket.decodes * (1 + step.bucket.drafts) + step.bucket.chunks, set_words(vocab))
+        shape = (step.bucket.draws, set_words(vocab))
         matchers = self._matchers(draws)
         masks = self.grammars.masks(matchers, shape[0]) if matchers else np.full(shape, ALL_TOKENS, np.int32)
 

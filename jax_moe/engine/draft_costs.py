@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import jax
 
+from bridge.interop import nbytes
 from jax_moe.engine.draft_policy import StepCosts
-from jax_moe.engine.drafters import Drafter, nbytes
+from jax_moe.engine.drafters import Drafter
 from jax_moe.model import Model
 
 

@@ -13,6 +13,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from bridge.interop import nbytes
 from jax_moe.checkpoint.speculators import load_head
 from jax_moe.engine.speculative_config import SpeculativeConfig
 from jax_moe.model import Model
@@ -64,10 +65,6 @@ class Drafter(abc.ABC, Generic[Memory]):
 
     def page_bytes(self, page_size: int) -> int:
         return nbytes(jax.eval_shape(lambda: self.allocate(1, page_size, slots=0)))
-
-
-def nbytes(tree: object) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 @jax.tree_util.register_dataclass

@@ -18,6 +18,11 @@ class Bucket(NamedTuple):
     steps: int = 1  # Decode steps in one launch.
     drafts: int = 0  # In each decode, at most.
 
+    @property
+    def draws(self) -> int:
+        """One for each row, and one more for each draft."""
+        return self.decodes * (1 + self.drafts) + self.chunks
+
 
 def _ladder(most: int) -> list[int]:
     sizes = []

@@ -204,7 +204,7 @@ class Runner:
     def _sample_call(self, bucket: Bucket, variant: SamplerVariant, token_sets: np.ndarray | None = None) -> Call:
         buffers = self._buffers
         layout = Layout.of(bucket, self._limits)
-        allowed = buffers.allowed(layout.draws, token_sets) if variant.tier == SamplerTier.FULL else None
+        allowed = buffers.allowed(bucket.draws, token_sets) if variant.tier == SamplerTier.FULL else None
         slots = buffers.slots(variant.tier)
         inputs = (self._head, self._drafter, buffers.batch, buffers.hidden[bucket], slots, allowed)
         into = buffers.outputs[bucket, variant.logprobs]

@@ -11,7 +11,7 @@ from jax_moe.model import transformer
 from jax_moe.ops.step import StepInputs
 from jax_moe.tools.bench.engine import with_expert_adapter
 from tests.support.checkpoints import tokens
-from tests.support.engines import engine_of, run
+from tests.support.engines import engine_of, like, run
 
 pytestmark = pytest.mark.gpu
 MEDIAN_ERROR = 0.05
@@ -122,3 +122,15 @@ def test_a_prefix_hit_gives_the_logits_of_a_cold_run(model):
     assert (cold.cached_tokens, hit.cached_tokens) == (0, 256)
     want = {token: each.logprob for token, each in cold.logprobs[0].items()}
     assert {token: each.logprob for token, each in hit.logprobs[0].items()} == pytest.approx(want, abs=1e-3)
+
+
+def test_skipping_the_last_layer_for_unread_tokens_leaves_the_first_logprobs(model):
+    """Prompt logprobs read every token's output, so that nothing is skipped for them."""
+    engine = engine_of(model, max_model_len=512, max_num_seqs=1, enable_prefix_caching=False)
+    prompt = tokens(300, vocab=model.config.vocab_size).tolist()
+    params = SamplingParams(max_tokens=1, temperature=0, logprobs=20)
+    (skipped,) = run(engine, [prompt], like(params, logprobs=10))
+    (whole,) = run(engine, [prompt], like(params, prompt_logprobs=0))
+
+    errors = [abs(each.logprob - whole.logprobs[0][token].logprob) for token, each in skipped.logprobs[0].items()]
+    assert max(errors) < MEDIAN_ERROR

@@ -62,11 +62,11 @@ def test_the_ranks_of_a_group_choose_alike_whatever_each_has_free(limits_for):
 
 
 def test_a_rank_keeps_room_for_the_tokens_of_its_whole_group(limits_for):
-    options = {"max_num_seqs": 512, "max_num_batched_tokens": 32768, "enable_prefix_caching": False}
+    options = {"max_num_seqs": 64, "max_num_batched_tokens": 32768, "enable_prefix_caching": False}
     alone, in_group = (limits_for("20b", mesh=mesh, **options) for mesh in (None, AbstractMesh((8,), ("experts",))))
 
     # Seven more ranks send four pairs a token. A pair has 2880 activations and 2880 results in bfloat16.
-    scratch = 7 * (32768 + 512) * 4 * 2 * 2880 * 2
+    scratch = 7 * (32768 + 64) * 4 * 2 * 2880 * 2
     assert (alone.pages - in_group.pages) * 128 * TOKEN_BYTES["20b"] == pytest.approx(scratch, rel=0.01)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from bridge.interop import nbytes
 from jax_moe.config import ModelConfig
 from jax_moe.ops import pool
 from jax_moe.ops.kv_cache.base import LayerCache
@@ -27,8 +28,7 @@ class CacheSpec:
         return _MAX_POOL_ELEMENTS // (2 * self.page_size * self.config.num_kv_heads * self.config.head_dim)
 
     def bytes(self, pages: int, rings: int) -> int:
-        shapes = jax.eval_shape(lambda: self.allocate(pages, rings))
-        return sum(leaf.size for leaf in jax.tree.leaves(shapes)) * self.dtype.itemsize
+        return nbytes(jax.eval_shape(lambda: self.allocate(pages, rings)))
 
     def allocate(
         self, pages: int, rings: int, device: jax.Device | jax.sharding.Sharding | None = None
