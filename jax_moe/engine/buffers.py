@@ -2,7 +2,6 @@
 
 XLA records its CUDA graph again, through Python, whenever a buffer of the forward pass has a new address. So that pass
 touches only weights and these buffers, each of which is donated to the program that writes it and comes back in place.
-Its temporaries keep their address as long as no step allocates, so what the host sends waits in pinned memory.
 """
 
 from collections.abc import Sequence
@@ -10,7 +9,6 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 from jax.typing import DTypeLike
 
 from bridge.interop import WritableArray
@@ -21,6 +19,7 @@ from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.request import Request
 from jax_moe.engine.scheduler import Save
 from jax_moe.engine.steps import Hidden, SlotState, StepOutput
+from jax_moe.engine.uploads import Uploader
 from jax_moe.ops import edits
 from jax_moe.ops.kv_cache import CacheSpec
 from jax_moe.ops.logprobs import TokenLogprobs
@@ -37,7 +36,6 @@ class Buffers:
         self._drafter = drafter
         self._returns_routing = returns_routing
         self._device = jax.local_devices()[0]
-        self._pinned = SingleDeviceSharding(self._device, memory_kind="pinned_host")
 
         self.caches = spec.allocate(limits.pages, limits.rings, self._device)
         self._slots = SlotState(self._zeros(limits.slots), self._zeros(limits.slots))
@@ -45,13 +43,17 @@ class Buffers:
             memory = drafter.allocate(limits.pages, limits.page_size, limits.slots, self._device)
             self._slots = self._slots._replace(drafts=self._zeros(limits.slots, limits.drafts), drafter_memory=memory)
 
-        self.batch = self._zeros(Layout.of(limits.largest_bucket, limits).size)
+        size = Layout.of(limits.largest_bucket, limits).size
+        self.batch = self._zeros(size)
         self._host_copy = np.zeros(0, np.int32)  # Of what `batch` holds.
+        self._batches = Uploader(np.zeros(size, np.int32), self._device)
 
+        self._ring_copies = Uploader(np.zeros((_RINGS_AT_ONCE, len(Save._fields)), np.int32), self._device)
         if limits.snapshots:
             self.save_snapshots([Save(0, NO_RING, 0)])  # So that it compiles now.
 
         # The full tier's. They are allocated when it is first used.
+        self._token_options: Uploader | None = None
         self._allowed: dict[int, WritableArray] = {}  # By the number of rows.
         self._restricted: set[int] = set()  # Those of them that do not allow every token.
 
@@ -67,7 +69,7 @@ class Buffers:
         self._host_copy = packed
 
         padded = np.pad(packed, (0, len(self.batch) - len(packed)))
-        self.batch = programs.overwrite(jax.device_put(padded, self._pinned), self.batch)
+        self.batch = programs.overwrite(self._batches.upload(padded), self.batch)
 
     def save_snapshots(self, saves: Sequence[Save]) -> None:
         """With drafts, only the device knows which step reaches a chunk's end. It leaves out the other saves."""
@@ -75,10 +77,11 @@ class Buffers:
         rings = np.array(saves, np.int32)
         padded = np.pad(rings, ((0, -len(rings) % _RINGS_AT_ONCE), (0, 0)), constant_values=NO_RING)
         for some in padded.reshape(-1, _RINGS_AT_ONCE, len(Save._fields)):
-            self.caches = programs.copy_rings(jax.device_put(some, self._pinned), lengths, self.caches)
+            self.caches = programs.copy_rings(self._ring_copies.upload(some), lengths, self.caches)
 
     def upload_token_options(self, request: Request) -> None:
-        row = jax.device_put(token_options.pack(request, self._spec.config.vocab_size), self._pinned)
+        assert self._token_options is not None
+        row = self._token_options.upload(token_options.pack(request, self._spec.config.vocab_size))
         self._slots = self._slots._replace(token_options=programs.set_row(request.slot, row, self._slots.token_options))
 
     def allowed(self, rows: int, token_sets: np.ndarray | None) -> jax.Array:
@@ -119,7 +122,8 @@ class Buffers:
 
     def _prepare_full_tier(self, rows: int) -> None:
         vocab = self._spec.config.vocab_size
-        if self._slots.counts is None:
+        if self._token_options is None:
+            self._token_options = Uploader(np.zeros(token_options.row_size(vocab), np.int32), self._device)
             self._slots = self._slots._replace(
                 counts=jnp.zeros((self._limits.slots, vocab), jnp.int32, device=self._device),
                 token_options=self._zeros(self._limits.slots, token_options.row_size(vocab)),

@@ -196,24 +196,19 @@ def copy(output: StepOutput, into: StepOutput) -> StepOutput:
     return jax.tree.map(jnp.copy, output)
 
 
-def _from_host(pinned: jax.Array) -> jax.Array:
-    return jax.device_put(pinned, jax.memory.Space.Device)
-
-
-@functools.partial(jax.jit, donate_argnames="into", keep_unused=True)
+@functools.partial(jax.jit, donate_argnames="into")
 def overwrite(values: jax.Array, into: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_slice(into, _from_host(values), (0,))
+    return jax.lax.dynamic_update_slice(into, values, (0,))
 
 
 @functools.partial(jax.jit, donate_argnames="into")
 def set_row(index: int, row: jax.Array, into: jax.Array) -> jax.Array:
-    return into.at[index].set(_from_host(row))
+    return into.at[index].set(row)
 
 
 @functools.partial(jax.jit, donate_argnames="caches")
 def copy_rings(rings: jax.Array, lengths: jax.Array | None, caches: Caches) -> Caches:
     """See `Buffers.save_snapshots`."""
-    rings = _from_host(rings)
     sources, targets = rings[:, 0], rings[:, 1]
     if lengths is not None:
         targets = jnp.where(lengths[sources] == rings[:, 2], targets, NO_RING)
