@@ -16,12 +16,8 @@ class Uploader:
         self._device = device
         self._arrays = deque(jax.device_put(first, device, may_alias=False) for _ in range(2))
 
-    @property
-    def latest(self) -> jax.Array:
-        return self._arrays[-1]
-
     def upload(self, values: np.ndarray) -> jax.Array:
         """The host must not change `values` afterwards."""
         self._arrays.popleft().delete()
         self._arrays.append(jax.device_put(values, self._device))
-        return self.latest
+        return self._arrays[-1]

@@ -13,9 +13,10 @@ def slow_zero(x):
 
 @pytest.mark.any_device
 def test_later_uploads_do_not_overwrite_one_that_a_busy_device_has_yet_to_read():
-    uploader = Uploader(np.zeros(1024, np.int32), jax.local_devices()[0])
+    first = np.zeros(1024, np.int32)
+    uploader = Uploader(first, jax.local_devices()[0])
     x = jnp.zeros((64, 64))
-    jax.block_until_ready(uploader.latest + slow_zero(x))  # Compiling would give the device time to catch up.
+    jax.block_until_ready(uploader.upload(first) + slow_zero(x))  # Compiling would give the device time to catch up.
 
     zero = slow_zero(x)
     read = [uploader.upload(np.full(1024, number, np.int32)) + zero for number in range(8)]
