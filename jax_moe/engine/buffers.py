@@ -47,10 +47,12 @@ class Buffers:
         self.batch = self._zeros(size)
         self._host_copy = np.zeros(0, np.int32)  # Of what `batch` holds.
         self._batches = Uploader(np.zeros(size, np.int32), self._device)
-
         self._ring_copies = Uploader(np.zeros((_RINGS_AT_ONCE, len(Save._fields)), np.int32), self._device)
+
+        # So that these compile now.
+        self.upload(np.zeros(size, np.int32))
         if limits.snapshots:
-            self.save_snapshots([Save(0, NO_RING, 0)])  # So that it compiles now.
+            self.save_snapshots([Save(0, NO_RING, 0)])
 
         # The full tier's. They are allocated when it is first used.
         self._token_options: Uploader | None = None
@@ -80,9 +82,13 @@ class Buffers:
             self.caches = programs.copy_rings(self._ring_copies.upload(some), lengths, self.caches)
 
     def upload_token_options(self, request: Request) -> None:
+        assert request.slot is not None
+        self._set_token_options(request.slot, token_options.pack(request, self._spec.config.vocab_size))
+
+    def _set_token_options(self, slot: int, row: np.ndarray) -> None:
         assert self._token_options is not None
-        row = self._token_options.upload(token_options.pack(request, self._spec.config.vocab_size))
-        self._slots = self._slots._replace(token_options=programs.set_row(request.slot, row, self._slots.token_options))
+        rows = programs.set_row(slot, self._token_options.upload(row), self._slots.token_options)
+        self._slots = self._slots._replace(token_options=rows)
 
     def allowed(self, rows: int, token_sets: np.ndarray | None) -> jax.Array:
         """The tokens that each row may draw: those of `token_sets`, or all. No sampler may still be running."""
@@ -123,11 +129,13 @@ class Buffers:
     def _prepare_full_tier(self, rows: int) -> None:
         vocab = self._spec.config.vocab_size
         if self._token_options is None:
-            self._token_options = Uploader(np.zeros(token_options.row_size(vocab), np.int32), self._device)
+            row = np.zeros(token_options.row_size(vocab), np.int32)
+            self._token_options = Uploader(row, self._device)
             self._slots = self._slots._replace(
                 counts=jnp.zeros((self._limits.slots, vocab), jnp.int32, device=self._device),
-                token_options=self._zeros(self._limits.slots, token_options.row_size(vocab)),
+                token_options=self._zeros(self._limits.slots, len(row)),
             )
+            self._set_token_options(0, row)  # So that it compiles now.
         if rows not in self._allowed:
             everything = np.full((rows, edits.set_words(vocab)), edits.ALL_TOKENS, np.int32)
             self._allowed[rows] = WritableArray(everything, self._device)

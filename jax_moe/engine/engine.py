@@ -212,7 +212,7 @@ class Engine:
 
         variants = sorted(workload.variants)
         with jax.set_mesh(None):
-            # Loading a program can evict the others' graphs, so all samplers are loaded before the last round.
+            # XLA runs a program's first launch kernel by kernel, and records its graph in the second.
             for bucket in buckets:
                 self._run_on_padding(bucket, variants)
             for bucket in buckets:

@@ -113,6 +113,7 @@ class Runner:
                     samplers.append(self._sample_call(bucket, variant))
                 else:
                     models.append(self._multi_step_call(bucket, variant))
+                    samplers.append(self._copy_call(bucket, variant))
 
         if models or samplers:
             programs.compile_all([*reversed(models), *samplers], progress)  # The slowest first.
@@ -153,7 +154,6 @@ class Runner:
         """
         plan, bucket, variant = step
         buffers = self._buffers
-        key = (bucket, variant.logprobs)
 
         if bucket.drafts:
             slots, buffers.caches, output = self._sample_call(bucket, variant, allowed).launch()
@@ -162,8 +162,8 @@ class Runner:
             output, slots = self._sample_call(bucket, variant, allowed).launch()
             buffers.set_slots(slots)
         else:  # Its loop has sampled already.
-            output = programs.copy(buffers.loop_outputs[key], buffers.outputs[key])
-        buffers.outputs[key] = jax.copy_to_host_async(output)
+            output = self._copy_call(bucket, variant).launch()
+        buffers.outputs[bucket, variant.logprobs] = jax.copy_to_host_async(output)
 
         # A program of its own, since few decode steps save a snapshot, and the others must not pay for it.
         if saves := [each.save for each in plan.decodes if each.save]:
@@ -219,6 +219,10 @@ class Runner:
         state = LoopState(buffers.slots(variant.tier), buffers.caches, buffers.loop_outputs[bucket, variant.logprobs])
         inputs = (self._model, self._drafter, buffers.batch, state)
         return Call(programs.multi_step(), (layout, self._sampler(variant), *inputs))
+
+    def _copy_call(self, bucket: Bucket, variant: SamplerVariant) -> Call:
+        key = (bucket, variant.logprobs)
+        return Call(programs.copy, (self._buffers.loop_outputs[key], self._buffers.outputs[key]))
 
     def _score_call(self, plan: Plan, bucket: Bucket) -> Call:
         targets = batch.following_tokens(plan, Layout.of(bucket, self._limits))

@@ -111,7 +111,8 @@ def test_a_prefix_hit_at_the_published_window(tiny, model):
 def test_after_warming_up_nothing_compiles(narrow_model, want):
     engine = engine_of(narrow_model, **ONE_AT_A_TIME | {"max_num_seqs": 1})
     engine.warm_up(progress=False)
-    kinds = [{}, {"logprobs": 1}, {"prompt_logprobs": 1}, {"temperature": 1, "top_k": 1}, {"presence_penalty": 1e-9}]
+    edits = {"presence_penalty": 1e-9, "min_tokens": 1}
+    kinds = [{}, {"logprobs": 1}, {"prompt_logprobs": 1}, {"temperature": 1, "top_k": 1}, edits]
 
     with compilations() as seen:
         for prompt, kind in zip(PROMPTS, kinds, strict=False):
@@ -121,6 +122,15 @@ def test_after_warming_up_nothing_compiles(narrow_model, want):
         jax.jit(lambda: 1)()
         assert seen
     assert [result.token_ids for result in results] == want[:5]
+
+
+def test_nothing_compiles_between_the_launches_of_a_warm_up(multi_step):
+    """On a GPU, that would evict the graphs which they have recorded."""
+    workload = multi_step.workload([(5, like(GREEDY, top_p=0.9, temperature=1, logprobs=1))])
+    multi_step.compile_for(workload, progress=False)
+    with compilations() as seen:
+        multi_step.warm_up(progress=False, workload=workload)
+    assert not seen
 
 
 def test_a_lone_request_gets_the_same_tokens_several_at_a_time(engine, multi_step):

@@ -67,15 +67,12 @@ def test_steps_with_and_without_drafts_take_turns_and_replay(model, config, entr
     while not engine.idle:
         monkeypatch.setattr(DraftPolicy, "wants_drafts", len(counts) % 16 < 12)
         entries.clear()
-        with monkeypatch.context() as patch:
-            if len(counts) < 16:  # Or the first single step would wait for a chunk's end, which may come late.
-                patch.setattr(engine.scheduler, "_reserve_multi_step", lambda: None)
-            engine.step()
+        engine.step()
         counts.append(len(entries))
 
     print("layers that ran Python in each launch", counts)
     assert engine.status.drafts > 150
-    assert counts[100:250] == [0] * 150
+    assert not any(counts)
 
 
 def test_the_heads_kernels_for_one_token_give_the_logits_of_one_pass(model, head):
