@@ -42,6 +42,7 @@ class AdapterBank:
         for site in lora.sites(model.config):
             a_shape, b_shape = site.shapes(model.config, width)
             self._wide[site] = LowRank(jnp.zeros(a_shape, model.dtype), jnp.zeros(b_shape, model.dtype), alpha=width)
+        self.write(0, ServedAdapter(b"", {}))  # So that it compiles now, and not once there are graphs to evict.
 
     def put_on(self, model: Model) -> None:
         """The model then sees every later `write`."""

@@ -41,7 +41,8 @@ class Engine:
         self.group = group_of(model.mesh)
         self.ranks.check_same("other limits", dataclasses.asdict(options))
 
-        self._bank = AdapterBank(model, options) if options.enable_lora else None
+        with jax.set_mesh(None):  # As in a step, or the bank's programs would compile again there.
+            self._bank = AdapterBank(model, options) if options.enable_lora else None
         weights = self._own_weights(model)
         speculation = options.speculative_config
         with self.ranks.synchronized(), jax.set_mesh(None):

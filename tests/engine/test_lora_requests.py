@@ -46,6 +46,17 @@ def test_requests_with_one_prompt_get_each_its_own_adapters_reply(llm, adapters,
     assert "Compiling" not in caplog.text
 
 
+def test_the_first_request_with_an_adapter_compiles_nothing(narrow_model, adapters, caplog):
+    """On a GPU, that would evict every graph. No other test has compiled for this rank."""
+    llm = LLM(narrow_model, **SMALL | {"max_num_seqs": 1}, enable_lora=True, max_lora_rank=5)
+    llm.generate(PROMPT, GREEDY)
+    request, reply = adapters["whole"]
+
+    with jax.log_compiles():
+        assert ids_of(llm.generate(PROMPT, GREEDY, lora_request=request)) == [reply]
+    assert "Compiling" not in caplog.text
+
+
 def test_adapters_outlast_new_weights_and_a_sleep(llm, adapters, narrow):
     request, reply = adapters["whole"]
     llm.update_weights(jax_moe.load(narrow.mxfp4))
