@@ -238,3 +238,18 @@ def test_good_drafts_are_long_and_middling_ones_short():
 def test_drafts_come_back_when_they_pay_again():
     speed, _ = simulated(lambda step: step > 2000)
     assert speed > 1.5
+
+
+@pytest.mark.parametrize(("steps_in_a_launch", "steps_without_drafts"), [(1, 52), (4, 252)])
+def test_going_back_to_several_steps_a_launch_costs_two_steps_once(steps_in_a_launch, steps_without_drafts):
+    """A rejected draft loses 1.505 steps here. Three leave the balance at -0.515, and each plain step adds 0.01."""
+    costs = StepCosts(fixed=1, experts=0, asleep=0, per_token=0, per_key=0, drafting=1.505)
+    policy = DraftPolicy(SpeculativeConfig.of(ngram(1)), costs)
+    request = Request(NewRequest(0, [1], GREEDY, 0), 64, frozenset())
+    while policy.wants_drafts:
+        policy.note_drafts([Outcome(request, drafted=1, accepted=0)])
+
+    for _ in range(0, steps_without_drafts, steps_in_a_launch):
+        assert not policy.wants_drafts
+        policy.note_plain_steps(steps_in_a_launch)
+    assert policy.wants_drafts
