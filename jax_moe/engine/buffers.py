@@ -25,8 +25,12 @@ from jax_moe.ops.kv_cache import CacheSpec
 from jax_moe.ops.logprobs import TokenLogprobs
 from jax_moe.ops.step import NO_RING
 from jax_moe.sampling_params import MAX_LOGPROBS, SamplerTier, SamplerVariant
+from jax_moe.validation import ceil_div
 
 _RINGS_AT_ONCE = 16  # That one launch copies.
+# The largest batch has megabytes, which take the host too long for a short step. So a batch is padded only to one of
+# these fractions of it. Each has a program of its own.
+_UPLOAD_DIVISORS = (256, 12, 1)
 
 
 class Buffers:
@@ -46,11 +50,13 @@ class Buffers:
         size = Layout.of(limits.largest_bucket, limits).size
         self.batch = self._zeros(size)
         self._host_copy = np.zeros(0, np.int32)  # Of what `batch` holds.
-        self._batches = Uploader(np.zeros(size, np.int32), self._device)
+        upload_sizes = [ceil_div(size, divisor) for divisor in _UPLOAD_DIVISORS]
+        self._batches = {each: Uploader(np.zeros(each, np.int32), self._device) for each in upload_sizes}
         self._ring_copies = Uploader(np.zeros((_RINGS_AT_ONCE, len(Save._fields)), np.int32), self._device)
 
         # So that these compile now.
-        self.upload(np.zeros(size, np.int32))
+        for each in upload_sizes:
+            self.upload(np.zeros(each, np.int32))
         if limits.snapshots:
             self.save_snapshots([Save(0, NO_RING, 0)])
 
@@ -70,8 +76,9 @@ class Buffers:
             return
         self._host_copy = packed
 
-        padded = np.pad(packed, (0, len(self.batch) - len(packed)))
-        self.batch = programs.overwrite(self._batches.upload(padded), self.batch)
+        size = min(each for each in self._batches if each >= len(packed))
+        padded = np.pad(packed, (0, size - len(packed)))
+        self.batch = programs.overwrite(self._batches[size].upload(padded), self.batch)
 
     def save_snapshots(self, saves: Sequence[Save]) -> None:
         """With drafts, only the device knows which step reaches a chunk's end. It leaves out the other saves."""
