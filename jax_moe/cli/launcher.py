@@ -122,6 +122,10 @@ def _supervise(processes: list[subprocess.Popen[bytes]]) -> None:
     while time.monotonic() < deadline and any(process.poll() is None for process in processes):
         time.sleep(_POLL_SECONDS)
 
+    # Rank 0 reports for the others. If it is killed, they go without a word, and may be gone before it is.
+    if (processes[0].poll() or 0) < 0:
+        rank = 0
+
     status = processes[rank].returncode
     if status < 0:
         raise RuntimeError(f"rank {rank} was killed by {signal.Signals(-status).name}")

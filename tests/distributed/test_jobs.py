@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from bridge.exchange import group
 from jax_moe.cli import main
+from jax_moe.cli.launcher import _supervise
 from jax_moe.tools import cluster_check, doctor
 from tests.support.checkpoints import RETURN, copy, greedy_of, tokens
 from tests.support.processes import ROOT, environment, free_port, job, noise, on_loopback, python, slurm
@@ -220,6 +221,13 @@ def test_a_job_that_is_cut_short(command, tmp_path, victim):
     assert not any(rank.is_running() for rank in ranks)
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
     assert json.loads(out.read_text().splitlines()[0])["token_ids"]
+
+
+def test_rank_0_is_named_if_it_is_killed_but_another_rank_goes_first():
+    """A killed process closes its sockets at once, but can take seconds to let go of its GPU."""
+    scripts = ["sleep 0.5; kill -9 $$", "exit 1"]
+    with pytest.raises(RuntimeError, match="rank 0 was killed by SIGKILL"):
+        _supervise([subprocess.Popen(["sh", "-c", script]) for script in scripts])
 
 
 def on_two_hosts(*arguments):
