@@ -5,6 +5,8 @@ import os
 import random
 import signal
 import sys
+import sysconfig
+import traceback
 
 import jax
 import numpy as np
@@ -30,6 +32,8 @@ from tests.support.checkpoints import (
 )
 from tests.support.engines import GREEDY, PAGE_BYTES, PROMPTS, RING_BYTES, engine_of, like, run
 from tests.support.processes import ROOT
+
+OUR_SOURCE = (str(ROOT / "jax_moe"), str(ROOT / "bridge"))
 
 
 @pytest.fixture(scope="module")
@@ -241,17 +245,38 @@ def interruptible():
     signal.signal(signal.SIGINT, inherited)
 
 
-def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_next_call_works(llm, want, interruptible):
-    """The signal is raised at the n-th Python call of a run, torch's callbacks among them."""
+@pytest.fixture
+def swallowed_by_libraries(monkeypatch):
+    """What was raised while a library destroyed an object, such as a progress bar. Python lets none of it out."""
+    swallowed = []
+    report = sys.unraisablehook
+
+    def record(error):
+        is_ours = any(frame.filename.startswith(OUR_SOURCE) for frame in traceback.extract_tb(error.exc_traceback))
+        if error.exc_type is KeyboardInterrupt and not is_ours:
+            swallowed.append(error.exc_type)
+        else:
+            report(error)
+
+    monkeypatch.setattr(sys, "unraisablehook", record)
+    return swallowed
+
+
+def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_next_call_works(
+    llm, want, interruptible, swallowed_by_libraries
+):
+    """The signal is raised at the n-th Python call of a run, ours or a library's, torch's callbacks among them."""
+    sources = (*OUR_SOURCE, sysconfig.get_path("purelib"))
 
     def run_with_interrupt_at(moment):
         calls = itertools.count(1)
+        swallowed_by_libraries.clear()
 
         def profile(frame, event, arg):
-            # Python itself swallows what is raised while an object is destroyed: a library's, or a half-read generator.
+            # A half-read generator is entered once more as it is destroyed, where Python swallows what is raised.
             code = frame.f_code
-            is_our_function = code.co_filename.startswith(str(ROOT)) and not code.co_flags & inspect.CO_GENERATOR
-            if event == "call" and is_our_function and next(calls) == moment:
+            is_function = code.co_filename.startswith(sources) and not code.co_flags & inspect.CO_GENERATOR
+            if event == "call" and is_function and next(calls) == moment:
                 signal.raise_signal(signal.SIGINT)
 
         sys.setprofile(profile)
@@ -263,10 +288,11 @@ def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_next_call_works(ll
 
     run_with_interrupt_at(None)
     interrupted = 0
-    for moment in random.Random(0).sample(range(1, run_with_interrupt_at(None) * 9 // 10), 80):
+    for moment in random.Random(0).sample(range(1, run_with_interrupt_at(None)), 80):
         try:
             # XLA runs a callback on this thread or on another, so runs differ in their number of calls.
-            assert run_with_interrupt_at(moment) <= moment, "the signal was raised, and lost"
+            ended_before_the_moment = run_with_interrupt_at(moment) <= moment
+            assert ended_before_the_moment or swallowed_by_libraries, "the signal was raised, and lost"
         except KeyboardInterrupt:
             interrupted += 1
         assert ids_of(llm.generate(PROMPTS[1], like(GREEDY, max_tokens=3))) == [want[1][:3]]
