@@ -42,7 +42,11 @@ class AdapterBank:
         for site in lora.sites(model.config):
             a_shape, b_shape = site.shapes(model.config, width)
             self._wide[site] = LowRank(jnp.zeros(a_shape, model.dtype), jnp.zeros(b_shape, model.dtype), alpha=width)
-        self.write(0, ServedAdapter(b"", {}))  # So that it compiles now, and not once there are graphs to evict.
+
+        # So that the upload compiles now, and not once there are graphs to evict. All layers have the same shapes.
+        for site in self._wide:
+            if site.layer == 0:
+                self._write_matrix(site, 0, None)
 
     def put_on(self, model: Model) -> None:
         """The model then sees every later `write`."""
@@ -75,18 +79,22 @@ class AdapterBank:
     def write(self, place: int, adapter: ServedAdapter) -> None:
         """In place, since a CUDA graph keeps the arrays' addresses."""
         self._key_at.pop(place, None)
-        for site, wide in self._wide.items():
-            a, b = (np.zeros(shape, self._dtype) for shape in site.shapes(self._config, self._rank))
-            if site in adapter.matrices:
-                own_a, own_b = adapter.matrices[site]
-                rank = own_a.shape[-1]
-                a[..., :rank] = own_a
-                b[..., :rank, :] = own_b
-
-            new_a, new_b = _written((wide.a.get_value(), wide.b.get_value()), a, b, place * self._rank)
-            wide.a.set_value(new_a)
-            wide.b.set_value(new_b)
+        for site in self._wide:
+            self._write_matrix(site, place, adapter.matrices.get(site))
         self._key_at[place] = adapter.key
+
+    def _write_matrix(self, site: Site, place: int, own: tuple[np.ndarray, np.ndarray] | None) -> None:
+        a, b = (np.zeros(shape, self._dtype) for shape in site.shapes(self._config, self._rank))
+        if own is not None:
+            own_a, own_b = own
+            rank = own_a.shape[-1]
+            a[..., :rank] = own_a
+            b[..., :rank, :] = own_b
+
+        wide = self._wide[site]
+        new_a, new_b = _written((wide.a.get_value(), wide.b.get_value()), a, b, place * self._rank)
+        wide.a.set_value(new_a)
+        wide.b.set_value(new_b)
 
     def _scaled(self, site: Site, adapter: lora.HostAdapter) -> tuple[np.ndarray, np.ndarray]:
         scale = self._factors.get(site.matrix, 1.0) * adapter.alpha / adapter.a.shape[-1]
