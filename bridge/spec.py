@@ -39,6 +39,7 @@ class MoeSpec:
     gate_up_rank: int = 0  # Of its adapter, if it has one.
     down_rank: int = 0
     masks_adapters: bool = False
+    batch_invariant: bool = False  # Whether a token's result must have the same bits among any other tokens.
 
     @property
     def adapter_rank(self) -> int:

@@ -32,7 +32,6 @@ CLIP, HELD_OUT = 0.2, 8
 class Rollouts(NamedTuple):
     tokens: np.ndarray  # [replies, time]: each prompt and its reply.
     lengths: np.ndarray  # [replies]
-    expert_ids: np.ndarray  # [replies, time - 1, layers, top_k]
     is_sampled: np.ndarray  # [replies, time - 1]
     logprobs: np.ndarray  # [replies, time - 1]: the sampler's.
 
@@ -62,26 +61,20 @@ def rollouts_of(results: list[RequestOutput]) -> Rollouts:
     time = 1 << int(lengths.max() - 1).bit_length()  # Powers of two keep the compiled shapes few.
 
     tokens = np.zeros((len(replies), time), np.int32)
-    expert_ids = np.zeros((len(replies), time - 1, model.config.num_layers, model.config.top_k), np.int32)
     is_sampled = np.zeros((len(replies), time - 1), bool)
     logprobs = np.zeros((len(replies), time - 1), np.float32)
     for row, (prompt, choice) in enumerate(replies):
         tokens[row, : lengths[row]] = prompt + choice.token_ids
-        expert_ids[row, : lengths[row] - 1] = choice.routed_experts
         sampled = np.s_[row, len(prompt) - 1 : lengths[row] - 1]
         is_sampled[sampled] = True
         logprobs[sampled] = [top[token].logprob for token, top in zip(choice.token_ids, choice.logprobs, strict=True)]
-    return Rollouts(tokens, lengths, expert_ids, is_sampled, logprobs)
+    return Rollouts(tokens, lengths, is_sampled, logprobs)
 
 
-model = jax_moe.load(args.model)
+# On a GPU the trainer then repeats the sampler's every bit. A CPU computes in float32, which comes close.
+model = jax_moe.load(args.model, batch_invariant=None)
 jax_moe.add_lora(model, rank=16, alpha=32, rngs=nnx.Rngs(0))
-llm = jax_moe.LLM(
-    model,
-    max_model_len=args.max_tokens + 256,
-    max_num_seqs=args.prompts * args.group,
-    enable_return_routed_experts=True,
-)
+llm = jax_moe.LLM(model, max_model_len=args.max_tokens + 256, max_num_seqs=args.prompts * args.group)
 graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
 optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(args.learning_rate))
 state = optimiser.init(adapters)
@@ -93,7 +86,7 @@ def loss_of(adapters: nnx.State, frozen: nnx.State, batch: Rollouts, rewards: ja
     advantages = advantages.reshape(-1, 1)
 
     policy = nnx.merge(graph, adapters, frozen)
-    logprobs = policy.logprobs(batch.tokens, batch.lengths, batch.expert_ids)
+    logprobs = policy.logprobs(batch.tokens, batch.lengths)
     gaps = logprobs - batch.logprobs
     ratios = jnp.exp(gaps)
     gains = jnp.minimum(ratios * advantages, ratios.clip(1 - CLIP, 1 + CLIP) * advantages)
@@ -118,7 +111,7 @@ for step in range(1, args.steps + 1):
     results, rewards = sample(random.choice(training, args.prompts, replace=False))
     llm.sleep()  # Training gets the cache's memory.
     gap, adapters, state = train(adapters, state, frozen, rollouts_of(results), rewards)
-    print(f"step {step}: reward {rewards.mean():.3f}, gap in logprobs {gap:.1e}", flush=True)
+    print(f"step {step}: reward {rewards.mean():.3f}, gap in logprobs {gap:.2g}", flush=True)
 
     nnx.update(model, adapters)  # The LLM follows its model.
     llm.wake_up()

@@ -52,6 +52,7 @@ class LLM:
         mesh: As for `jax_moe.load`. Each process then has its own requests, and all of a group make every call.
         exchange: As for `jax_moe.load`.
         revision: As for `jax_moe.load`.
+        batch_invariant: As for `jax_moe.load`. A loaded model keeps its own.
         seed: Seeds the requests that have no seed of their own. None differs from run to run.
         chat_template: A Jinja template or its file, for `chat` to use in place of the model's own chat format.
         parse_special_tokens: Read the control tokens that a text prompt spells. Only for text that you trust.
@@ -71,6 +72,7 @@ class LLM:
         chat_template: str | os.PathLike[str] | None = None,
         parse_special_tokens: bool = False,
         revision: str | None = None,
+        batch_invariant: bool | None = False,
         **options: Any,
     ) -> None:
         checkpoint = None if isinstance(model, Model) else functools.partial(Checkpoint, model, revision)
@@ -80,7 +82,11 @@ class LLM:
 
         if not isinstance(model, Model):
             memory.share_device_with_engine(engine_options.gpu_memory_utilization)
-            model = load(model, dtype, backend, mesh, exchange=exchange, revision=revision)
+            model = load(
+                model, dtype, backend, mesh, exchange=exchange, revision=revision, batch_invariant=batch_invariant
+            )
+        elif batch_invariant and not model.batch_invariant:
+            raise ValueError("this model was loaded without batch_invariant: pass that to jax_moe.load")
         elif dtype is not None or revision or {backend, exchange} != {"auto"} or mesh not in (None, model.mesh):
             raise ValueError(
                 "a loaded model has its dtype, backend, mesh, exchange and revision already: pass them to jax_moe.load"

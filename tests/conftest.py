@@ -175,6 +175,14 @@ def wide(tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.fixture(scope="session")
+def trained(pytestconfig):
+    """The folder of a small GPT-OSS that is trained on a GPU."""
+    from tests.support.trained import train_once
+
+    return train_once(pytestconfig.cache)
+
+
 @pytest.fixture
 def entries(monkeypatch):
     """One item for each time that Python runs the experts."""

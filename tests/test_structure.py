@@ -32,7 +32,13 @@ LAYERS = [
 # Libraries that are heavy, unstable or private, and the only modules that may import each.
 HOMES = {
     "torch": ["bridge"],
-    "triton": ["bridge.kernels", "bridge.tools", "jax_moe.ops.launch", "jax_moe.ops.attention.kernels"],
+    "triton": [
+        "bridge.kernels",
+        "bridge.tools",
+        "jax_moe.ops.launch",
+        "jax_moe.ops.attention.kernels",
+        "jax_moe.ops.invariant",
+    ],
     "triton_kernels": ["bridge.kernels", "bridge.tools.vllm_routing"],
     "deep_ep": ["bridge.exchange.deepep"],
     "jax.experimental.buffer_callback": ["bridge.interop.custom_call"],

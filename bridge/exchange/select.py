@@ -31,8 +31,7 @@ def _exchange(name: str, ranks: int, experts: int, hidden: int, dtype: str) -> E
     if reason is None and name == "auto" and any(group.world().are_before_hopper):
         reason = "DeepEP's usual build needs Hopper or newer"
     if reason is None:
-        if name == "auto":
-            logger.info("Ranks exchange tokens through DeepEP")
+        logger.info("Ranks exchange tokens through DeepEP")
         return _deepep(ranks, hidden)
 
     if name == "deepep":

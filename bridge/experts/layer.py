@@ -20,6 +20,7 @@ class MoeBackend(NamedTuple):
 
     kernel: str  # "ogs" or "torch".
     exchange: Exchange
+    batch_invariant: bool = False
 
 
 class BackwardInputs(NamedTuple, Generic[Array]):
@@ -158,6 +159,7 @@ def _prepare(
         gate_up_rank=_adapter_rank(experts.gate_up),
         down_rank=_adapter_rank(experts.down),
         masks_adapters=tokens.adapter_mask is not None,
+        batch_invariant=backend.batch_invariant,
     )
     layer = _TorchLayer(spec, select.kernel(backend.kernel), backend.exchange)
     return layer, Weights(_with_kernels_offset(experts), experts.down)

@@ -35,7 +35,10 @@ class Scratch(NamedTuple, Generic[Array]):
 
 
 def scratch(spec: MoeSpec, family: GpuFamily) -> Scratch[jax.ShapeDtypeStruct]:
-    gate_up = jax.ShapeDtypeStruct((spec.pairs, 2 * spec.intermediate), spec.dtype)
+    # Without an adapter it is not rounded, and so an adapter of zeros changes no bit only if it stays in float32.
+    gate_up = jax.ShapeDtypeStruct(
+        (spec.pairs, 2 * spec.intermediate), "float32" if spec.batch_invariant else spec.dtype
+    )
     parts = 2 if spec.down_rank else 1
     return Scratch(
         gate_up=gate_up if spec.gate_up_rank else None,
@@ -124,7 +127,7 @@ def _matmul(
         bias,
         routing,
         gather_indx=gather,
-        precision_config=PrecisionConfig(weight_scale=scales, allow_tf32=False),
+        precision_config=PrecisionConfig(weight_scale=scales, allow_tf32=False, out_dtype=out.dtype),
         fused_activation=activation,
         y=out[None],
     )

@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton_kernels.swiglu import swiglu_fn
 
 from bridge.kernels.grouped import SMALLEST_SIDE
 from bridge.kernels.sort import Tiles, read_tile
@@ -117,21 +118,19 @@ def _adapt(
         outputs = start + lanes
         b_pointers = b + (expert * RANK + ranks[:, None]) * OUTPUTS + outputs
         b_block = tl.load(b_pointers, mask=(ranks[:, None] < RANK) & (outputs < OUTPUTS), other=0.0)
-        change = tl.dot(rounded, b_block, input_precision="ieee")
 
         if gate_up is None:
+            change = tl.dot(rounded, b_block, input_precision="ieee")
             tl.store(out + rows * OUT_STRIDE + outputs, change, mask=is_row & (outputs < OUTPUTS))
         else:
             frozen = tl.load(gate_up + rows * OUTPUTS + outputs, mask=is_row & (outputs < OUTPUTS), other=0.0)
             halves = start // 2 + tl.arange(0, COLUMNS // 2)
-            activations = _swiglu(frozen + change, ALPHA, LIMIT)
+            activations = _swiglu(tl.dot(rounded, b_block, frozen.to(tl.float32), input_precision="ieee"), ALPHA, LIMIT)
             tl.store(out + rows * OUT_STRIDE + halves, activations, mask=is_row & (halves < OUTPUTS // 2))
 
 
 @triton.jit
 def _swiglu(gate_up, ALPHA: tl.constexpr, LIMIT: tl.constexpr):
+    """The library's, so that it rounds as without an adapter. Its limit would hide a NaN."""
     gate, up = tl.split(tl.reshape(gate_up, (gate_up.shape[0], gate_up.shape[1] // 2, 2)))
-    if LIMIT is not None:
-        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-    return gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+    return tl.where((gate == gate) & (up == up), swiglu_fn(gate_up, ALPHA, LIMIT), float("nan"))

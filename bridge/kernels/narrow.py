@@ -1,6 +1,7 @@
 """Triton kernels for an adapter in a small batch: `x @ a` in a launch of its own, and `@ b` at the end of `product`.
 
 `x @ a` is short but deep, so several programs share a group's inputs, and each leaves its own part of the sum.
+A large batch sums it in one part, and so does a small one that is to give the same bits.
 """
 
 import jax
@@ -11,15 +12,15 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from bridge.kernels.groups import ENTRY_SIZE, GROUP_SIZE, read_entry
-from bridge.spec import Routed
+from bridge.spec import MoeSpec, Routed
 
-_PARTS = tl.constexpr(4)
+_PARTS = 4
 _RANKS = tl.constexpr(16)  # At a time.
 _STEP = tl.constexpr(256)
 
 
-def shape(pairs: int, rank: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((pairs, _PARTS.value, rank), np.float32)
+def shape(spec: MoeSpec, rank: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((spec.pairs, 1 if spec.batch_invariant else _PARTS, rank), np.float32)
 
 
 def fill(
@@ -37,6 +38,7 @@ def fill(
         PAIRS_PER_ROW=pairs // len(x),
         INPUTS=x.shape[1],
         RANK=rank,
+        PARTS=parts,
         num_warps=2,
         num_stages=1,
         launch_pdl=True,
@@ -54,6 +56,7 @@ def _narrow(
     PAIRS_PER_ROW: tl.constexpr,
     INPUTS: tl.constexpr,
     RANK: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
     """Each program computes one group's rows, for one block of ranks, from one part of the inputs."""
     gdc_launch_dependents()
@@ -65,8 +68,8 @@ def _narrow(
         return
 
     total = tl.zeros([GROUP_SIZE, _RANKS], tl.float32)
-    for step in tl.static_range(triton.cdiv(INPUTS, _PARTS * _STEP)):
-        inputs = (step * _PARTS + part) * _STEP + tl.arange(0, _STEP)
+    for step in tl.static_range(triton.cdiv(INPUTS, PARTS * _STEP)):
+        inputs = (step * PARTS + part) * _STEP + tl.arange(0, _STEP)
         x_pointers = x + pairs // PAIRS_PER_ROW * INPUTS + inputs
         x_block = tl.load(x_pointers, mask=(pairs >= 0) & (inputs < INPUTS), other=0.0)
         a_pointers = a + (expert * INPUTS + inputs[:, None]) * RANK + ranks
@@ -76,19 +79,19 @@ def _narrow(
     is_stored = (pairs >= 0) & (ranks < RANK)
     if mask is not None:
         total = tl.where(tl.load(mask + pairs // TOP_K * RANK + ranks, mask=is_stored, other=False), total, 0.0)
-    tl.store(narrow + (pairs * _PARTS + part) * RANK + ranks, total, mask=is_stored)
+    tl.store(narrow + (pairs * PARTS + part) * RANK + ranks, total, mask=is_stored)
 
 
 @triton.jit
-def widened(narrow, b, pairs, outputs, RANK: tl.constexpr, OUTPUTS: tl.constexpr):
-    """What one expert's adapter adds to these `outputs` of a group: [pairs, outputs]."""
+def widened(onto, narrow, b, pairs, outputs, RANK: tl.constexpr, PARTS: tl.constexpr, OUTPUTS: tl.constexpr):
+    """`onto` [pairs, outputs], plus what one expert's adapter adds to these `outputs` of a group."""
     gdc_wait()  # `narrow` comes from the kernel before.
-    total = tl.zeros([outputs.shape[0], GROUP_SIZE], tl.float32)
+    total = onto.trans()
     for start in tl.range(0, RANK, _RANKS, num_stages=1):
         ranks = start + tl.arange(0, _RANKS)
         summed = tl.zeros([GROUP_SIZE, _RANKS], tl.float32)
-        for part in tl.static_range(_PARTS):
-            pointers = narrow + (pairs * _PARTS + part) * RANK + ranks
+        for part in tl.static_range(PARTS):
+            pointers = narrow + (pairs * PARTS + part) * RANK + ranks
             summed += tl.load(pointers, mask=(pairs >= 0) & (ranks < RANK), other=0.0)
 
         b_pointers = b + ranks[:, None] * OUTPUTS + outputs

@@ -77,6 +77,7 @@ def product(
         OUTPUTS=outputs,
         INPUTS=x.shape[1],
         RANK=None if narrow is None else narrow.shape[-1],
+        NARROW_PARTS=None if narrow is None else narrow.shape[1],
         WIDTH=tuning.width,
         STEP=tuning.step,
         PARTS=tuning.parts,
@@ -108,6 +109,7 @@ def _product(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     RANK: tl.constexpr,
+    NARROW_PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
     PARTS: tl.constexpr,
@@ -139,9 +141,17 @@ def _product(
             x, pairs, rows, own_values, own_scales, part, block, PAIRS_PER_ROW, OUTPUTS, INPUTS, WIDTH, STEP, PARTS
         )
         result = shrunk * 2.0**SHRINK_EXPONENT + own_bias  # [ROWS, WIDTH]
-        if narrow is not None:  # noqa: SIM102 (Triton decides this one while it compiles.)
-            if part == 0:
-                result += widened(narrow, b + expert * RANK * OUTPUTS, pairs, outputs, RANK, OUTPUTS)
+        # A whole sum is rounded as a large batch stores it, with the adapter's share apart. Then both give equal bits.
+        ROUNDS: tl.constexpr = PARTS == 1 and not IS_FIRST_PRODUCT
+        if ROUNDS:
+            result = _rounded(result)
+        if narrow is not None:
+            own_b = b + expert * RANK * OUTPUTS
+            if ROUNDS:
+                zeros = tl.zeros_like(result)
+                result += _rounded(widened(zeros, narrow, own_b, pairs, outputs, RANK, NARROW_PARTS, OUTPUTS))
+            elif part == 0:
+                result = widened(result, narrow, own_b, pairs, outputs, RANK, NARROW_PARTS, OUTPUTS)
 
         if IS_FIRST_PRODUCT:
             columns = block * (WIDTH // 2) + tl.arange(0, WIDTH // 2)
@@ -154,6 +164,11 @@ def _product(
         else:
             pointers = out + (pairs * PARTS + part) * OUTPUTS + outputs
             tl.store(pointers, result, mask=(pairs >= 0) & (outputs < OUTPUTS))
+
+
+@triton.jit
+def _rounded(values):
+    return values.to(tl.bfloat16).to(tl.float32)
 
 
 @triton.jit

@@ -31,8 +31,8 @@ def scratch(spec: MoeSpec) -> Scratch[jax.ShapeDtypeStruct]:
         results=jax.ShapeDtypeStruct((spec.pairs, parts, spec.hidden), np.float32),
         # One token's experts all finish together, so a table would only cost a launch.
         table=None if tuning.is_one_token(spec) else groups.table_shape(spec.pairs, spec.experts),
-        gate_up_narrow=narrow.shape(spec.pairs, spec.gate_up_rank) if spec.gate_up_rank else None,
-        down_narrow=narrow.shape(spec.pairs, spec.down_rank) if spec.down_rank else None,
+        gate_up_narrow=narrow.shape(spec, spec.gate_up_rank) if spec.gate_up_rank else None,
+        down_narrow=narrow.shape(spec, spec.down_rank) if spec.down_rank else None,
     )
 
 

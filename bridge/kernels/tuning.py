@@ -57,6 +57,9 @@ def is_one_token(spec: MoeSpec) -> bool:
 
 
 def for_small_batch(spec: MoeSpec) -> SmallBatchTuning:
+    if spec.batch_invariant:  # Folds and parts would change the order of the sums.
+        whole = ProductTuning(width=128, step=128, stages=5)
+        return SmallBatchTuning(gate_up=whole, down=whole)
     if is_one_token(spec):
         return SmallBatchTuning(
             gate_up=ProductTuning(width=64, step=256, stages=4),

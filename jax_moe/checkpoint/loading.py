@@ -33,6 +33,8 @@ from jax_moe.model import Model, lora, sharding
 from jax_moe.model.constant import Constant
 from jax_moe.model.layers import Attention, Block, MoE
 from jax_moe.model.linear import Linear, RMSNorm
+from jax_moe.ops.kernels import Kernels
+from jax_moe.ops.select import kernels_for
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ def load(
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     dequantize: bool = False,
+    batch_invariant: bool | None = False,
 ) -> Model:
     """Load a checkpoint as a Flax NNX module.
 
@@ -62,12 +65,14 @@ def load(
         revision: A branch, tag or commit of a hub model.
         adapter: A PEFT adapter's folder, hub id or URL. It stays unmerged, so that training can go on.
         dequantize: Unpack MXFP4 experts into `dtype`, so that they are parameters and can take a merged adapter.
+        batch_invariant: Give a token's logits the same bits in every batch, when sampling as when training. It needs
+            bfloat16 on a GPU, and is somewhat slower. None turns it on where it can hold, and logs if it cannot.
     """
     if mesh is not None:
         meshes.check(mesh)
     with ranks_of(mesh).synchronized():
         checkpoint = Checkpoint(source, revision, adapter)
-    return build(checkpoint, dtype, backend, mesh, exchange, dequantize)
+    return build(checkpoint, dtype, backend, mesh, exchange, dequantize, batch_invariant)
 
 
 def build(
@@ -77,6 +82,7 @@ def build(
     mesh: Mesh | None = None,
     exchange: str = "auto",
     dequantize: bool = False,
+    batch_invariant: bool | None = False,
 ) -> Model:
     """`load`, for a checkpoint that is open already."""
     memory.share_device()
@@ -87,6 +93,7 @@ def build(
     with ranks.synchronized():
         backend = resolve_backend(backend)
         dtype = compute_dtype(dtype)
+        kernels = kernels_for(batch_invariant, dtype, config.head_dim, backend)
         meshes.check_experts_divide(config.num_experts, group.size)
         adapter = checkpoint.adapter_contents()
         weights = _usable_weights(checkpoint, dtype, backend, group.size, dequantize)
@@ -101,6 +108,7 @@ def build(
     with jax.set_mesh(None):
         if ranks.size > 1:
             choices = {"dtype": dtype.name, "backend": backend, "exchange": exchange, "dequantize": dequantize}
+            choices |= {"batch_invariant": kernels.batch_invariant}
             stored = {"MXFP4": weights.packed, "scaling": checkpoint.base.factors, "adapter": _digest_of(adapter)}
             ranks.check_same("another model", dataclasses.asdict(config) | choices | stored)
             check_same_weights(ranks, weights, dtype)
@@ -110,7 +118,7 @@ def build(
             builder = _ModelBuilder(
                 checkpoint, weights, dtype, MoeBackend(backend, token_exchange), own_experts, dequantize
             )
-            model = builder.model(model_mesh, show_progress=ranks.rank == 0)
+            model = builder.model(kernels, model_mesh, show_progress=ranks.rank == 0)
             model.base = dataclasses.replace(model.base, checksums=parameters.checksums(model))
             adapter = adapter.without_same_head(functools.partial(parameters.is_loaded_head, config, model.base))
             parameters.replace(model, adapter.replacements(config, checkpoint.layout.ties_embeddings))
@@ -182,7 +190,7 @@ class _ModelBuilder:
     own_experts: range
     dequantize: bool
 
-    def model(self, mesh: Mesh | None, show_progress: bool) -> Model:
+    def model(self, kernels: Kernels, mesh: Mesh | None, show_progress: bool) -> Model:
         config = self.checkpoint.config
         title = f"Loading ({self.dtype}, {self.backend.kernel} backend)"
         layers = tqdm(range(config.num_layers), title, unit="layer", disable=None if show_progress else True)
@@ -193,6 +201,7 @@ class _ModelBuilder:
             self.checkpoint.tokenizer,
             mesh,
             base=self.checkpoint.base,
+            kernels=kernels,
             embedding=arrays["embedding"],
             head=Linear(arrays["head.weight"]),
             norm=RMSNorm(arrays["norm.scale"], config.norm_eps),

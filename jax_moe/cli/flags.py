@@ -28,9 +28,17 @@ def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=("auto", "bfloat16", "float32"), default="auto", help="auto: by device")
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, invariant_by_default: bool = False) -> None:
+    """With `invariant_by_default`, `batch_invariant` is None unless it is given."""
     add_dtype_flag(parser)
     parser.add_argument("--backend", choices=("auto", "ogs", "torch"), default="auto", help="what runs the experts")
+    default = "on for bfloat16 on a GPU" if invariant_by_default else "off"
+    parser.add_argument(
+        "--batch-invariant",
+        action=argparse.BooleanOptionalAction,
+        default=None if invariant_by_default else False,
+        help=f"give a token the same bits in every batch; default: {default}",
+    )
 
 
 def add_prompt_flags(parser: argparse.ArgumentParser) -> None:

@@ -104,7 +104,9 @@ def _generate(
     if ranks.all_max(len(jobs)) == (0,):
         return
     memory.share_device_with_engine(options.gpu_memory_utilization)
-    model = loading.build(checkpoint, args.dtype, args.backend, mesh, args.exchange)
+    model = loading.build(
+        checkpoint, args.dtype, args.backend, mesh, args.exchange, batch_invariant=args.batch_invariant
+    )
     own_engine = Engine(model, options, seed=None)
     if ranks.rank > 0:
         multi_rank.follow(own_engine)

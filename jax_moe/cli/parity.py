@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     reference.weights()  # Fetches them, and names what is wrong with them.
     # Theirs first, while JAX has not yet taken the device's memory.
     theirs = oracle.trace(reference.folder, tokens, None if args.dtype == "auto" else args.dtype)
-    model = loading.build(checkpoint, args.dtype, args.backend)
+    model = loading.build(checkpoint, args.dtype, args.backend, batch_invariant=args.batch_invariant)
 
     tolerance = parity.TOLERANCES[model.dtype.name]
     if args.tolerance is not None:

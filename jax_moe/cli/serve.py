@@ -52,7 +52,15 @@ def _load_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
     options = dataclasses.replace(flags.engine_options(args), favours_latency=True)
     process.keep_compiled_code()
     memory.share_device_with_engine(options.gpu_memory_utilization)
-    model = loading.load(args.model, args.dtype, args.backend, mesh, exchange=args.exchange, revision=args.revision)
+    model = loading.load(
+        args.model,
+        args.dtype,
+        args.backend,
+        mesh,
+        exchange=args.exchange,
+        revision=args.revision,
+        batch_invariant=args.batch_invariant,
+    )
 
     engine = Engine(model, options, args.seed)
     for path in args.lora_modules.values():  # A bad one is told before the long wait.

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint-dir", type=Path, default="tinker-checkpoints", metavar="DIR", help="default: %(default)s"
     )
-    flags.add_model_flags(parser)
+    flags.add_model_flags(parser, invariant_by_default=True)
     flags.add_engine_flags(parser, logprobs_mode="processed_logprobs")
 
 
@@ -53,6 +53,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("Tinker's clients take logprobs, so --logprobs-mode cannot ask for logits")
 
     from jax_moe.checkpoint import loading
+    from jax_moe.checkpoint.reader import Checkpoint
     from jax_moe.distributed import memory
     from jax_moe.tinker.checkpoints import Checkpoints
     from jax_moe.tinker.service import Service
@@ -62,7 +63,8 @@ def run(args: argparse.Namespace) -> None:
     with listening.bind(args) as listener, closing(Checkpoints(args.checkpoint_dir)) as checkpoints:
         if options.gpu_memory_utilization:
             memory.share_device_with_engine(options.gpu_memory_utilization)
-        model = loading.load(args.model, args.dtype, args.backend, revision=args.revision)
+        checkpoint = Checkpoint(args.model, args.revision)
+        model = loading.build(checkpoint, args.dtype, args.backend, batch_invariant=args.batch_invariant)
         service = Service(model, args.served_model_name or args.model, options, checkpoints)
         asyncio.run(_serve(service, listener, given_key))
 

@@ -58,11 +58,7 @@ _OWN_FLAGS = (
     *("reasoning_parser", "served_model_name", "tensor_parallel_size"),
 )
 # A shell may hold these for a vLLM beside us, so they are not refused.
-_VARIABLES_THAT_CHANGE_ANSWERS = (
-    "VLLM_BATCH_INVARIANT",
-    "VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS",
-    "VLLM_SYSTEM_START_DATE",
-)
+_VARIABLES_THAT_CHANGE_ANSWERS = ("VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS", "VLLM_SYSTEM_START_DATE")
 
 
 class _Collect(argparse.Action):
@@ -129,12 +125,17 @@ def resolve(args: argparse.Namespace) -> None:
     ignored = [args.vllm_flags[name] for name in vllm_arguments.without_effect(args.vllm_values)]
     ignored += _choose_exchange(args)
     _multiply_ranks(args)
+    args.batch_invariant = args.batch_invariant or _is_set("VLLM_BATCH_INVARIANT")
 
     if launcher.local_ranks(args) == 1:  # Otherwise rank 0 gets here too.
         vllm_arguments.log_without_effect(ignored)
         for variable in _VARIABLES_THAT_CHANGE_ANSWERS:
-            if os.environ.get(variable, "") not in ("", "0"):
+            if _is_set(variable):
                 logger.warning("%s is set, but jax-moe does not obey it", variable)
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "") not in ("", "0")
 
 
 def _translate(args: argparse.Namespace) -> None:

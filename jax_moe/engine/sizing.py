@@ -137,6 +137,7 @@ def _working_bytes(model: Model, options: EngineOptions, limits: Limits) -> int:
     per_pair = config.hidden_size + config.intermediate_size
     if options.enable_lora or any(block.moe.experts_lora for block in model.blocks):
         per_pair += config.hidden_size + 2 * config.intermediate_size  # An adapter's results are kept apart.
+        per_pair += 2 * config.intermediate_size if model.batch_invariant else 0  # The first in float32.
     forward = limits.step_tokens * (3 * sum(config.qkv_sizes) + pairs * per_pair) * model.dtype.itemsize
 
     logits = max(limits.slots, limits.most_verified) * config.vocab_size * 4

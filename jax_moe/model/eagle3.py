@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_moe.config import ModelConfig
-from jax_moe.model.linear import Linear, RMSNorm, project_to_logits
+from jax_moe.model.linear import Linear, RMSNorm
 from jax_moe.ops import attention, dense
 from jax_moe.ops.attention.batch import Batch
 from jax_moe.ops.attention.step import AttentionStep
@@ -91,7 +91,7 @@ class Eagle3Head(nnx.Module):
 
     def logits(self, states: jax.Array) -> jax.Array:
         """Over the draft vocabulary, for states that the head has put out."""
-        return project_to_logits(states if self.config.norm_output else self.weights.norm(states), self.weights.head)
+        return dense.logits(states if self.config.norm_output else self.weights.norm(states), self.weights.head.arrays)
 
     def likeliest(self, states: jax.Array) -> jax.Array:
         """As ids of the model's vocabulary."""

@@ -10,17 +10,18 @@ from bridge.experts import Experts, MoeBackend, on_this_rank, with_adapters
 from bridge.spec import Adapters
 from jax_moe.config import ModelConfig
 from jax_moe.model.constant import Constant, as_parameter
-from jax_moe.model.linear import Linear, RMSNorm, is_plain, norm_then_project, project_and_add
+from jax_moe.model.linear import Linear, RMSNorm, is_plain, norm_then_project, project_and_add, project_to_float32
 from jax_moe.model.low_rank import LowRank
-from jax_moe.ops import routing
 from jax_moe.ops.attention import attend
 from jax_moe.ops.attention.step import AttentionStep
+from jax_moe.ops.kernels import Kernels
 from jax_moe.ops.routing import Routing
 
 
 class Step(NamedTuple):
     """What a block needs to know of the batch."""
 
+    kernels: Kernels
     attention: AttentionStep
     needed: jax.Array  # [tokens]: false where nothing reads the block's output, as for padding.
     adapter_mask: jax.Array | None  # See `Batch`.
@@ -48,25 +49,25 @@ class Attention(nnx.Module):
     def __call__(self, x: jax.Array, step: Step, pool: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
         """Return x plus its attention, and the layer's pool with the new keys and values."""
         heads, pool = attend(self._project(x, step), self.sinks[...], pool, step.attention)
-        x = project_and_add(x, heads, self.out)
+        x = project_and_add(step.kernels, x, heads, self.out)
         return self._adapted("out", x, heads, step), pool
 
     def _project(self, x: jax.Array, step: Step) -> jax.Array:
         """Return each token's queries, keys and values, side by side."""
-        qkv = norm_then_project(x, self.norm, self.qkv)
+        qkv = norm_then_project(step.kernels, x, self.norm, self.qkv)
         if not self.lora:
             return qkv
 
         q_size, k_size, _ = self.config.qkv_sizes
         parts = zip("qkv", jnp.split(qkv, [q_size, q_size + k_size], axis=-1), strict=True)
-        normed = self.norm(x)
+        normed = step.kernels.norm(x, self.norm.arrays)
         return jnp.concatenate([self._adapted(name, part, normed, step) for name, part in parts], axis=-1)
 
     def _adapted(self, matrix: str, output: jax.Array, x: jax.Array, step: Step) -> jax.Array:
         """A matrix's output for x, plus its adapter's, if it has one."""
         if not self.lora or matrix not in self.lora:
             return output
-        return output + self.lora[matrix](x, step.adapter_mask)
+        return step.kernels.adapt(output, x, self.lora[matrix].arrays(x.dtype), step.adapter_mask)
 
 
 class Packed(nnx.Variable):
@@ -103,24 +104,27 @@ class MoE(nnx.Module):
         experts = with_adapters(self.expert_arrays, Adapters(adapters.get("gate_up"), adapters.get("down")))
 
         # Here the tokens cross to torch: this is `bridge.moe`, for tokens that are already one rank's.
-        return on_this_rank(self.backend, x, expert_ids, gates, experts, step.adapter_mask), expert_ids
+        backend = step.kernels.experts(self.backend)
+        return on_this_rank(backend, x, expert_ids, gates, experts, step.adapter_mask), expert_ids
 
     def router_logits(self, normed: jax.Array, step: Step) -> jax.Array:
-        logits = self.router(normed, dtype=jnp.float32)
-        return logits if self.router_lora is None else logits + self.router_lora.in_float32(normed, step.adapter_mask)
+        logits = project_to_float32(step.kernels, normed, self.router)
+        if self.router_lora is None:
+            return logits
+        return step.kernels.adapt(logits, normed, self.router_lora.arrays(normed.dtype), step.adapter_mask)
 
     def _route(self, x: jax.Array, step: Step, expert_ids: jax.Array | None) -> tuple[jax.Array, Routing]:
         """The normed x, and its routing."""
-        valid = step.needed
+        kernels, valid = step.kernels, step.needed
         # The fused kernels know only the router's own matrix.
         if expert_ids is None and is_plain(self.router) and self.router_lora is None:
-            return routing.norm_and_choose(x, valid, self.norm.arrays, self.router.arrays, self.top_k, self.backend)
+            return kernels.norm_and_choose(x, valid, self.norm.arrays, self.router.arrays, self.top_k, self.backend)
 
-        x = self.norm(x)
+        x = kernels.norm(x, self.norm.arrays)
         logits = self.router_logits(x, step)
         if expert_ids is None:
-            return x, routing.choose(logits, valid, self.top_k)
-        return x, routing.replay(logits, valid, expert_ids)
+            return x, kernels.choose(logits, valid, self.top_k)
+        return x, kernels.replay(logits, valid, expert_ids)
 
 
 class BlockOutput(NamedTuple):
@@ -147,4 +151,5 @@ class Block(nnx.Module):
         """The block without a cache, and its router's logits [tokens, experts]."""
         x, _ = self.attention(x, step, None)
         mixed, expert_ids = self.moe(x, step, expert_ids)
-        return BlockOutput(x + mixed, None, expert_ids), self.moe.router_logits(self.moe.norm(x), step)
+        logits = self.moe.router_logits(step.kernels.norm(x, self.moe.norm.arrays), step)
+        return BlockOutput(x + mixed, None, expert_ids), logits

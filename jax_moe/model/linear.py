@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jax_moe.model.constant import Constant, as_parameter
 from jax_moe.ops import dense
 from jax_moe.ops.dense import LinearWeights, NormWeights
+from jax_moe.ops.kernels import Kernels
 
 
 class RMSNorm(nnx.Module):
@@ -48,19 +49,32 @@ def is_plain(layer: nnx.Module) -> bool:
     return type(layer) is Linear
 
 
-def norm_then_project(x: jax.Array, norm: RMSNorm, layer: Linear) -> jax.Array:
-    if is_plain(layer):
-        return dense.norm_linear(x, norm.arrays, layer.arrays)
+def _is_fused(kernels: Kernels, layer: Linear) -> bool:
+    if kernels.batch_invariant and not is_plain(layer):
+        raise ValueError(
+            f"batch_invariant cannot hold for a layer that is wrapped in {type(layer).__name__}: use jax_moe.add_lora"
+        )
+    return is_plain(layer)
+
+
+def norm_then_project(kernels: Kernels, x: jax.Array, norm: RMSNorm, layer: Linear) -> jax.Array:
+    if _is_fused(kernels, layer):
+        return kernels.norm_linear(x, norm.arrays, layer.arrays)
     return layer(norm(x)).astype(x.dtype)  # The cast undoes a float32 adapter's promotion.
 
 
-def project_and_add(residual: jax.Array, x: jax.Array, layer: Linear) -> jax.Array:
-    if is_plain(layer):
-        return dense.linear_residual(residual, x, layer.arrays)
+def project_and_add(kernels: Kernels, residual: jax.Array, x: jax.Array, layer: Linear) -> jax.Array:
+    if _is_fused(kernels, layer):
+        return kernels.linear_residual(residual, x, layer.arrays)
     return residual + layer(x).astype(residual.dtype)
 
 
-def project_to_logits(x: jax.Array, head: Linear) -> jax.Array:
-    if is_plain(head):
-        return dense.logits(x, head.arrays)
-    return head(x, dtype=jnp.float32)
+def project_to_float32(kernels: Kernels, x: jax.Array, layer: Linear) -> jax.Array:
+    if _is_fused(kernels, layer):
+        return kernels.linear(x, layer.arrays, jnp.float32)
+    return layer(x, dtype=jnp.float32)
+
+
+def project_to_logits(kernels: Kernels, x: jax.Array, head: Linear) -> jax.Array:
+    """Return the same as `project_to_float32`, perhaps by a faster product where x is a single token."""
+    return kernels.logits(x, head.arrays) if _is_fused(kernels, head) else head(x, dtype=jnp.float32)

@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
 from bridge import spec
-from jax_moe.ops import dense
 
 
 @dataclass(frozen=True)
@@ -49,22 +47,3 @@ class LowRank(nnx.Module):
         scale = self.factor * self.alpha / self.rank
         b = self.b[...] if scale == 1 else self.b[...] * scale
         return spec.LowRank(self.a[...].astype(dtype), b.astype(dtype))
-
-    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        """The change in the matrix's output for x [tokens, inputs]. `mask` [tokens, rank] is what each token uses."""
-        a, b = self.arrays(x.dtype)
-        return _product(_narrowed(x, a, mask), b)
-
-    def in_float32(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        """Return the same change without rounding it to x's dtype, for the logits of a router or the head."""
-        a, b = self.arrays(x.dtype)
-        return dense.linear(_narrowed(x, a, mask), dense.LinearWeights(b.T, None), jnp.float32)
-
-
-def _narrowed(x: jax.Array, a: jax.Array, mask: jax.Array | None) -> jax.Array:
-    narrow = _product(x, a)
-    return narrow if mask is None else jnp.where(mask, narrow, 0)
-
-
-def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    return jnp.matmul(x, matrix, precision="highest" if x.dtype == jnp.float32 else None)

@@ -30,6 +30,7 @@ from jax_moe.model.low_rank import Base, LowRank
 from jax_moe.ops import attention, dense
 from jax_moe.ops.attention.batch import Batch
 from jax_moe.ops.attention.cache import KVCache
+from jax_moe.ops.kernels import Kernels
 from jax_moe.ops.loss import token_scores
 from jax_moe.text.tokenizer import Tokenizer
 
@@ -75,6 +76,7 @@ class Model(nnx.Module):
         mesh: Mesh | None,
         *,
         base: Base,
+        kernels: Kernels,
         embedding: jax.Array,
         blocks: Sequence[Block],
         norm: RMSNorm,
@@ -84,6 +86,7 @@ class Model(nnx.Module):
         self.tokenizer = tokenizer  # For `LLM(model)` and `save(model)`, which are given nothing else.
         self.mesh = mesh
         self.base = base
+        self.kernels = kernels
         self.embedding = nnx.Param(embedding)
         self.blocks = nnx.List(blocks)
         self.norm = norm
@@ -100,8 +103,12 @@ class Model(nnx.Module):
         return self.embedding.dtype
 
     @property
+    def batch_invariant(self) -> bool:
+        return self.kernels.batch_invariant
+
+    @property
     def adapted_head(self) -> Head:
-        return Head(self.head, self.head_lora)
+        return Head(self.kernels, self.head, self.head_lora)
 
     def __call__(
         self, tokens: ArrayLike, lengths: ArrayLike | None = None, *, segment_ids: ArrayLike | None = None
@@ -213,11 +220,11 @@ def embed(model: Model, tokens: jax.Array, batch: Batch) -> jax.Array:
 def steps_of(model: Model, batch: Batch, page_size: int | None = None, needed: Batch | None = None) -> list[Step]:
     """Describe the batch to each block. Blocks with the same window share one description."""
     config = model.config
-    backend = attention.backend_for(model.dtype, config.head_dim)
+    backend = model.kernels.attention(model.dtype, config.head_dim)
 
     def step(window: int | None, queries: Batch) -> Step:
         prepared = attention.prepare(backend, config, window, batch, page_size, queries)
-        return Step(prepared, queries.valid, batch.adapter_mask)
+        return Step(model.kernels, prepared, queries.valid, batch.adapter_mask)
 
     by_window = {window: step(window, batch) for window in dict.fromkeys(config.windows)}
     steps = [by_window[window] for window in config.windows]
@@ -258,7 +265,8 @@ def forward(
             x, _, chosen = _uncached_block(block, x, step, None, replayed)
         chosen_experts.append(chosen)
 
-    return Forward(model.norm(x), cache, jnp.stack(chosen_experts, axis=1), tuple(block_inputs), tuple(router_logits))
+    hidden = model.kernels.norm(x, model.norm.arrays)
+    return Forward(hidden, cache, jnp.stack(chosen_experts, axis=1), tuple(block_inputs), tuple(router_logits))
 
 
 @functools.partial(jax.jit, static_argnums=0)

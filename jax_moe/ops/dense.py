@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from bridge.spec import LowRank
 from jax_moe.ops import single_token
 
 
@@ -84,3 +85,13 @@ def logits(x: jax.Array, head: LinearWeights) -> jax.Array:
     if use_matvec(x) and head.bias is None:
         return single_token.matvec(x.reshape(-1), head.weight).reshape(*x.shape[:-1], -1)
     return linear(x, head, jnp.float32)
+
+
+def adapt(output: jax.Array, x: jax.Array, adapter: LowRank[jax.Array], mask: jax.Array | None) -> jax.Array:
+    """`output + x @ a @ b`, in the output's dtype. `mask` [tokens, rank] is what each token uses."""
+    precision = "highest" if x.dtype == jnp.float32 else None
+    narrow = jnp.matmul(x, adapter.a, precision=precision)
+    narrow = narrow if mask is None else jnp.where(mask, narrow, 0)
+    if output.dtype == x.dtype:
+        return output + jnp.matmul(narrow, adapter.b, precision=precision)
+    return output + linear(narrow, LinearWeights(adapter.b.T, None), output.dtype)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_moe.ops.sampling import logprobs
+
 CHUNK = 512  # Positions whose logits are held at once.
 
 
@@ -14,10 +16,10 @@ class TokenScores(NamedTuple):
     entropy: jax.Array | None  # [tokens], in nats.
 
 
-def _in_chunks(x: jax.Array) -> jax.Array:
+def _in_chunks(x: jax.Array, fill: int = 0) -> jax.Array:
     size = min(CHUNK, len(x))
     padding = [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1)
-    return jnp.pad(x, padding).reshape(-1, size, *x.shape[1:])
+    return jnp.pad(x, padding, constant_values=fill).reshape(-1, size, *x.shape[1:])
 
 
 def token_scores(
@@ -34,23 +36,21 @@ def token_scores(
 
     @jax.checkpoint
     def score(chunk: tuple[jax.Array, jax.Array, jax.Array | None]) -> TokenScores:
-        states, token_ids, factors = chunk
+        states, token_ids, divisors = chunk
         logits = head(states)
-        if factors is not None:
-            logits *= factors[:, None]
+        if divisors is not None:
+            logits = logprobs.tempered(logits, divisors)
 
-        is_single = token_ids.ndim == 1
-        columns = token_ids[:, None] if is_single else token_ids
+        columns = token_ids[:, None] if token_ids.ndim == 1 else token_ids
         chosen = jnp.take_along_axis(logits, columns, axis=1, mode="fill", wrap_negative_indices=False)
-        logprobs = (chosen[:, 0] if is_single else chosen) - jax.nn.logsumexp(logits, axis=1, keepdims=not is_single)
-        return TokenScores(logprobs, _entropy(logits) if with_entropy else None)
+        scores = logprobs.of_logits(chosen, logits).reshape(token_ids.shape)
+        return TokenScores(scores, _entropy(logits) if with_entropy else None)
 
-    # Chunks are padded with zeros, by which one may multiply but not divide.
-    factors = None if temperatures is None else 1 / temperatures
-    scores = jax.lax.map(score, jax.tree.map(_in_chunks, (hidden, targets, factors)))
+    divisors = None if temperatures is None else _in_chunks(temperatures, fill=1)
+    scores = jax.lax.map(score, (_in_chunks(hidden), _in_chunks(targets), divisors))
     return jax.tree.map(lambda chunks: jax.lax.collapse(chunks, 0, 2)[: len(targets)], scores)
 
 
 def _entropy(logits: jax.Array) -> jax.Array:
-    logprobs = jax.nn.log_softmax(logits)
-    return -(jnp.exp(logprobs) * logprobs).sum(axis=1)
+    logs = jax.nn.log_softmax(logits)
+    return -(jnp.exp(logs) * logs).sum(axis=1)

@@ -204,6 +204,18 @@ def moe_call() -> str:
     return f"worst row error {worst:.4f}, on the {select.resolve_backend('auto')} backend"
 
 
+def same_bits() -> str:
+    from bridge.interop import on_gpu
+    from jax_moe.tools import invariance_check
+
+    if not on_gpu():
+        return NOT_NEEDED
+    unequal, total = invariance_check.unequal_tokens()
+    if unequal:
+        raise Doubt(f"batch_invariant does not hold on this card: {unequal} of {total} tokens got other logits")
+    return f"with batch_invariant, {total} tokens get equal logits in one pass, in pieces and as decodes"
+
+
 def fits(source: str, dtype: str, ranks: int) -> str:
     """From the config alone, so nothing large is downloaded."""
     from jax_moe.checkpoint import loading
@@ -227,6 +239,7 @@ def examine(source: str | None, dtype: str, ranks: int) -> Iterator[Finding]:
         "DeepEP": deepep,
         "peer access": peer_access,
         "MoE call": moe_call,
+        "same bits": same_bits,
     }
     if source:
         checks["model"] = lambda: fits(source, dtype, ranks)

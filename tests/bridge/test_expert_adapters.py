@@ -56,6 +56,27 @@ def check_gradients(layer, experts, adapters, inputs, noise):
         assert relative_error(got.b, np.float32(adapter.a).mT @ d_matrix) < noise
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "rank"), [("mxfp4", 0), ("mxfp4", 40), ("dense", 16)])
+def test_the_same_bits_at_every_size(kind, rank):
+    """For 32 experts, these sizes take each kernel and each height of tile."""
+    layer, backend = Layer.seeded(32, 2880, 320), MoeBackend("ogs", Identity(), batch_invariant=True)
+    adapters, inputs = seeded_adapters(layer, (rank, rank)), layer.inputs(1100)
+    experts = layer.experts(kind)
+
+    def first(count, adapters):
+        return np.float32(on_this_rank(backend, *(each[:count] for each in inputs), with_adapters(experts, adapters)))
+
+    whole = first(1100, adapters)
+    assert worst_row_error(whole, merged(layer, adapters)(*inputs)) < BFLOAT16_NOISE
+    unequal = {count: (first(count, adapters) != whole[:count]).sum() for count in (1, 2, 64, 65, 130, 260, 500)}
+    assert unequal == dict.fromkeys(unequal, 0)
+
+    zeros = jax.tree.map(np.zeros_like, adapters)
+    for count in (2, 1100) if rank else ():
+        np.testing.assert_array_equal(first(count, zeros), first(1100, Adapters(None, None))[:count])
+
+
 @pytest.mark.parametrize(("tokens", "ranks"), [(1, (16, 16)), (37, (3, 0)), (37, (0, 40)), (300, (16, 16))])
 def test_the_result(tokens, ranks):
     layer = Layer.seeded(hidden=192)

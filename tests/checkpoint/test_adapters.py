@@ -19,6 +19,7 @@ from jax_moe.model.head import Head
 from jax_moe.model.linear import Linear
 from jax_moe.model.low_rank import LowRank
 from jax_moe.ops import dense
+from jax_moe.ops.kernels import Kernels
 from tests.support.adapters import EVERYWHERE, EXPERTS, adapter_gradients, assert_stored, read_adapter, write_adapter
 from tests.support.checkpoints import edit_json, logits_of, tokens, write_granite
 from tests.support.processes import ROOT
@@ -116,7 +117,8 @@ def test_a_lone_token_in_bfloat16_gets_the_heads_adapter_unrounded(monkeypatch):
     x, weight, a, b = (
         jnp.asarray(random.integers(-9, 9, shape), "bfloat16") for shape in [(1, 3), (5, 3), (3, 4), (4, 5)]
     )
-    logits = Head(Linear(weight), LowRank(a, b * 7, alpha=4)).for_decoding(x, np.array([[True, True, True, False]]))
+    head = Head(Kernels(), Linear(weight), LowRank(a, b * 7, alpha=4))
+    logits = head.for_decoding(x, np.array([[True, True, True, False]]))
     np.testing.assert_array_equal(
         logits, np.float32(x) @ (np.float32(weight).T + 7 * np.float32(a[:, :3]) @ np.float32(b[:3]))
     )

@@ -29,7 +29,7 @@ SIZES = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "block_size": 8, "max_m
 
 @contextmanager
 def serving(folder, log, flags, **variables):
-    flags = [*flags, "--port=0", *(f"--{name}={value}" for name, value in SIZES.items())]
+    flags = ["--port=0", *(f"--{name}={value}" for name, value in SIZES.items()), *flags]
     with log.open("w") as file:
         process = subprocess.Popen(
             [sys.executable, "-m", "jax_moe", "serve", folder, *flags], stderr=file, env=environment(**variables)

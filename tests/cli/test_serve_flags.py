@@ -150,10 +150,14 @@ def test_vllms_variables(monkeypatch, log):
     assert resolved(line).exchange == "deepep"
     assert resolved(f"{line} --all2all-backend naive").exchange == "all_to_all"
 
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("VLLM_SYSTEM_START_DATE", "2001-02-03")
     assert resolved("m --exchange all_to_all").exchange == "all_to_all"
     assert log.messages[0].endswith("no effect here: VLLM_ALL2ALL_BACKEND=deepep_high_throughput")
-    assert log.messages[1] == "VLLM_BATCH_INVARIANT is set, but jax-moe does not obey it"
+    assert log.messages[1] == "VLLM_SYSTEM_START_DATE is set, but jax-moe does not obey it"
+
+    assert not resolved("m").batch_invariant
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert resolved("m").batch_invariant
 
     monkeypatch.setenv("VLLM_ALL2ALL_BACKEND", "deep")
     with pytest.raises(ValueError, match="VLLM_ALL2ALL_BACKEND=deep names no exchange"):

@@ -159,6 +159,11 @@ def test_full_width_replays_through_deepep(wide, tmp_path):
 
 
 @pytest.mark.gpu
+def test_the_sampler_equals_the_trainer_through_deepep(wide, tmp_path):
+    passed(run(2, give(tmp_path, wide=wide), ["same_bits"]), "same_bits")
+
+
+@pytest.mark.gpu
 def test_each_ranks_gradients_through_deepep(narrow, tmp_path):
     rounded, noise = copy.deepcopy(narrow.oracle).to(torch.bfloat16).float(), 0.08
     np.save(tmp_path / "routing.npy", routing_of(rounded, IDS))

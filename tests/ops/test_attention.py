@@ -20,7 +20,7 @@ from jax_moe.ops.attention.tiles import Tile, part_starts, tiles_of
 from jax_moe.tools.bench import seeded
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
-from jax_moe.ops.attention.kernels import Kernels
+from jax_moe.ops.attention.kernels import Kernels, tuning
 from tests.support.launchers import Interpreter, OnThisCard
 
 pytestmark = pytest.mark.any_device
@@ -38,8 +38,12 @@ def config_of(heads=16, kv_heads=2, dim=64):
 CONFIG = config_of() if ON_GPU else config_of(heads=4, kv_heads=2, dim=16)
 
 
-@pytest.fixture(params=["kernels", "ampere" if ON_GPU else "reference"])
-def backend(request):
+@pytest.fixture(params=["kernels", "invariant", "ampere" if ON_GPU else "reference"])
+def backend(request, monkeypatch):
+    if request.param == "invariant":
+        if not ON_GPU:
+            monkeypatch.setattr(tuning, "_INVARIANT_PART", 128)  # So that a short sequence has several.
+        return Kernels(attention.launcher() if ON_GPU else Interpreter(90), batch_invariant=True)
     if request.param == "reference":
         return Reference()
     if request.param == "ampere":
@@ -251,12 +255,26 @@ def test_only_the_queries_with_most_of_the_keys_are_split_and_always_at_the_same
     assert part_starts(2**17)[[1, 16, 17, 24, -1]].tolist() == [256, 4096, 4608, 8192, 2**17 - 8192]
     lengths = jnp.array([600, 5, *[300] * 30])
     pages = PageTables(*[jnp.zeros((32, 1), jnp.int32)] * 2, jnp.arange(32))
-    tiles = tiles_of(Batch.of_rows(1, jnp.ones(32, jnp.int32), lengths - 1, pages), 8, None, 2**17)
+    tiles = tiles_of(Batch.of_rows(1, jnp.ones(32, jnp.int32), lengths - 1, pages), 8, None, part_starts(2**17))
 
     used = [Tile(*row) for row in tiles.table.tolist() if row[0]]
     spans = [(tile.source, tile.key_start, tile.key_end, tile.part) for tile in used]
     assert spans[:4] == [(0, 512, 600, 2), (0, 256, 512, 1), (0, 0, 256, 0), (1, 0, 5, -1)]
     assert spans[4:] == [(request, 0, 300, -1) for request in range(2, 32)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("window", "page_size"), [(None, 128), (None, 16), (128, 128)])
+def test_the_same_bits_however_a_sequence_is_cut_and_its_keys_are_split(window, page_size):
+    backend, generator = Kernels(attention.launcher(), batch_invariant=True), np.random.default_rng(0)
+    qkv, sinks = random_qkv(generator, 6300, CONFIG), random_sinks(generator, CONFIG)
+    whole = np.asarray(uncached(backend, CONFIG, window, Batch.of_rows(6300, jnp.array([6300])), qkv, sinks))
+    assert worst_error(whole[:2500], written_out(qkv[:2500], sinks, CONFIG, window)) < TOLERANCE
+
+    cuts = {2: [1] * 300, 256: [255] * 8 + [5, 6, 1] + [255] * 8 + [1] * 9, 2048: [2045, 7, 2040, 9, 1, 2047, 1]}
+    for tokens, counts in cuts.items():
+        (out,) = through_cache(backend, CONFIG, window, page_size, [qkv], sinks, np.c_[counts], tokens)
+        np.testing.assert_array_equal(np.float32(out), np.float32(whole[: len(out)]), f"in steps of {tokens}")
 
 
 @pytest.mark.gpu

@@ -426,6 +426,25 @@ def replay():
     assert counts[15 + 5 * RANK] and got == want, counts
 
 
+def same_bits():
+    """On a GPU. One rank's requests end early, so that the other's last tokens travel alone."""
+    from tests.support.same_bits import assert_equal_to_one_pass, sampling
+
+    model = jax_moe.load(GIVEN["wide"], mesh=mesh, batch_invariant=True)
+    llm = LLM(model, kv_cache_bytes=1 << 29, max_num_seqs=8, max_num_batched_tokens=256, max_model_len=1024)
+    lengths = [(300, 20), (5, 3), (77, 9)] if RANK else [(9, 6), (130, 2)]
+    prompts = [np.random.default_rng(length).integers(200_000, size=length).tolist() for length, _ in lengths]
+    results = llm.generate(prompts, [sampling(new) for _, new in lengths])
+
+    def logprobs(tokens, lengths, segment_ids):
+        rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        batch = [jax.make_array_from_process_local_data(rows, each) for each in (tokens, lengths, segment_ids)]
+        return shard(model.logprobs(*batch[:2], segment_ids=batch[2]))
+
+    assert type(model.blocks[0].moe.backend.exchange).__name__ == "DeepEP"
+    assert_equal_to_one_pass(logprobs, results)
+
+
 def launches():
     """A lone request's launches take several steps. Each group runs its rounds while the other makes no call."""
     from bridge.interop.custom_call import PYTHON_CALL_EVENT

@@ -11,16 +11,11 @@ import torch
 
 import jax_moe
 from jax_moe.cli import main, process
-from tests.support.trained import distributions_of, held_out, logprobs_of, oracle_of, train_once
+from tests.support.trained import distributions_of, held_out, logprobs_of, oracle_of
 
 pytestmark = pytest.mark.gpu
 PROMPTS, PROMPT, NEW = 16, 160, 352
 SIZES = {"max_model_len": 640, "max_num_seqs": PROMPTS, "max_num_batched_tokens": 4096, "kv_cache_bytes": 1 << 28}
-
-
-@pytest.fixture(scope="session")
-def trained(pytestconfig):
-    return train_once(pytestconfig.cache)
 
 
 @pytest.fixture(scope="module")

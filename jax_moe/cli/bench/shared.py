@@ -96,7 +96,8 @@ def load_model(args: argparse.Namespace, source: str, mesh: "Mesh | None" = None
 
     checkpoint = Checkpoint(source)
     exchange = args.exchange if mesh else "auto"
-    return loading.build(checkpoint, args.dtype, args.backend, mesh, exchange), checkpoint.seeded
+    model = loading.build(checkpoint, args.dtype, args.backend, mesh, exchange, batch_invariant=args.batch_invariant)
+    return model, checkpoint.seeded
 
 
 def after_peer(args: argparse.Namespace, source: str, ours: Callable[[Sequence[Row]], Iterator[Row]]) -> Iterator[Row]:

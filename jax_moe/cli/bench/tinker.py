@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--train-mlp", action=argparse.BooleanOptionalAction, default=True, help="adapt the experts")
     shared.add_json_flag(parser)
     shared.add_weights_flags(parser)
-    flags.add_model_flags(parser)
+    flags.add_model_flags(parser, invariant_by_default=True)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -25,6 +25,7 @@ from jax_moe.model.lora import Site
 from jax_moe.model.low_rank import LowRank
 
 _KEPT_ON_HOST = 16  # Adapters that were read lately.
+_SUMMED_AT_ONCE = 16  # By a tensor core.
 
 
 @jax.tree_util.register_dataclass
@@ -44,17 +45,24 @@ def wide_adapter(matrices: tuple[jax.Array, jax.Array]) -> LowRank:
     return LowRank(a, b, alpha=a.shape[-1])
 
 
+def _aligned(rank: int) -> int:
+    """Return a slot's size with which its ranks are summed in the same groups as on a model, wherever it lies."""
+    return 1 << (rank - 1).bit_length() if rank < _SUMMED_AT_ONCE else rank + -rank % _SUMMED_AT_ONCE
+
+
 class AdapterBank:
     def __init__(self, model: Model, options: EngineOptions, group_size: int) -> None:
-        width = options.lora_slots * options.max_lora_rank
+        self._most_rank = options.max_lora_rank
+        self._rank = _aligned(self._most_rank) if model.batch_invariant else self._most_rank  # Of a slot.
+        width = options.lora_slots * self._rank
         if width > lora.MAX_RANK:
-            raise ValueError(f"max_loras times max_lora_rank can be at most {lora.MAX_RANK}, not {width}")
+            rounded = f", since batch_invariant rounds the rank up to {self._rank}" * (self._rank != self._most_rank)
+            raise ValueError(f"max_loras times max_lora_rank can be at most {lora.MAX_RANK}, not {width}{rounded}")
 
         self._config = model.config
         self._dtype = model.dtype
         self._base = model.base
         self._device = jax.local_devices()[0]
-        self._rank = options.max_lora_rank
         self._on_host: OrderedDict[bytes, ServedAdapter] = OrderedDict()
         self._key_at: dict[int, bytes] = {}  # Of the adapter that each slot holds.
 
@@ -74,8 +82,8 @@ class AdapterBank:
         if key not in self._on_host:
             adapters = stored.read(self._config, self._base)
             rank = max(adapter.a.shape[-1] for adapter in adapters.values())
-            if rank > self._rank:
-                raise ValueError(f"the adapter {location} has rank {rank}, but max_lora_rank is {self._rank}")
+            if rank > self._most_rank:
+                raise ValueError(f"the adapter {location} has rank {rank}, but max_lora_rank is {self._most_rank}")
             if not adapters.keys() <= self.weights.matrices.keys():
                 raise ValueError(
                     f"the adapter {location} adapts the experts, so a request cannot choose it while ranks share them: "

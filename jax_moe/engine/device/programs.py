@@ -86,7 +86,7 @@ class HeadWeights(NamedTuple):
 
     def adapted_head(self) -> Head:
         head = self.head.module()
-        return head if self.bank is None else Head(head.layer, wide_adapter(self.bank))
+        return head if self.bank is None else Head(head.kernels, head.layer, wide_adapter(self.bank))
 
 
 class LoopState(NamedTuple):

@@ -79,7 +79,10 @@ class Runner:
         if _adapter_ranks(model) != _adapter_ranks(before):
             raise ValueError("the new weights have other adapters than the LLM's: call add_lora before making the LLM")
         if _architecture(model) != _architecture(before):
-            raise ValueError("the new weights differ from the LLM's in architecture, dtype, backend or number of ranks")
+            raise ValueError(
+                "the new weights differ from the LLM's in architecture, dtype, backend, batch_invariant "
+                "or number of ranks"
+            )
 
         if _layers(model) == _layers(before):
             self._model = Flat(jax.tree.leaves(model), self._model.tree)
@@ -269,7 +272,7 @@ def _adapter_ranks(model: Model) -> dict[lora.Site, int]:
 def _architecture(model: Model) -> object:
     """Return what the cache and the memory's budget were made for."""
     experts = [(block.moe.backend, shapes_of(jax.tree.leaves(block.moe.experts))) for block in model.blocks]
-    return model.config, model.dtype, experts
+    return model.config, model.dtype, model.kernels, experts
 
 
 def _layers(model: Model) -> object:

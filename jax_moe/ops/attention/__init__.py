@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from typing import NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from jax_moe.ops.attention.cache import Heads
 from jax_moe.ops.attention.reference import Reference
 from jax_moe.ops.attention.step import NOT_WRITTEN, AttentionStep, Backend
 from jax_moe.ops.rope import rotation
+
+if TYPE_CHECKING:
+    from jax_moe.ops.launch import Launcher
 
 logger = logging.getLogger(__name__)
 Tree = TypeVar("Tree")
@@ -39,15 +42,22 @@ def backend_for(dtype: jnp.dtype, head_dim: int) -> Backend:
             head_dim,
         )
         return Reference()
-    if jax.__version_info__ < _OLDEST_JAX:
-        raise ValueError(f"attention on a GPU needs JAX 0.11, and so Python 3.12, but JAX is {jax.__version__}")
 
     # Imported late, because most machines without a GPU have no Triton.
     from jax_moe.ops.attention.kernels import Kernels
+
+    return Kernels(launcher())
+
+
+def launcher() -> "Launcher":
+    """Return what launches Triton kernels on this GPU."""
+    if jax.__version_info__ < _OLDEST_JAX:
+        raise ValueError(f"attention on a GPU needs JAX 0.11, and so Python 3.12, but JAX is {jax.__version__}")
+
     from jax_moe.ops.launch import Launcher
 
     major, minor = card().capability
-    return Kernels(Launcher(10 * major + minor))
+    return Launcher(10 * major + minor)
 
 
 def prepare(
@@ -62,8 +72,10 @@ def prepare(
     index = jnp.arange(batch.tokens, dtype=jnp.int32)
     if page_size:
         index = batch.page_of_tokens(page_size, window) * page_size + batch.positions % page_size
+    # If it knew the positions, XLA would compute their sines on the host, with other last bits.
+    positions = jax.lax.optimization_barrier(batch.positions) if page_size is None else batch.positions
     return AttentionStep(
-        rotation=rotation(config, batch.positions),
+        rotation=rotation(config, positions),
         write_index=jnp.where(batch.valid, index, NOT_WRITTEN),
         tiles=backend.tiles(needed or batch, config, window),
         page_table=batch.page_table(window) if page_size else None,

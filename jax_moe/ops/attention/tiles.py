@@ -49,7 +49,9 @@ class Tiles:
     parts_each: int = field(default=0, metadata={"static": True})  # The most that a split can have.
 
 
-def part_starts(context: int) -> np.ndarray:
+def part_starts(context: int, fixed_size: int | None = None) -> np.ndarray:
+    if fixed_size:
+        return np.arange(0, context, fixed_size, dtype=np.int32)
     starts = [0]
     size = _SHORTEST_PART
     while starts[-1] + size < context:
@@ -59,12 +61,12 @@ def part_starts(context: int) -> np.ndarray:
     return np.array(starts, np.int32)
 
 
-def tiles_of(batch: Batch, height: int, window: int | None, split_context: int | None = None) -> Tiles:
-    """Make tiles of up to `height` queries. With `split_context`, the most keys of a request, some may be split."""
+def tiles_of(batch: Batch, height: int, window: int | None, starts: np.ndarray | None = None) -> Tiles:
+    """Make tiles of up to `height` queries. With the `starts` of parts, some may be split."""
     tile = _whole_tiles(batch, height, window)
-    if split_context is None or split_context <= _SHORTEST_PART:
+    if starts is None or len(starts) == 1:
         return Tiles(jnp.stack(tile, axis=1, dtype=jnp.int32))
-    return _split_longest(tile, part_starts(split_context))
+    return _split_longest(tile, starts)
 
 
 def _whole_tiles(batch: Batch, height: int, window: int | None) -> Tile:

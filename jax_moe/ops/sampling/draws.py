@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_moe.ops.sampling import edits, filters
+from jax_moe.ops.sampling import edits, filters, logprobs
 from jax_moe.ops.sampling.edits import Edits
 from jax_moe.ops.sampling.filters import Filters
 from jax_moe.sampling_params import GREEDY_BELOW, SamplerTier
@@ -21,9 +21,10 @@ class SamplingArrays(NamedTuple):
 
 def sample(logits: jax.Array, arrays: SamplingArrays, tier: SamplerTier) -> jax.Array:
     """A token for each row of `logits` [rows, vocab]."""
-    logits = _edited_and_scaled(logits, arrays, tier)
+    logits = _edited(logits, arrays)
     if tier == SamplerTier.GREEDY:
         return jnp.argmax(logits, axis=-1)
+    logits = logits / _temperatures(arrays)[:, None]
 
     # The largest logit after Gumbel noise is a draw from the softmax.
     noisy = logits + jnp.where(_is_greedy(arrays)[:, None], 0, _gumbel_noise(arrays, logits.shape[1]))
@@ -34,7 +35,9 @@ def sample(logits: jax.Array, arrays: SamplingArrays, tier: SamplerTier) -> jax.
 
 def processed(logits: jax.Array, arrays: SamplingArrays, tier: SamplerTier, token_ids: jax.Array) -> jax.Array:
     """The logits from which `sample` drew `token_ids`: minus infinity for the tokens that it could not draw."""
-    logits = _edited_and_scaled(logits, arrays, tier)
+    logits = _edited(logits, arrays)
+    if tier > SamplerTier.GREEDY:
+        logits = logprobs.tempered(logits, _temperatures(arrays))
     if tier < SamplerTier.FILTERED:
         return logits
 
@@ -48,12 +51,12 @@ def _is_greedy(arrays: SamplingArrays) -> jax.Array:
     return arrays.options["temperature"] < GREEDY_BELOW
 
 
-def _edited_and_scaled(logits: jax.Array, arrays: SamplingArrays, tier: SamplerTier) -> jax.Array:
-    if arrays.edits is not None:
-        logits = edits.apply(logits, arrays.edits, arrays.options)
-    if tier == SamplerTier.GREEDY:
-        return logits
-    return logits / jnp.where(_is_greedy(arrays), 1, arrays.options["temperature"])[:, None]
+def _edited(logits: jax.Array, arrays: SamplingArrays) -> jax.Array:
+    return logits if arrays.edits is None else edits.apply(logits, arrays.edits, arrays.options)
+
+
+def _temperatures(arrays: SamplingArrays) -> jax.Array:
+    return jnp.where(_is_greedy(arrays), 1, arrays.options["temperature"])
 
 
 def _filters(arrays: SamplingArrays) -> Filters:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import optimization_barrier
 
 _BLOCK = 128
 
@@ -38,8 +39,41 @@ def score(logits: jax.Array, token_ids: jax.Array, count: int, normalise: bool =
     top, top_ids = top_k(logits, count) if count else (logits[:, :0], token_ids[:, None][:, :0])
 
     if normalise:
-        peak = top[:, :1] if count else logits.max(axis=-1, keepdims=True)
-        log_total = jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
-        chosen = chosen - peak - log_total
-        top = top - peak - log_total
+        both = of_logits(jnp.concatenate([chosen, top], axis=1), logits, top[:, :1] if count else None)
+        chosen, top = both[:, :1], both[:, 1:]
     return TokenLogprobs(chosen[:, 0], rank, top_ids, top)
+
+
+def of_logits(chosen: jax.Array, logits: jax.Array, peak: jax.Array | None = None) -> jax.Array:
+    """Return the logprobs of `chosen` [rows, k], which are some of `logits` [rows, vocab]. `peak` is their largest.
+
+    The sampler and the trainer both call this, and equal logits give equal bits in any batch.
+    """
+    peak = jax.lax.stop_gradient(logits.max(axis=1, keepdims=True) if peak is None else peak)
+    return chosen - peak - _log_total(logits - peak)
+
+
+def tempered(logits: jax.Array, temperatures: jax.Array) -> jax.Array:
+    """Divide each row. The barriers keep XLA from multiplying by a reciprocal, and from fusing that into a sum."""
+    return optimization_barrier(logits / optimization_barrier(temperatures)[:, None])
+
+
+@jax.custom_jvp
+def _log_total(shifted: jax.Array) -> jax.Array:
+    """Return [rows, 1]: the log-sum-exp of values up to zero.
+
+    XLA orders a sum by the array's shape. So each term is cut into three integers, whose sums are exact in any order.
+    """
+    bits = 32 - shifted.shape[1].bit_length()  # Then no sum overflows.
+    unit = 2.0**bits
+    scaled = jnp.exp(shifted) * unit
+    whole = scaled.astype(jnp.uint32)
+    fraction_bits = min(bits, 15)  # Two of these fit one integer.
+    fraction = ((scaled - whole) * 4.0**fraction_bits).astype(jnp.uint32)
+
+    digits = (whole, fraction >> fraction_bits, fraction & (2**fraction_bits - 1))
+    high, middle, low = (digit.sum(axis=1, keepdims=True, dtype=jnp.uint32).astype(jnp.float32) for digit in digits)
+    return jnp.log((high + (middle + low / 2**fraction_bits) / 2**fraction_bits) / unit)
+
+
+_log_total.defjvps(lambda d_shifted, out, shifted: (jnp.exp(shifted - out) * d_shifted).sum(axis=1, keepdims=True))

@@ -17,7 +17,7 @@ _ROUTER = re.compile(r"_(logits|choose)$")
 # The bridge's other Triton kernels begin with an underscore too. `_Z` begins a mangled C++ name.
 _EXPERTS = re.compile(r"_(?!(logits|choose)$)[a-z]")
 _ATTENTION = re.compile(r"rotate_and_store|attend_tiles|merge_parts|query_gradients|key_gradients")
-_PRODUCT = re.compile(r"gemm|gemv|nvjet|cutlass")
+_PRODUCT = re.compile(r"gemm|gemv|nvjet|cutlass|multiply_tiles")
 _FEWEST_BEFORE_EXPERTS = 4  # Fewer kernels between two of the experts' only ran beside them, on another stream.
 
 

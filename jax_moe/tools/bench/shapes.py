@@ -43,13 +43,8 @@ _TINY = {
     "num_local_experts": 8,
     "vocab_size": 1024,
 }
-SHAPES = {
-    "20b": _20B,
-    "120b": _20B | {"num_hidden_layers": 36, "num_local_experts": 128},
-    "tiny": _20B | _TINY,
-}
 # Wide enough for every tuned kernel, and small enough to train in seconds on a GPU. Its tokens are bytes.
-TRAINED_SHAPE = _20B | {
+_SMALL = {
     "eos_token_id": None,
     "hidden_size": 1024,
     "intermediate_size": 512,
@@ -58,6 +53,12 @@ TRAINED_SHAPE = _20B | {
     "num_key_value_heads": 2,
     "num_local_experts": 16,
     "vocab_size": 256,
+}
+SHAPES = {
+    "20b": _20B,
+    "120b": _20B | {"num_hidden_layers": 36, "num_local_experts": 128},
+    "small": _20B | _SMALL,
+    "tiny": _20B | _TINY,
 }
 
 TOKEN_COUNTS = (1, 8, 32, 128, 512, 2048, 8192)  # For one layer, and for the exchanges.

@@ -55,7 +55,9 @@ def rows(model: Model, settings: Settings) -> list[Row]:
         closing(Checkpoints(Path(folder))) as checkpoints,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        return asyncio.run(serve(Service(model, _NAME, EngineOptions(), checkpoints), listener))
+        return asyncio.run(
+            serve(Service(model, _NAME, EngineOptions(logprobs_mode="processed_logprobs"), checkpoints), listener)
+        )
 
 
 def _datum(ids: Sequence[int], **inputs: np.ndarray) -> tinker.Datum:

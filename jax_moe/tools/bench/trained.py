@@ -33,7 +33,7 @@ from jax_moe.checkpoint.loading import load
 from jax_moe.model import Model
 from jax_moe.textfile import JsonObject
 from jax_moe.tools.bench import hub_format
-from jax_moe.tools.bench.shapes import TRAINED_SHAPE
+from jax_moe.tools.bench.shapes import SHAPES
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Schedule(NamedTuple):
     learning_rate: float
 
 
-SCHEDULE = Schedule(TRAINED_SHAPE, steps=600, batch=32, length=512, learning_rate=1e-3)
+SCHEDULE = Schedule(SHAPES["small"], steps=600, batch=32, length=512, learning_rate=1e-3)
 
 
 class _State(NamedTuple):

@@ -11,19 +11,25 @@ from jax_moe.config import ModelConfig
 from jax_moe.ops.attention.batch import Batch
 from jax_moe.ops.attention.kernels import backward, forward, store, tuning
 from jax_moe.ops.attention.step import AttentionStep
-from jax_moe.ops.attention.tiles import Tiles, tiles_of
+from jax_moe.ops.attention.tiles import Tiles, part_starts, tiles_of
 from jax_moe.ops.launch import Launcher
 
 
 @dataclass(frozen=True)
 class Kernels:
     launch: Launcher
+    batch_invariant: bool = False
+
+    def sizes(self, tokens: int, head_dim: int, window: int | None) -> forward.Tuning:
+        choose = tuning.for_invariant_forward if self.batch_invariant else tuning.for_forward
+        return choose(self.launch.capability, tokens, head_dim, window)
 
     def tiles(self, batch: Batch, config: ModelConfig, window: int | None) -> Tiles:
-        sizes = tuning.for_forward(self.launch.capability, batch.tokens, config.head_dim, window)
-        may_split = batch.pages is not None and tuning.splits_keys(window)
+        sizes = self.sizes(batch.tokens, config.head_dim, window)
         height = sizes.height(config.num_heads // config.num_kv_heads)
-        return tiles_of(batch, height, window, config.context_length if may_split else None)
+        if batch.pages is None or not tuning.splits_keys(window, self.batch_invariant):
+            return tiles_of(batch, height, window)
+        return tiles_of(batch, height, window, part_starts(config.context_length, sizes.part))
 
     def store(self, qkv: jax.Array, pool: jax.Array, step: AttentionStep) -> tuple[jax.Array, jax.Array]:
         queries, pool = self.launch(store.call(qkv, step.rotation, step.write_index, pool))
@@ -40,10 +46,10 @@ def _attend(queries: jax.Array, pool: jax.Array, sinks: jax.Array, step: Attenti
     """Return the result, and the log-sum-exp if nothing is cached."""
     assert isinstance(step.backend, Kernels)
     launch, tiles = step.backend.launch, step.tiles
-    sizes = tuning.for_forward(launch.capability, len(queries), step.heads.dim, step.window)
+    sizes = step.backend.sizes(len(queries), step.heads.dim, step.window)
     out, lse, parts, part_lse = launch(forward.call(queries, pool, step.page_table, tiles, sinks, step.window, sizes))
     if tiles.splits is not None:
-        (out,) = launch(forward.merge_call(out, parts, part_lse, tiles))
+        (out,) = launch(forward.merge_call(out, parts, part_lse, tiles, sizes))
     return out, lse
 
 

@@ -28,6 +28,8 @@ class Tuning(NamedTuple):
     # Whether the keys that every row sees get a loop of their own, which has no masks and uses the copy engine.
     peels: bool
     registers: int | None = None  # The most that a thread may have. Fewer let more tiles run at once.
+    # If given, every tile takes its keys in parts of this size, so that it gives the bits of one that is split.
+    part: int | None = None
 
     def height(self, group: int) -> int:
         """Return the tokens in a tile."""
@@ -89,6 +91,7 @@ def call(
             "KEYS": tuning.keys,
             "PAGE": 0 if page_table is None else page_size,
             "WINDOW": window or 0,
+            "PART": tuning.part or 0,
             "PEELS": peels,
             "HAS_BLOCKS": has_blocks,
             "HAS_PARTS": parts > 0,
@@ -97,7 +100,7 @@ def call(
     )
 
 
-def merge_call(out: jax.Array, parts: jax.Array, part_lse: jax.Array, tiles: Tiles) -> KernelCall:
+def merge_call(out: jax.Array, parts: jax.Array, part_lse: jax.Array, tiles: Tiles, tuning: Tuning) -> KernelCall:
     """Its output is `out`, with the rows of the split queries filled in."""
     _, heads, dim = parts.shape
     splits, parts_each = tiles.splits, tiles.parts_each
@@ -109,7 +112,12 @@ def merge_call(out: jax.Array, parts: jax.Array, part_lse: jax.Array, tiles: Til
         outputs=[jax.ShapeDtypeStruct(out.shape, out.dtype)],
         aliases={0: 0},
         grid=(len(splits), heads),
-        constants={"HEADS": heads, "DIM": dim, "PARTS": max(triton.next_power_of_2(parts_each), 64)},
+        constants={
+            "HEADS": heads,
+            "DIM": dim,
+            "PARTS": max(triton.next_power_of_2(parts_each), 64),
+            "ONE_BY_ONE": tuning.part is not None,
+        },
     )
 
 
@@ -136,6 +144,7 @@ def attend_tiles(
     KEYS: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
+    PART: tl.constexpr,
     PEELS: tl.constexpr,
     HAS_BLOCKS: tl.constexpr,
     HAS_PARTS: tl.constexpr,
@@ -163,45 +172,85 @@ def attend_tiles(
         row = (query_start + offset).to(tl.int64) * HEADS + head
         q = tl.load(queries + row[:, None] * DIM + lanes, is_query[:, None], other=0.0)
 
-        # The sink is a key with no value. It belongs to the part that has the first query's first key.
-        first_key = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
-        has_sink = key_start == first_key
-        sink = tl.maximum(tl.load(sinks + head).to(tl.float32) * LOG2_E, NO_LOGIT)
-        peak = tl.where(has_sink, sink, NO_LOGIT)
-        total = tl.full([ROWS], 1.0, tl.float32)
-        sums = tl.zeros([ROWS, DIM], tl.float32)
-
+        rows = (q, sinks + head, first_position, offset)
         pages = page_table + source * table_width if PAGE else source
-        keys = (pool, blocks, pages, kv_head, page_size, key_start, key_end)
-        block = key_start // KEYS
-        if PEELS:
-            seen_by_all = tl.maximum(tl.minimum(first_position + 1, key_end) // KEYS, block)
-            for each in range(block, seen_by_all):
-                k, v = _load_whole(keys, each * KEYS, KV_HEADS, DIM, KEYS, PAGE, HAS_BLOCKS)
-                peak, total, sums = _add_keys(tl.dot(q, k.to(q.dtype).T), v.to(q.dtype), peak, total, sums, SCALE)
-            block = seen_by_all
+        if PART:
+            result = tl.zeros([ROWS, DIM], tl.float32)
+            log_total = tl.full([ROWS], NO_LOGIT, tl.float32)
+            for start in tl.range(key_start, key_end, PART, disable_licm=True):
+                keys = (pool, blocks, pages, kv_head, page_size, start, tl.minimum(start + PART, key_end))
+                own, own_lse = _attend(rows, keys, KV_HEADS, KEYS, PAGE, WINDOW, PEELS, HAS_BLOCKS, SCALE)
+                result, log_total = _add_part(result, log_total, own, own_lse)
+        else:
+            keys = (pool, blocks, pages, kv_head, page_size, key_start, key_end)
+            result, log_total = _attend(rows, keys, KV_HEADS, KEYS, PAGE, WINDOW, PEELS, HAS_BLOCKS, SCALE)
 
-        for each in tl.range(block, tl.cdiv(key_end, KEYS), num_stages=1 if PEELS else None):
-            k, v = _load_masked(keys, each * KEYS, KV_HEADS, DIM, KEYS, PAGE)
-            distance = (first_position + offset - each * KEYS)[:, None] - tl.arange(0, KEYS)
-            is_seen = distance >= 0
-            if WINDOW:
-                is_seen &= distance < WINDOW
-            logits = tl.where(is_seen, tl.dot(q, k.to(q.dtype).T), float("-inf"))
-            peak, total, sums = _add_keys(logits, v.to(q.dtype), peak, total, sums, SCALE)
-
-        result = sums * (1 / total)[:, None]
         if HAS_PARTS and part >= 0:
             part_row = (part * part_height + offset) * HEADS + head
             tl.store(parts + part_row[:, None] * DIM + lanes, result, is_query[:, None])
-            tl.store(part_lse + part_row, peak + tl.log2(total), is_query)
+            tl.store(part_lse + part_row, log_total, is_query)
         else:
             tl.store(out + row[:, None] * DIM + lanes, result.to(q.dtype), is_query[:, None])
             if not PAGE:
-                tl.store(lse + row, peak + tl.log2(total), is_query)
+                tl.store(lse + row, log_total, is_query)
 
         index += tl.num_programs(0)
         query_count = tl.load(tiles + index * _TILE_FIELDS, index < tile_count, other=0)
+
+
+@triton.jit
+def _attend(
+    rows,
+    keys,
+    KV_HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PEELS: tl.constexpr,
+    HAS_BLOCKS: tl.constexpr,
+    SCALE: tl.constexpr,
+):
+    """Return the rows' result over one run of keys, and its log-sum-exp."""
+    q, sinks, first_position, offset = rows
+    _, _, _, _, _, key_start, key_end = keys
+    DIM: tl.constexpr = q.shape[1]
+
+    # The sink is a key with no value. It belongs to the part that has the first query's first key.
+    first_key = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
+    has_sink = key_start == first_key
+    sink = tl.maximum(tl.load(sinks).to(tl.float32) * LOG2_E, NO_LOGIT)
+    peak = tl.where(has_sink, sink, NO_LOGIT)
+    total = tl.full([q.shape[0]], 1.0, tl.float32)
+    sums = tl.zeros([q.shape[0], DIM], tl.float32)
+
+    block = key_start // KEYS
+    if PEELS:
+        seen_by_all = tl.maximum(tl.minimum(first_position + 1, key_end) // KEYS, block)
+        for each in range(block, seen_by_all):
+            k, v = _load_whole(keys, each * KEYS, KV_HEADS, DIM, KEYS, PAGE, HAS_BLOCKS)
+            peak, total, sums = _add_keys(tl.dot(q, k.to(q.dtype).T), v.to(q.dtype), peak, total, sums, SCALE)
+        block = seen_by_all
+
+    for each in tl.range(block, tl.cdiv(key_end, KEYS), num_stages=1 if PEELS else None):
+        k, v = _load_masked(keys, each * KEYS, KV_HEADS, DIM, KEYS, PAGE)
+        distance = (first_position + offset - each * KEYS)[:, None] - tl.arange(0, KEYS)
+        is_seen = distance >= 0
+        if WINDOW:
+            is_seen &= distance < WINDOW
+        logits = tl.where(is_seen, tl.dot(q, k.to(q.dtype).T), float("-inf"))
+        peak, total, sums = _add_keys(logits, v.to(q.dtype), peak, total, sums, SCALE)
+    return sums * (1 / total)[:, None], peak + tl.log2(total)
+
+
+@triton.jit
+def _add_part(result, lse, part, part_lse):
+    """Weigh the result so far and the next part by their log-sum-exp. If one has no keys, the other keeps its bits."""
+    higher = tl.maximum(lse, part_lse)
+    weight = tl.exp2(lse - higher)
+    part_weight = tl.exp2(part_lse - higher)
+    total = weight + part_weight
+    mixed = tl.fma(result, weight[:, None], part * part_weight[:, None])
+    return mixed * (1 / total)[:, None], higher + tl.log2(total)
 
 
 @triton.jit
@@ -270,20 +319,32 @@ def merge_parts(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PARTS: tl.constexpr,
+    ONE_BY_ONE: tl.constexpr,
 ):
     """Each program weighs the parts of one head by their log-sum-exp, always in the same order."""
     split = splits + tl.program_id(0) * _SPLIT_FIELDS
     query_start = tl.load(split + 1)
-    part = tl.load(split + 2) + tl.arange(0, PARTS)
-    is_part = tl.arange(0, PARTS) < tl.load(split + 3)
+    first_part = tl.load(split + 2)
+    part_count = tl.load(split + 3)
     head = tl.program_id(1)
     lanes = tl.arange(0, DIM)
 
     for offset in range(tl.load(split)):
-        row = (part * part_height + offset) * HEADS + head
-        lse = tl.load(part_lse + row, is_part, other=float("-inf"))
-        results = tl.load(parts + row[:, None] * DIM + lanes, is_part[:, None], other=0.0)
-        weights = tl.exp2(lse - tl.max(lse))
-        merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+        if ONE_BY_ONE:  # As a tile that is not split does it.
+            so_far = tl.zeros([1, DIM], tl.float32)
+            lse = tl.full([1], NO_LOGIT, tl.float32)
+            for part in tl.range(first_part, first_part + part_count, loop_unroll_factor=4):
+                row = (part * part_height + offset) * HEADS + head + tl.arange(0, 1)
+                so_far, lse = _add_part(
+                    so_far, lse, tl.load(parts + row[:, None] * DIM + lanes), tl.load(part_lse + row)
+                )
+            merged = so_far.reshape(DIM)
+        else:
+            is_part = tl.arange(0, PARTS) < part_count
+            row = ((first_part + tl.arange(0, PARTS)) * part_height + offset) * HEADS + head
+            lse = tl.load(part_lse + row, is_part, other=float("-inf"))
+            results = tl.load(parts + row[:, None] * DIM + lanes, is_part[:, None], other=0.0)
+            weights = tl.exp2(lse - tl.max(lse))
+            merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
         target = out + ((query_start + offset).to(tl.int64) * HEADS + head) * DIM + lanes
         tl.store(target, merged.to(out.dtype.element_ty))

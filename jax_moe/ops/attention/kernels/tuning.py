@@ -6,6 +6,7 @@ _HOPPER = 90
 _MOST_TOKENS_FOR_SMALL_TILES = 2
 _MOST_DECODES = 1024  # Up to here, a step may be all decodes, which need more loads in flight than a prompt does.
 _SHORTEST_SPLIT_WINDOW = 1024
+_INVARIANT_PART = 2048  # A prompt pays for each part, and a lone decode for a long one.
 
 
 def for_forward(capability: int, tokens: int, head_dim: int, window: int | None) -> forward.Tuning:
@@ -20,8 +21,18 @@ def for_forward(capability: int, tokens: int, head_dim: int, window: int | None)
     return forward.Tuning(rows=128, keys=128, warps=8, stages=3, peels=True, registers=128)
 
 
-def splits_keys(window: int | None) -> bool:
-    return window is None or window >= _SHORTEST_SPLIT_WINDOW
+def for_invariant_forward(capability: int, tokens: int, head_dim: int, window: int | None) -> forward.Tuning:
+    """Every size reads as many keys at once, and gives each warp whole rows, so that all sum in the same order."""
+    if window:
+        return for_forward(capability, _MOST_DECODES, head_dim, window)
+    prompts = for_forward(capability, _MOST_DECODES + 1, head_dim, window)._replace(part=_INVARIANT_PART)
+    if tokens <= _MOST_DECODES and _is_tuned(capability, head_dim):
+        return prompts._replace(rows=64, warps=4, registers=None)
+    return prompts
+
+
+def splits_keys(window: int | None, batch_invariant: bool) -> bool:
+    return window is None or (window >= _SHORTEST_SPLIT_WINDOW and not batch_invariant)
 
 
 def for_backward(capability: int, head_dim: int, window: int | None) -> tuple[backward.Tuning, backward.Tuning]:
