@@ -18,8 +18,8 @@ from bridge.kernels.narrow import widened
 from bridge.kernels.tuning import ProductTuning
 from bridge.spec import Projection
 
-# Rows in one token's tile. With so few, Triton multiplies warp by warp, and no warp waits for the others.
-_ONE_TOKEN_ROWS = tl.constexpr(8)
+# With so few rows in a tile, Triton multiplies warp by warp, and no warp waits for the others.
+_FEWEST_ROWS = tl.constexpr(8)
 
 
 class Swiglu(NamedTuple):
@@ -81,6 +81,7 @@ def product(
         WIDTH=tuning.width,
         STEP=tuning.step,
         PARTS=tuning.parts,
+        ROWS=tuning.rows,
         num_warps=WARPS,
         num_stages=tuning.stages,
         # One token's first product follows none of our kernels, and reads the ids at once.
@@ -113,6 +114,7 @@ def _product(
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
     PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
 ):
     """Each program computes one group's rows, for one block of WIDTH outputs, from one part of the inputs."""
     IS_FIRST_PRODUCT: tl.constexpr = alpha is not None
@@ -122,12 +124,12 @@ def _product(
 
     # `pairs` is [ROWS, 1], with -1 for an empty row.
     if table is None:
-        expert, pairs = _wait_for_pair(ids, group)
+        expert, pairs = _wait_for_pair(ids, group, ROWS)
     elif IS_FIRST_PRODUCT:
         expert, pairs = _wait_for_table(table + group * ENTRY_SIZE)
     else:
         expert, pairs = _wait_for_first_product(table + group * ENTRY_SIZE, 2 * INPUTS)
-    rows = tl.arange(0, pairs.shape[0])[:, None]
+    rows = tl.arange(0, ROWS)[:, None]
 
     if (expert >= 0) & (expert < EXPERTS):
         own_values = values + expert.to(tl.int64) * value_stride
@@ -172,13 +174,13 @@ def _rounded(values):
 
 
 @triton.jit
-def _wait_for_pair(ids, pair):
+def _wait_for_pair(ids, pair, ROWS: tl.constexpr):
     """The expert and the pairs of a group that is one pair, once its x is there."""
     gdc_launch_dependents()
     expert = tl.load(ids + pair)
     gdc_wait()  # Only x comes from the kernel before.
 
-    rows = tl.arange(0, _ONE_TOKEN_ROWS)[:, None]
+    rows = tl.arange(0, ROWS)[:, None]
     return expert, tl.where(rows == 0, pair, -1)
 
 
@@ -244,7 +246,7 @@ def _multiply(
             x_tile = tl.load(pointers, mask=(rows < FOLDS) & (folded_inputs < INPUTS), other=0.0)
 
         weights = shrunk_weights(codes, exponents)  # [TILE_ROWS, RUN]
-        if ROWS == _ONE_TOKEN_ROWS:
+        if ROWS == _FEWEST_ROWS:
             weights = _by_thread(weights)
             x_tile = _by_thread(x_tile)
         total = tl.dot(weights, x_tile.trans(), total)

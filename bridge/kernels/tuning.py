@@ -30,6 +30,7 @@ class ProductTuning(NamedTuple):
     step: int  # Inputs that a tile takes at a time.
     stages: int  # Steps whose loads are in flight at once.
     parts: int = 1  # Into which the inputs are split, each for a tile of its own.
+    rows: int = 16  # In a tile. One token can take 8, for which the tensor cores get the inputs in another order.
 
 
 class SmallBatchTuning(NamedTuple):
@@ -57,13 +58,13 @@ def is_one_token(spec: MoeSpec) -> bool:
 
 
 def for_small_batch(spec: MoeSpec) -> SmallBatchTuning:
-    if spec.batch_invariant:  # Folds and parts would change the order of the sums.
+    if spec.batch_invariant:  # Folds, parts and shorter tiles would change the order of the sums.
         whole = ProductTuning(width=128, step=128, stages=5)
         return SmallBatchTuning(gate_up=whole, down=whole)
     if is_one_token(spec):
         return SmallBatchTuning(
-            gate_up=ProductTuning(width=64, step=256, stages=4),
-            down=ProductTuning(width=128, step=128, stages=3, parts=4),
+            gate_up=ProductTuning(width=64, step=256, stages=4, rows=8),
+            down=ProductTuning(width=128, step=128, stages=3, parts=4, rows=8),
         )
 
     # The fewer experts this rank can expect to run, the more parts it takes to fill the card.

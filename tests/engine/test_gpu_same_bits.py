@@ -50,7 +50,7 @@ def prompts_of(model, lengths, seed=0):
 def test_random_batches_of_every_size(model):
     """The cache is so small that requests are preempted, and the long prompts are cut wherever a step ends."""
     config, generator = model.config, np.random.default_rng(0)
-    page_bytes = 128 * config.num_layers // 2 * 2 * config.num_kv_heads * config.head_dim * 2
+    page_bytes = 128 * config.num_layers // 2 * 2 * config.num_kv_heads * config.head_dim * model.dtype.itemsize
     llm = LLM(model, max_num_seqs=128, max_num_batched_tokens=2048, kv_cache_bytes=230 * page_bytes)
     engine = llm._engine
 
@@ -61,7 +61,7 @@ def test_random_batches_of_every_size(model):
     params = [sampling(new) for new in (90, 60, *log_uniform(40, 159))]
     with mock.patch.object(engine.runner, "forward", wraps=engine.runner.forward) as forward:
         together = llm.generate(prompts, params)
-        (alone,) = llm.generate(prompts[0], params[0])
+        alone, again = (llm.generate(prompts[0], params[0])[0] for _ in range(2))
         prefixes = [
             llm.generate(prompts[0][:size], sampling(1, prompt_logprobs=0))[0] for size in engine.limits.token_sizes
         ]
@@ -69,10 +69,10 @@ def test_random_batches_of_every_size(model):
     buckets = [call.args[1] for call in forward.call_args_list]
     assert {bucket.tokens for bucket in buckets if bucket.steps == 1} == set(engine.limits.token_sizes)
     assert any(bucket.steps > 1 for bucket in buckets)
-    assert engine.status.preemptions and alone.num_cached_tokens
+    assert engine.status.preemptions and again.num_cached_tokens
 
-    assert ids_of([alone]) == ids_of(together[:1])
-    assert_equal_to_one_pass(model.logprobs, [*together, alone, *prefixes])
+    assert ids_of([alone, again]) == 2 * ids_of(together[:1])
+    assert_equal_to_one_pass(model.logprobs, [*together, alone, again, *prefixes])
 
 
 def test_without_the_option_the_comparison_fails(model):
