@@ -51,7 +51,7 @@ class MoeSpec:
 
     @property
     def token_shapes(self) -> "Routed[jax.ShapeDtypeStruct]":
-        mask = jax.ShapeDtypeStruct((self.tokens, self.adapter_rank), np.bool_)
+        mask = jax.ShapeDtypeStruct((self.tokens, self.adapter_rank), np.int16)
         return Routed(
             x=jax.ShapeDtypeStruct((self.tokens, self.hidden), self.dtype),
             ids=jax.ShapeDtypeStruct((self.tokens, self.top_k), np.int32),
@@ -97,7 +97,8 @@ class Routed(NamedTuple, Generic[Array]):
     ids: Array  # int32 [tokens, top_k]: an expert, or `NO_EXPERT`.
     gates: Array  # float32 [tokens, top_k]
     # Several adapters can lie side by side along the rank. No exchange carries this, so it is for a lone process.
-    adapter_mask: Array | None = None  # bool [tokens, rank]: the part that each token uses.
+    # It has 16 bits because Triton reorders a product's sum if a factor depends on a narrower array.
+    adapter_mask: Array | None = None  # int16 [tokens, rank]: 1 for the part that each token uses.
 
 
 class Backward(Protocol):

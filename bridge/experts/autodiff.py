@@ -34,7 +34,8 @@ def on_this_rank(
 
     x is [tokens, hidden], like the result. `ids` and `gates` are [tokens, top_k], and ids count all ranks' experts.
     """
-    operands = (experts, Routed(x, ids, gates, adapter_mask))
+    mask = None if adapter_mask is None else adapter_mask.astype(jnp.int16)
+    operands = (experts, Routed(x, ids, gates, mask))
     experts, tokens = varying_like(operands, operands)
     if (pieces := _pieces(backend, len(x))) == 1:
         return _differentiable(backend, experts, tokens)

@@ -18,7 +18,7 @@ class GroupedLinear:
         self._dtype = tokens.x.dtype
         self._inputs = inputs
         self._outputs = projection.bias.shape[1]
-        self._mask = None if tokens.adapter_mask is None else tokens.adapter_mask[order.tokens]
+        self._mask = None if tokens.adapter_mask is None else tokens.adapter_mask[order.tokens].bool()
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         """The products are in the tokens' dtype, and their sum is in float32."""

@@ -110,7 +110,7 @@ def _adapt(
         narrow = tl.dot(x_block, a_block, narrow, input_precision="ieee")
 
     if mask is not None:
-        is_used = tl.load(mask + tokens * RANK + ranks, mask=is_row & (ranks < RANK), other=False)
+        is_used = tl.load(mask + tokens * RANK + ranks, mask=is_row & (ranks < RANK), other=0) != 0
         narrow = tl.where(is_used, narrow, 0.0)
     rounded = narrow.to(x.dtype.element_ty)
 

@@ -78,7 +78,7 @@ def _narrow(
 
     is_stored = (pairs >= 0) & (ranks < RANK)
     if mask is not None:
-        total = tl.where(tl.load(mask + pairs // TOP_K * RANK + ranks, mask=is_stored, other=False), total, 0.0)
+        total = tl.where(tl.load(mask + pairs // TOP_K * RANK + ranks, mask=is_stored, other=0) != 0, total, 0.0)
     tl.store(narrow + (pairs * PARTS + part) * RANK + ranks, total, mask=is_stored)
 
 

@@ -64,8 +64,9 @@ def test_the_same_bits_at_every_size(kind, rank):
     adapters, inputs = seeded_adapters(layer, (rank, rank)), layer.inputs(1100)
     experts = layer.experts(kind)
 
-    def first(count, adapters):
-        return np.float32(on_this_rank(backend, *(each[:count] for each in inputs), with_adapters(experts, adapters)))
+    def first(count, adapters, mask=None):
+        tokens = (each[:count] for each in inputs)
+        return np.float32(on_this_rank(backend, *tokens, with_adapters(experts, adapters), mask))
 
     whole = first(1100, adapters)
     assert worst_row_error(whole, merged(layer, adapters)(*inputs)) < BFLOAT16_NOISE
@@ -73,8 +74,9 @@ def test_the_same_bits_at_every_size(kind, rank):
     assert unequal == dict.fromkeys(unequal, 0)
 
     zeros = jax.tree.map(np.zeros_like, adapters)
-    for count in (2, 1100) if rank else ():
+    for count in (2, 130) if rank else ():
         np.testing.assert_array_equal(first(count, zeros), first(1100, Adapters(None, None))[:count])
+        np.testing.assert_array_equal(first(count, adapters, np.ones((count, rank), bool)), whole[:count])
 
 
 @pytest.mark.parametrize(("tokens", "ranks"), [(1, (16, 16)), (37, (3, 0)), (37, (0, 40)), (300, (16, 16))])

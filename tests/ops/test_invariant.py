@@ -35,8 +35,8 @@ def normal(*shape):
 
 @pytest.mark.any_device
 def test_values_at_sizes_that_fill_no_tile(kernels):
-    x, weight, bias, residual = normal(19, 301), normal(37, 301), normal(37), normal(19, 37)
-    a, b, scale = normal(301, 3), normal(3, 37), normal(301)
+    x, weight, bias, residual = normal(19, 601), normal(37, 601), normal(37), normal(19, 37)
+    a, b, scale = normal(601, 3), normal(3, 37), normal(601)
     mask = np.arange(3) != np.arange(19)[:, None]
     wide = np.float64(x)
 
@@ -79,16 +79,15 @@ def test_a_product_has_the_same_bits_with_every_tile(kernels, inputs, outputs):
 
 @pytest.mark.any_device
 @pytest.mark.parametrize("vocab", [3, 1000, 201088])
-def test_logprobs_do_not_depend_on_the_order_of_their_sum(vocab):
+def test_logprobs_are_right_and_do_not_depend_on_the_batch(vocab):
     """In the second row, what lies far below the peak adds up to more than float32's rounding."""
     generator = np.random.default_rng(0)
     logits = np.float32([3 * generator.standard_normal(vocab), np.r_[21, np.zeros(vocab - 1)], np.zeros(vocab)])
     got = jax.jit(logprobs.of_logits)(logits[:, :3], logits)
     want = logits[:, :3] - np.log(np.exp(np.float64(logits)).sum(axis=1, keepdims=True))
     np.testing.assert_allclose(got, want, atol=2e-7, rtol=2e-7)
-    np.testing.assert_array_equal(
-        jax.jit(logprobs.of_logits)(logits[:, :3], generator.permutation(logits, axis=1)), got
-    )
+    for rows in (logits[:1], logits[[0] * 70]):
+        assert (jax.jit(logprobs.of_logits)(rows[:, :3], rows) == got[0]).all()
 
 
 def test_a_model_and_its_gradients_equal_transformers(narrow):

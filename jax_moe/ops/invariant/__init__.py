@@ -1,7 +1,7 @@
 """Kernels whose result for a token does not depend on the other tokens of its batch.
 
 XLA orders a sum by the array's shape, and skips a rounding between operations that it fuses. So here every sum is
-a Triton kernel with a fixed order. XLA only moves their results, and adds two of them for a block's residual.
+a Triton kernel with a fixed order. XLA only moves their results, and adds them one to another.
 """
 
 import functools
@@ -21,9 +21,14 @@ from jax_moe.ops.attention.step import Backend
 from jax_moe.ops.dense import LinearWeights, NormWeights
 from jax_moe.ops.invariant import norm as norm_kernel
 from jax_moe.ops.invariant import product, router, tuning
+from jax_moe.ops.invariant.product import Form
 from jax_moe.ops.kernels import Kernels
 from jax_moe.ops.launch import Launcher
 from jax_moe.ops.routing import Routing
+
+# A router's or an adapter's few outputs would leave the card idle. So in every batch, their sums have these parts.
+_FEW_OUTPUTS = 128
+_PART = 512
 
 
 @jax.tree_util.register_static
@@ -47,21 +52,22 @@ class InvariantKernels(Kernels):
         return _with_gradient_of(plain, kernel, x, norm.scale)
 
     def linear(self, x: jax.Array, layer: LinearWeights, dtype: DTypeLike | None = None) -> jax.Array:
-        return self._product(x, layer, None, jnp.dtype(dtype or x.dtype))
+        part = _PART if len(layer.weight) <= _FEW_OUTPUTS else None
+        return self._product(x, layer, None, Form(jnp.dtype(dtype or x.dtype), part=part))
 
     def norm_linear(self, x: jax.Array, norm: NormWeights, layer: LinearWeights) -> jax.Array:
         return self.linear(self.norm(x, norm), layer)
 
     def linear_residual(self, residual: jax.Array, x: jax.Array, layer: LinearWeights) -> jax.Array:
-        return self._product(x, layer, residual, residual.dtype)
+        return self._product(x, layer, residual, Form(residual.dtype))
 
     def logits(self, x: jax.Array, head: LinearWeights) -> jax.Array:
         return self.linear(x, head, jnp.float32)
 
     def adapt(self, output: jax.Array, x: jax.Array, adapter: LowRank[jax.Array], mask: jax.Array | None) -> jax.Array:
-        narrow = self._product(x, LinearWeights(adapter.a, None), None, x.dtype, inputs_first=True)
+        narrow = self._product(x, LinearWeights(adapter.a, None), None, Form(x.dtype, inputs_first=True, part=_PART))
         narrow = narrow if mask is None else jnp.where(mask, narrow, 0)
-        return self._product(narrow, LinearWeights(adapter.b, None), output, output.dtype, inputs_first=True)
+        return self._product(narrow, LinearWeights(adapter.b, None), output, Form(output.dtype, inputs_first=True))
 
     def choose(self, logits: jax.Array, valid: jax.Array, top_k: int) -> Routing:
         return self._route(logits, valid, None, top_k)
@@ -75,26 +81,25 @@ class InvariantKernels(Kernels):
         x = self.norm(x, norm)
         return x, self.choose(self.logits(x, router), valid, top_k)
 
-    def _product(
-        self,
-        x: jax.Array,
-        layer: LinearWeights,
-        residual: jax.Array | None,
-        dtype: jnp.dtype,
-        inputs_first: bool = False,
-    ) -> jax.Array:
-        """Return `residual + linear(x)`, for x [..., inputs]. With `inputs_first`, the matrix is [inputs, outputs]."""
+    def _product(self, x: jax.Array, layer: LinearWeights, residual: jax.Array | None, form: Form) -> jax.Array:
+        """Return `residual + linear(x)`, for x [..., inputs]."""
 
         def kernel(x: jax.Array, layer: LinearWeights, residual: jax.Array | None) -> jax.Array:
             rows = x.reshape(-1, x.shape[-1])
-            outputs = layer.weight.shape[inputs_first]
-            tile = tuning.for_product(self.launch.capability, len(rows), x.shape[-1], outputs)
-            (result,) = self.launch(product.call(rows, layer, residual, dtype, inputs_first, tile))
+            outputs = layer.weight.shape[form.inputs_first]
+            tile = tuning.for_product(self.launch.capability, len(rows), form.part or x.shape[-1], outputs)
+            if form.part is None:
+                (result,) = self.launch(product.call(rows, layer, residual, form, tile))
+            else:
+                exact = form._replace(dtype=jnp.dtype("float32"))
+                (parts,) = self.launch(product.call(rows, layer._replace(bias=None), None, exact, tile))
+                terms = [term for term in (*parts, layer.bias, residual) if term is not None]
+                result = functools.reduce(jnp.add, terms).astype(form.dtype)
             return result.reshape(*x.shape[:-1], outputs)
 
         def plain(x: jax.Array, layer: LinearWeights, residual: jax.Array | None) -> jax.Array:
-            result = dense.linear(x, layer._replace(weight=layer.weight.T) if inputs_first else layer, dtype)
-            return (result if residual is None else residual + result).astype(dtype)
+            result = dense.linear(x, layer._replace(weight=layer.weight.T) if form.inputs_first else layer, form.dtype)
+            return (result if residual is None else residual + result).astype(form.dtype)
 
         return _with_gradient_of(plain, kernel, x, layer, residual)
 

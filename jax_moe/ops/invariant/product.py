@@ -1,4 +1,4 @@
-"""A matrix product that never splits its sum.
+"""A matrix product whose sum has the same order for any number of tokens.
 
 Tensor cores add 16 inputs at a time, in order, whatever the tile's shape. So each batch can take its fastest tile.
 """
@@ -26,10 +26,17 @@ class Tile(NamedTuple):
     programs: int | None = None  # If given, each takes several tiles, and loads for one while it stores another.
 
 
-def call(
-    x: jax.Array, layer: LinearWeights, residual: jax.Array | None, dtype: jnp.dtype, inputs_first: bool, tile: Tile
-) -> KernelCall:
+class Form(NamedTuple):
+    dtype: jnp.dtype  # Of the result.
+    inputs_first: bool = False  # Whether the matrix is [inputs, outputs].
+    part: int | None = None  # If given, each run of this many inputs has a result of its own.
+
+
+def call(x: jax.Array, layer: LinearWeights, residual: jax.Array | None, form: Form, tile: Tile) -> KernelCall:
+    """Its output is [parts, tokens, outputs]."""
+    dtype, inputs_first, part = form
     tokens, inputs = x.shape
+    parts = triton.cdiv(inputs, part or inputs)
     outputs = layer.weight.shape[inputs_first]
     tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(outputs, tile.outputs)
     return KernelCall(
@@ -41,9 +48,10 @@ def call(
             x if residual is None else residual,
             tokens,
             inputs,  # With a constant, Triton would start a sum of one step from the bias, which rounds otherwise.
+            part or inputs,
         ],
-        outputs=[jax.ShapeDtypeStruct((tokens, outputs), dtype)],
-        grid=(min(tiles, tile.programs or tiles), 1),
+        outputs=[jax.ShapeDtypeStruct((parts, tokens, outputs), dtype)],
+        grid=(min(tiles, tile.programs or tiles), parts),
         warps=tile.warps,
         stages=tile.stages,
         constants={
@@ -72,6 +80,7 @@ def multiply_tiles(
     residual,
     tokens,
     inputs,
+    part_size,
     out,
     OUTPUTS: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -85,6 +94,9 @@ def multiply_tiles(
     """Blocks read as zero past a matrix's end."""
     ACROSS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
     down = tl.cdiv(tokens, HEIGHT)
+    start = tl.program_id(1) * part_size
+    end = tl.minimum(start + part_size, inputs)
+    own_out = out + tl.program_id(1).to(tl.int64) * tokens * OUTPUTS
     per_band = tl.minimum(down, _BAND) * ACROSS
 
     for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=FLATTENS):
@@ -94,7 +106,7 @@ def multiply_tiles(
         first_output = tile % per_band // band_height * WIDTH
 
         total = tl.zeros([HEIGHT, WIDTH], tl.float32)
-        for first in range(0, inputs, STEP):
+        for first in range(start, end, STEP):
             block = weight.load([first, first_output]) if INPUTS_FIRST else weight.load([first_output, first]).T
             total = tl.dot(x.load([first_token, first]), block, total)
 
@@ -105,4 +117,4 @@ def multiply_tiles(
             total += tl.load(bias + columns, columns < OUTPUTS)
         if HAS_RESIDUAL:
             total += tl.load(residual + rows * OUTPUTS + columns, exists)
-        tl.store(out + rows * OUTPUTS + columns, total.to(out.dtype.element_ty), exists)
+        tl.store(own_out + rows * OUTPUTS + columns, total.to(out.dtype.element_ty), exists)

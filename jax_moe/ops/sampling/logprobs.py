@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier
 
 _BLOCK = 128
+_TERMS = 8  # In a subtotal.
 
 
 class TokenLogprobs(NamedTuple):
@@ -62,11 +63,15 @@ def tempered(logits: jax.Array, temperatures: jax.Array) -> jax.Array:
 def _log_total(shifted: jax.Array) -> jax.Array:
     """Return [rows, 1]: the log-sum-exp of values up to zero.
 
-    XLA orders a sum by the array's shape. So each term is cut into three integers, whose sums are exact in any order.
+    XLA orders a reduction by the array's shape. So the terms are added a few at a time, which fixes their order,
+    and each subtotal is cut into three integers, whose sums are exact in any order.
     """
+    padded = jnp.pad(shifted, ((0, 0), (0, -shifted.shape[1] % _TERMS)), constant_values=-jnp.inf)
+    subtotals = functools.reduce(jnp.add, map(jnp.exp, jnp.split(padded, _TERMS, axis=1)))
+
     bits = 32 - shifted.shape[1].bit_length()  # Then no sum overflows.
     unit = 2.0**bits
-    scaled = jnp.exp(shifted) * unit
+    scaled = subtotals * unit
     whole = scaled.astype(jnp.uint32)
     fraction_bits = min(bits, 15)  # Two of these fit one integer.
     fraction = ((scaled - whole) * 4.0**fraction_bits).astype(jnp.uint32)

@@ -18,6 +18,7 @@ from jax_moe.checkpoint.config_file import CONFIG
 
 logger = logging.getLogger(__name__)
 
+_BYTES_WORTH_A_LINE = 1e9
 _WRITERS = 8
 
 
@@ -38,7 +39,8 @@ def write(folder: Path, layout: GptOss, stored_tensors: Callable[[TensorSpec], M
     folder.mkdir(parents=True, exist_ok=True)
     if total_bytes > shutil.disk_usage(folder).free:
         raise OSError(f"{folder} has no room for {total_bytes / 1e9:.1f} GB")
-    logger.info("Writing %.1f GB of weights to %s", total_bytes / 1e9, folder)
+    if total_bytes > _BYTES_WORTH_A_LINE:
+        logger.info("Writing %.1f GB of weights to %s", total_bytes / 1e9, folder)
 
     def write_shard(index: int) -> dict[str, str]:
         file_name = shards.shard_name(index + 1, len(groups))

@@ -23,12 +23,12 @@ def for_forward(capability: int, tokens: int, head_dim: int, window: int | None)
 
 def for_invariant_forward(capability: int, tokens: int, head_dim: int, window: int | None) -> forward.Tuning:
     """Every size reads as many keys at once, and gives each warp whole rows, so that all sum in the same order."""
+    sizes = for_forward(capability, _MOST_DECODES, head_dim, window)
     if window:
-        return for_forward(capability, _MOST_DECODES, head_dim, window)
-    prompts = for_forward(capability, _MOST_DECODES + 1, head_dim, window)._replace(part=_INVARIANT_PART)
-    if tokens <= _MOST_DECODES and _is_tuned(capability, head_dim):
-        return prompts._replace(rows=64, warps=4, registers=None)
-    return prompts
+        return sizes
+    if tokens > _MOST_DECODES and _is_tuned(capability, head_dim):
+        return sizes._replace(rows=128, warps=8, stages=4, part=_INVARIANT_PART)
+    return sizes._replace(registers=None, part=_INVARIANT_PART)
 
 
 def splits_keys(window: int | None, batch_invariant: bool) -> bool:
