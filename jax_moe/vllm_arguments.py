@@ -71,7 +71,7 @@ RULES: dict[str, Rule] = {
         enable_extensible_kv_cache enable_nccl_comm_suspend enable_prefill_hold enable_sleep_mode
         kv_sharing_fast_prefill long_prefill_token_threshold_adaptive scheduler_reserve_full_isl
         sleep_mode_offload_cudagraph swa_bounded_replay""",
-        lists="kv_cache_dtype_skip_layers sleep_preserve_parameter_names",
+        lists="sleep_preserve_parameter_names",
     ),
     # How ranks start and talk.
     **_without_effect(
@@ -135,7 +135,7 @@ RULES: dict[str, Rule] = {
         lists="allowed_media_domains",
     ),
     # The model.
-    **_lacking("the cache has the model's dtype", kv_cache_dtype=("auto",)),
+    **_lacking("every layer's cache has the same dtype", lists="kv_cache_dtype_skip_layers"),
     **_lacking("weights are used as they are stored", "quantization_config", quantization=("mxfp4", "gpt_oss_mxfp4")),
     **_lacking(
         "the weights are read from the checkpoint's own files",

@@ -118,6 +118,7 @@ class Group:
         self.members = range(first, first + size)
 
         self.channel = Channel(_new_group("gloo", size, _IDLE_TIMEOUT))
+        self.arrivals = Channel(_new_group("gloo", size, _IDLE_TIMEOUT))  # For the thread that launches a program.
         self.gloo = _new_group("gloo", size, _STEP_TIMEOUT)
 
         # A rank can ask about its own host only, and all groups must choose the same exchange.

@@ -3,6 +3,7 @@
 from bridge.experts import router
 from bridge.experts.autodiff import on_this_rank
 from bridge.experts.layer import MoeBackend
+from bridge.experts.ordering import once_all_are_here
 from bridge.experts.weights import Experts, dequantized, in_checkpoint_order, unpacked, with_adapters
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "dequantized",
     "in_checkpoint_order",
     "on_this_rank",
+    "once_all_are_here",
     "router",
     "unpacked",
     "with_adapters",

@@ -7,15 +7,42 @@ hold a collective. So on a CPU each exchange goes into a conditional together wi
 An ordered effect would do the same, but it makes every dispatch ten times slower, and keeps unused calls alive.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import torch
 
+from bridge.exchange import group
 from bridge.exchange.base import Exchange
+from bridge.interop.custom_call import custom_call
 from bridge.interop.device import on_gpu
 from bridge.interop.trees import PyTree, varying_like
 from bridge.spec import NO_EXPERT, Routed
+
+
+def once_all_are_here(ranks: int, tokens: jax.Array) -> jax.Array:
+    """Return `tokens`, once every rank of the group has come this far in its program. Call it inside `shard_map`.
+
+    A rank may come minutes late, from an evaluation or a compilation. The others then wait here, on the host. In an
+    exchange they would wait on the GPU, where DeepEP gives up after 100 s.
+    """
+    if ranks == 1 or not on_gpu():
+        return tokens
+    zero = jnp.zeros((), tokens.dtype)
+    return tokens + custom_call(_waiting(ranks), jax.ShapeDtypeStruct((), tokens.dtype), zero, capture=False)
+
+
+@functools.cache
+def _waiting(ranks: int) -> Callable[[torch.Tensor, torch.Tensor], None]:
+    arrivals = group.of_size(ranks).arrivals
+
+    def wait(out: torch.Tensor, zero: torch.Tensor) -> None:
+        arrivals.send_numbers([0]).result()
+        out.copy_(zero)
+
+    return wait
 
 
 def in_turn(

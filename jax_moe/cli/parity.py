@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference", help="the Hugging Face checkpoint that transformers runs; default: --model")
     parser.add_argument("--tokens", type=int, default=300, metavar="N", help="default: 300, more than two windows")
     parser.add_argument("--tolerance", type=float, help="of a layer's error; default: 0.001, or 0.05 in bfloat16")
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto", help="also report what fp8 costs")
     flags.add_model_flags(parser)
 
 
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> None:
     from bridge.tools import oracle
     from jax_moe.checkpoint import loading
     from jax_moe.checkpoint.reader import Checkpoint
+    from jax_moe.engine.sizing import cache_dtype
     from jax_moe.tools import parity
 
     checkpoint = Checkpoint(args.model)
@@ -51,6 +53,9 @@ def run(args: argparse.Namespace) -> None:
     parts = list(parity.compare_parts(model, tokens, theirs))
     logits = parity.compare_logits(model, tokens, theirs)
     _print_report(parts, logits, tolerance, model.dtype.name)
+    if args.kv_cache_dtype == "fp8":
+        lossy = parity.compare_logits(model, tokens, theirs, cache_dtype(model, flags.engine_options(args)))
+        print(f"with an FP8 cache, which no tolerance judges: KL {lossy.kl:.2e}, top-1 agreement {lossy.top_1:.1%}")
 
     for part in parts:
         if not part.within(tolerance):

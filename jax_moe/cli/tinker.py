@@ -52,9 +52,14 @@ def run(args: argparse.Namespace) -> None:
     if not LogprobsMode(options.logprobs_mode).is_normalised:
         raise ValueError("Tinker's clients take logprobs, so --logprobs-mode cannot ask for logits")
 
+    if options.has_fp8_cache and args.batch_invariant is None:
+        logger.warning("The FP8 cache turns batch invariance off, so the sampler's logprobs differ from the trainer's")
+        args.batch_invariant = False
+
     from jax_moe.checkpoint import loading
     from jax_moe.checkpoint.reader import Checkpoint
     from jax_moe.distributed import memory
+    from jax_moe.engine.sizing import cache_dtype
     from jax_moe.tinker.checkpoints import Checkpoints
     from jax_moe.tinker.service import Service
 
@@ -65,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
             memory.share_device_with_engine(options.gpu_memory_utilization)
         checkpoint = Checkpoint(args.model, args.revision)
         model = loading.build(checkpoint, args.dtype, args.backend, batch_invariant=args.batch_invariant)
+        cache_dtype(model, options)  # The engine starts only with the first sample, which is late for a refusal.
         service = Service(model, args.served_model_name or args.model, options, checkpoints)
         asyncio.run(_serve(service, listener, given_key))
 

@@ -146,7 +146,6 @@ def _translate(args: argparse.Namespace) -> None:
 
     true_anyway = {
         "data_parallel_size_local": args.data_parallel_size or 1,
-        "kv_cache_dtype": args.dtype,
         "tokenizer": args.model,
         "tokenizer_revision": args.revision or "main",
     }

@@ -10,6 +10,8 @@ from jax_moe.sampling_params import LogprobsMode
 from jax_moe.validation import check_integer, check_number
 
 _USUAL_LORA_WIDTH = 64  # The ranks of all LoRA slots together. Every step pays for them all.
+_FP8_NAMES = ("fp8", "fp8_e4m3")
+_CACHE_DTYPES = ("auto", "bfloat16", "float32", *_FP8_NAMES)
 
 
 def _option(default: float | str | None, meaning: str) -> Any:
@@ -26,6 +28,7 @@ class EngineOptions:
         None, "tokens in a step; default: up to 16384 on a GPU, 4096 in a server or a group; 512 on a CPU"
     )
     kv_cache_bytes: int | None = _option(None, "default: what JAX has free on a GPU, up to 1 GiB on a CPU")
+    kv_cache_dtype: str = _option("auto", "auto, which is the model's dtype; or fp8, which is smaller and lossy")
     gpu_memory_utilization: float | None = _option(
         None, "JAX's share of a GPU; default: up to 0.97, or 0.9 for each of several"
     )
@@ -58,11 +61,18 @@ class EngineOptions:
         if self.block_size & (self.block_size - 1):
             raise ValueError(f"block_size must be a power of two, not {self.block_size}")
 
+        if self.kv_cache_dtype not in _CACHE_DTYPES:
+            raise ValueError(f"kv_cache_dtype (--kv-cache-dtype) must be auto or fp8, not {self.kv_cache_dtype!r:.80}")
+
         if self.logprobs_mode not in list(LogprobsMode):
             raise ValueError(f"logprobs_mode must be one of {', '.join(LogprobsMode)}, not {self.logprobs_mode!r}")
 
         if not isinstance(self.speculative_config, SpeculativeConfig | None):  # As the user has given it.
             object.__setattr__(self, "speculative_config", SpeculativeConfig.of(self.speculative_config))
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.kv_cache_dtype in _FP8_NAMES
 
     @property
     def lora_slots(self) -> int:

@@ -6,16 +6,17 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from bridge.exchange import meshes
-from bridge.interop import nbytes
+from bridge.interop import card, nbytes, on_gpu
 from jax_moe.distributed import memory
 from jax_moe.engine.device import inputs
 from jax_moe.engine.limits import COARSE_LADDER, REQUEST_LADDER, TOKEN_LADDER, Ladder, Limits
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.speculation.drafters import Drafter
 from jax_moe.model import Model
-from jax_moe.ops.attention.cache import KVCache
+from jax_moe.ops.attention.cache import FP8, KVCache
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ _LOGIT_COPIES = 6  # What the sampler holds at its worst, with filters, penaltie
 _PAGE_SHARE = 0.85  # At least, of the free memory.
 _GROUP_SLOTS = 512  # A group's ranks must choose alike, so they take what small cards have room for too.
 _SHORT_STEP = 4096  # Tokens, where others wait for a step: a server's clients, or the other ranks.
+_FIRST_WITH_FP8 = (8, 9)  # Ada.
 
 
 class Defaults(NamedTuple):
@@ -46,6 +48,19 @@ DEFAULTS = {
 }
 
 
+def cache_dtype(model: Model, options: EngineOptions) -> jnp.dtype:
+    if not options.has_fp8_cache:
+        if options.kv_cache_dtype not in ("auto", model.dtype.name):
+            raise ValueError(f"kv_cache_dtype must be auto or fp8 for a model in {model.dtype}")
+        return model.dtype
+
+    if model.batch_invariant:
+        raise ValueError("kv_cache_dtype fp8 cannot go with batch_invariant, since the trainer does not round its keys")
+    if on_gpu() and card().capability < _FIRST_WITH_FP8:
+        raise ValueError(f"kv_cache_dtype fp8 needs compute capability 8.9 or more, which the {card().name} lacks")
+    return FP8
+
+
 def choose_limits(model: Model, options: EngineOptions, drafter: Drafter | None = None) -> Limits:
     defaults = DEFAULTS[jax.default_backend()]
     if options.kv_cache_bytes:
@@ -53,7 +68,8 @@ def choose_limits(model: Model, options: EngineOptions, drafter: Drafter | None 
     else:
         limits, budget = _divide_memory(model, options, defaults)
 
-    page_bytes = nbytes(jax.eval_shape(lambda: KVCache.shared(model.config, model.dtype, 1, limits.page_size)))
+    dtype = cache_dtype(model, options)
+    page_bytes = nbytes(jax.eval_shape(lambda: KVCache.shared(model.config, dtype, 1, limits.page_size)))
     page_bytes += drafter.page_bytes(limits.page_size) if drafter else 0
     if budget < (least := (1 + limits.window_pages) * page_bytes):
         cure = "raise kv_cache_bytes" if options.kv_cache_bytes else "lower max_num_seqs and max_num_batched_tokens"

@@ -12,6 +12,8 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from bridge.exchange import meshes
+from bridge.experts import once_all_are_here
 from jax_moe.config import ModelConfig
 from jax_moe.model import sharding
 from jax_moe.model.checks import (
@@ -246,6 +248,8 @@ def forward(
         expert_ids: [tokens, layers, top_k]: a routing to replay.
         needed: The queries whose results are read, if not all are. The last layer skips most work for the others.
     """
+    if jax.sharding.get_abstract_mesh().manual_axes:  # Otherwise it is an engine's, whose ranks go in lockstep.
+        tokens = once_all_are_here(meshes.group_size(model.mesh), tokens)
     x = embed(model, tokens, batch)
     steps = steps_of(model, batch, cache.page_size if cache else None, needed)
     chosen_experts = []

@@ -68,11 +68,15 @@ def _compile(name: str, target: Target, config: ModelConfig, layer: MoeSpec) -> 
         return Finding(name, "FAILED", str(error))
 
     # Imported late, because most machines without a GPU have no Triton.
-    from jax_moe.tools.attention_check import compile_attention
+    from jax_moe.tools.launch_check import compile_attention, compile_invariant
 
     major, minor = target.card.capability
-    attention = compile_attention(10 * major + minor, config) if has_kernels(layer.dtype, config.head_dim) else []
-    most = max([experts.most_shared_bytes, *attention])
+    capability = 10 * major + minor
+    others = []
+    if has_kernels(layer.dtype, config.head_dim):
+        others += compile_attention(capability, config) + compile_attention(capability, config, batch_invariant=True)
+        others += compile_invariant(capability, config)
+    most = max([experts.most_shared_bytes, *others])
     shared = f"{most / KIB:.0f} of the {target.card.name}'s {target.shared_bytes // KIB} KiB"
-    summary = f"{experts.kernels + len(attention)} kernels, which take up to {shared} of shared memory"
+    summary = f"{experts.kernels + len(others)} kernels, which take up to {shared} of shared memory"
     return Finding(name, "ok" if most <= target.shared_bytes else "FAILED", summary)

@@ -12,6 +12,7 @@ import numpy as np
 
 from bridge.tools.oracle import Trace
 from jax_moe.model import Model
+from jax_moe.model.decode_cache import Cache
 from jax_moe.model.layers import Block
 from jax_moe.model.transformer import embed, steps_of
 from jax_moe.ops.attention.batch import Batch
@@ -83,8 +84,13 @@ def _error(name: str, ours: jax.Array, theirs: np.ndarray, residual: np.ndarray 
     return PartError(name, error=float(relative.mean()), largest_error=float(np.abs(difference).max()))
 
 
-def compare_logits(model: Model, tokens: list[int], theirs: Trace) -> LogitsError:
-    our_logits = model(np.array([tokens]))[0]
+def compare_logits(model: Model, tokens: list[int], theirs: Trace, cache_dtype: jnp.dtype | None = None) -> LogitsError:
+    """With `cache_dtype`, our keys and values pass through such a cache."""
+    ids = np.array([tokens])
+    if cache_dtype is None:
+        (our_logits,) = model(ids)
+    else:
+        (our_logits,), _ = model.step(ids, Cache.empty(model.config, cache_dtype, 1, len(tokens), device=None))
     our_logprobs = jax.nn.log_softmax(our_logits)
     their_logprobs = jax.nn.log_softmax(theirs.logits)
 

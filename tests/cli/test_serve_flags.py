@@ -99,7 +99,7 @@ def resolved(line):
         ("--max-num-batched-tokens 7 --enable-prefix-caching --config hopper.yaml", 1, {"max_num_batched_tokens": 7}),
         # These ask for what is so anyway.
         ("--config empty.yaml --kv-cache-dtype auto --generation-config vllm --tokenizer m --no-headless", 1, {}),
-        ("--dtype bfloat16 --kv-cache-dtype bfloat16 --chat-template-content-format string", 1, {}),
+        ("--kv-cache-dtype bfloat16 --chat-template-content-format string", 1, {"kv_cache_dtype": "bfloat16"}),
         ("""-ac.backend FLASH_ATTN --allowed-methods '["*"]' --cpu-offload-gb 0 -q None --hf-overrides {}""", 1, {}),
     ],
 )
@@ -142,6 +142,10 @@ def test_the_command_line_overrides_a_config_whose_keys_stay_off_the_ranks_comma
 def test_a_configs_values_stay_as_they_are_written():
     args = resolved("m --config digits.yaml")
     assert (args.api_key, args.revision, args.served_model_name) == (["0123", "1_0"], "1.10", ["3.10"])
+
+
+def test_the_recipe_for_blackwell_gets_its_fp8_cache():
+    assert resolved("m --config blackwell.yaml").kv_cache_dtype == "fp8"
 
 
 def test_vllms_variables(monkeypatch, log):
@@ -196,7 +200,7 @@ def test_lora_modules_as_json():
     assert (args.lora_modules, args.enable_lora) == ({"a": "x=1", "b": "y=2"}, True)
 
 
-@pytest.mark.parametrize("line", ["--config blackwell.yaml", "--tool-server demo", "-pp 2", "--nnodes 2", "--headless"])
+@pytest.mark.parametrize("line", ["--tool-server demo", "-pp 2", "--nnodes 2", "--headless"])
 def test_the_recipes_that_are_refused_need_what_the_docs_list_as_missing(line):
     with pytest.raises(ValueError, match=r"^--") as refusal:
         resolved(f"m {line}")
@@ -207,7 +211,7 @@ def test_the_recipes_that_are_refused_need_what_the_docs_list_as_missing(line):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype must be 'auto', not 'fp8': the cache has the model's dtype"),
+        ("--kv-cache-dtype-skip-layers 0", "is not supported: every layer's cache has the same dtype"),
         ("--quantization fp8", "--quantization must be 'mxfp4' or"),
         ("--load-format dummy", "--load-format must be 'auto' or"),
         ("--tokenizer other", "--tokenizer is not supported"),

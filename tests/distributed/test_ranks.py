@@ -170,7 +170,8 @@ def test_each_ranks_gradients_through_deepep(narrow, tmp_path):
     for rank in range(2):
         rows = slice(2 * rank, 2 * rank + 2)
         np.savez(tmp_path / f"gradients-{rank}.npz", **gradients_of(rounded, IDS[rows], LENGTHS[rows]))
-    passed(run(2, give(tmp_path, mxfp4=narrow.mxfp4, noise=noise), ["own_gradients"]), "own_gradients")
+    checks = ["own_gradients", "late_rank"]
+    passed(run(2, give(tmp_path, mxfp4=narrow.mxfp4, noise=noise), checks), *checks)
 
 
 @pytest.mark.gpu

@@ -55,7 +55,7 @@ def test_sleep_by_level_and_wake_up_by_tag(llm, narrow):
     ("arguments", "kind", "message"),
     [
         ({"tensor_parallel_size": 2}, ValueError, "tensor_parallel_size must be 1, not 2: for several GPUs"),
-        ({"kv_cache_dtype": "fp8"}, ValueError, "kv_cache_dtype must be 'auto', not 'fp8'"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, ValueError, "must be auto or fp8, not 'fp8_e5m2'"),
         ({"max_model_length": 9}, TypeError, "no argument 'max_model_length'"),
     ],
 )

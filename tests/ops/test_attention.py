@@ -206,6 +206,14 @@ def test_a_pool_can_hold_fp8(device_backend):
     assert 0.015 < np.linalg.norm(np.float64(out) - want) / np.linalg.norm(want) < 0.06  # It keeps 4 bits of 8.
 
 
+@pytest.mark.parametrize("value", [-10_000, 10_000])
+def test_fp8_saturates(device_backend, value):
+    """Every key and value is the same, and the sink takes no weight."""
+    qkv, sinks = np.full((9, sum(CONFIG.qkv_sizes)), value, DTYPE), np.full(CONFIG.num_heads, attention.NO_SINK, DTYPE)
+    (out,) = through_cache(device_backend, CONFIG, None, 128, [qkv], sinks, [[8], [1]], 256, dtype=jnp.float8_e4m3fn)
+    np.testing.assert_allclose(np.float32(out), np.sign(value) * 448, rtol=0.01)
+
+
 @pytest.mark.parametrize(("dtype", "head_dim"), [("float32", 64), ("bfloat16", 80)])
 def test_a_gpu_says_when_it_takes_the_reference(monkeypatch, caplog, dtype, head_dim):
     monkeypatch.setattr(attention, "on_gpu", lambda: True)

@@ -9,7 +9,7 @@ from jax_moe.tools.bench import seeded
 from tests.support.processes import script
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
-from jax_moe.tools.attention_check import compile_attention
+from jax_moe.tools.launch_check import compile_attention, compile_invariant
 
 GPT_OSS = seeded.config("20b")
 
@@ -21,40 +21,66 @@ def test_one_size_of_each_kernel_compiles_for_hopper():
     assert 2 * 128 * 64 * 2 <= max(shared_bytes) <= TARGETS["9.0"].shared_bytes
 
 
+def test_one_size_of_each_batch_invariant_kernel_compiles_for_hopper():
+    shared_bytes = compile_invariant(90, GPT_OSS, counts=[2048])
+    assert len(shared_bytes) == 6  # Four products, the norm and the router.
+    assert 2 * 128 * 64 * 2 <= max(shared_bytes) <= TARGETS["9.0"].shared_bytes
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", TARGETS)
 @pytest.mark.parametrize(("heads", "head_dim"), [(64, 64), (16, 64), (32, 128)], ids=["gpt-oss", "granite", "llama"])
 def test_every_kernel_compiles_and_fits(capability, heads, head_dim):
     config = dataclasses.replace(GPT_OSS, num_heads=heads, head_dim=head_dim)
-    shared_bytes = compile_attention(round(10 * float(capability)), config)
+    number = round(10 * float(capability))
+    shared_bytes = compile_attention(number, config) + compile_attention(number, config, batch_invariant=True)
+    shared_bytes += compile_invariant(number, config)
     assert 0 < max(shared_bytes) <= TARGETS[capability].shared_bytes
 
 
 @pytest.mark.gpu
 def test_compute_sanitizer_finds_nothing():
-    """One program has every kernel and every size of tile, each with a request that ends in the pool's last page."""
-    code = """
-        from tests.ops.test_attention import *
+    """Every kernel and every size of tile, each with a request that ends in the pool's last page.
 
-        def attend(qkv, window, page_size):
+    JAX stays on the CPU, which the checker need not watch, and each argument gets an allocation of its own.
+    """
+    code = """
+        import dataclasses, jax, jax.numpy as jnp, numpy as np
+        from bridge.spec import LowRank
+        from jax_moe.ops import attention, dense
+        from jax_moe.ops.attention.batch import Batch, PageTables
+        from jax_moe.ops.attention.cache import empty_pool
+        from jax_moe.ops.attention.kernels import Kernels
+        from jax_moe.ops.invariant import InvariantKernels
+        from jax_moe.tools.bench import seeded
+        from tests.support.launchers import ThroughTorch
+
+        config, launcher = dataclasses.replace(seeded.config("small"), context_length=2304), ThroughTorch(90)
+        x = np.random.default_rng(0).standard_normal((1031, sum(config.qkv_sizes))).astype("bfloat16")
+
+        def attend(qkv, window, page_size, invariant=False, dtype="bfloat16"):
             tokens = len(qkv)
-            count, pages = min(tokens, 150), 640 // (page_size or 640)
+            count, pages = min(tokens, 20 if page_size else 150), 2304 // (page_size or 2304)
             table = jnp.arange(pages)[None]
             tables = PageTables(table, table, jnp.array([0])) if page_size else None
-            position = jnp.array([630 - count if page_size else 0])
+            position = jnp.array([2294 - count if page_size else 0])
             batch = Batch.of(tokens, jnp.array([tokens - count]), jnp.array([count]), position, tables)
-            step = attention.prepare(attention.backend_for(DTYPE, 64), CONFIG, window, batch, page_size)
-            pool = empty_pool(CONFIG, DTYPE, pages, page_size) if page_size else None
-            return attention.attend(qkv, jnp.zeros(CONFIG.num_heads), pool, step)[0].astype(jnp.float32).sum()
+            step = attention.prepare(Kernels(launcher, invariant), config, window, batch, page_size)
+            pool = empty_pool(config, dtype, pages, page_size) if page_size else None
+            return attention.attend(qkv, jnp.zeros(config.num_heads), pool, step)[0].astype(jnp.float32).sum()
 
-        def everything(qkv):
-            cases = [(1, None, 128), (33, None, 16), (1031, None, 128), (1, 128, 128), (33, 128, 128)]
-            results = [attend(qkv[:tokens], window, page_size) for tokens, window, page_size in cases]
-            return jnp.stack(results + [jax.grad(attend)(qkv[:171], window, None).sum() for window in (None, 128)])
+        def others(x):
+            kernels = InvariantKernels(launcher)
+            logits = kernels.norm_linear(x, dense.NormWeights(x[0], 1e-5), dense.LinearWeights(x[:37], x[0, :37]))
+            adapted = kernels.adapt(x[:, :301], x, LowRank(x[:3].T, x[:3, :301]), None)
+            return kernels.choose(logits.astype("float32"), x[:, 0] > 0, 4).gates.sum() + adapted.sum()
 
-        print("finite:", np.isfinite(jax.jit(everything)(random_qkv(np.random.default_rng(0), 1031, CONFIG))).all())
+        cases = [(1, None, 128), (33, None, 16), (1031, None, 128), (1, 128, 128), (33, 128, 128)]
+        cases += [(33, None, 128, True), (1031, None, 128, True), (33, None, 128, False, "float8_e4m3fn")]
+        results = [jax.jit(attend, static_argnums=range(1, 5))(x[:tokens], *rest) for tokens, *rest in cases]
+        results += [jax.jit(jax.grad(attend), static_argnums=(1, 2))(x[:171], each, None).sum() for each in (None, 128)]
+        print("finite:", np.isfinite(np.float32([*results, jax.jit(others)(x[:171])])).all())
     """
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
-    # With one allocation for each buffer, the checker knows where each ends.
-    output = script(code, prefix=sanitizer, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+    output = script(code, prefix=sanitizer, JAX_PLATFORMS="cpu", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     assert "ERROR SUMMARY: 0 errors" in output and "finite: True" in output

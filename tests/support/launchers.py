@@ -1,4 +1,4 @@
-"""Other ways to launch the attention kernels, for machines that lack the card."""
+"""Other ways to launch the kernels that JAX launches, for machines that lack the card."""
 
 import functools
 from dataclasses import dataclass
@@ -26,16 +26,17 @@ class Interpreter(Launcher):
         return jax.pure_callback(lambda *arrays: interpret(call, arrays), call.outputs, *arrays)
 
 
+def argument(given, tensor):
+    if isinstance(given, Blocks):
+        return TensorDescriptor.from_tensor(tensor.view(given.shape), list(given.block))
+    return given if isinstance(given, int) else tensor
+
+
 def interpret(call, arrays):
     inputs = [torch.from_numpy(np.array(array)) for array in arrays]
     outputs = [torch.from_numpy(np.full(each.shape, UNWRITTEN, each.dtype)) for each in call.outputs]
     for index, output in call.aliases.items():
         outputs[output] = inputs[index]
-
-    def argument(given, tensor):
-        if isinstance(given, Blocks):
-            return TensorDescriptor.from_tensor(tensor.view(given.shape), list(given.block))
-        return given if isinstance(given, int) else tensor
 
     rewritten = functools.cache(lambda function: interpreter.InterpretedFunction(function).rewrite())
 
@@ -62,6 +63,29 @@ def interpret(call, arrays):
         finally:
             library.restore()
     return [output.numpy() for output in outputs]
+
+
+@dataclass(frozen=True)
+class ThroughTorch(Launcher):
+    """Runs the compiled kernel on the GPU through Triton's own launcher, for a JAX that is on the CPU."""
+
+    def __call__(self, call):
+        def on_card(array):
+            raw = torch.from_numpy(np.array(array).reshape(-1).view(np.uint8))
+            return raw.cuda().view(getattr(torch, array.dtype.name))
+
+        def run(*arrays):
+            inputs = list(map(on_card, arrays))
+            outputs = [on_card(np.zeros(each.shape, each.dtype)) for each in call.outputs]
+            for index, output in call.aliases.items():
+                outputs[output] = inputs[index]
+            compiled[(*call.grid, 1)](*map(argument, call.inputs, inputs), *outputs, *call.constants.values())
+            pairs = zip(outputs, call.outputs, strict=True)
+            return [out.view(torch.uint8).cpu().numpy().view(each.dtype).reshape(each.shape) for out, each in pairs]
+
+        compiled = self.compile(call)
+        arrays = [each.array if isinstance(each, Blocks) else each for each in call.inputs]
+        return jax.pure_callback(run, call.outputs, *arrays)
 
 
 @dataclass(frozen=True)

@@ -445,6 +445,26 @@ def same_bits():
     assert_equal_to_one_pass(logprobs, results)
 
 
+def late_rank():
+    """On a GPU: while rank 1 is late for a pass, rank 0 has given its card nothing that waits for it."""
+    import torch
+
+    model, ids = jax_moe.load(GIVEN["mxfp4"], mesh=mesh), sharded(GIVEN["ids"])
+    # The experts' gradients need no JAX collective within one group.
+    wanted = nnx.DiffState(0, nnx.All(nnx.Param, nnx.PathContains("experts")))
+    step = nnx.jit(nnx.grad(lambda model, ids: model.logprobs(ids).sum(), argnums=wanted))
+    want = jax.tree.map(shard, step(model, ids))
+
+    exchange, entered = model.blocks[0].moe.backend.exchange, []
+    dispatch = exchange.dispatch
+    exchange.dispatch = lambda *args: entered.append(time.time()) or dispatch(*args)
+    torch.cuda.synchronize()
+    time.sleep(3 * RANK)
+    started = time.time()
+    jax.tree.map(np.testing.assert_array_equal, jax.tree.map(shard, step(model, ids)), want)
+    assert entered[0] > max(everyone().all_gather(started))
+
+
 def launches():
     """A lone request's launches take several steps. Each group runs its rounds while the other makes no call."""
     from bridge.interop.custom_call import PYTHON_CALL_EVENT

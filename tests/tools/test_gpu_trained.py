@@ -79,3 +79,21 @@ def test_logprobs_are_closer_to_float32_than_those_of_transformers_in_bfloat16(t
 
     assert loss < 1.6  # The bytes' frequencies alone give about 3.2.
     assert all(our_errors[part].mean() < their_errors[part].mean() for part in parts.values())
+
+
+def test_an_fp8_cache_raises_the_held_out_loss_by_under_half_a_percent(trained, exact):
+    from jax_moe.ops.launch import Launcher
+
+    ids, params = held_out(trained, 64, 512), jax_moe.SamplingParams(max_tokens=1, prompt_logprobs=0)
+    with mock.patch.object(Launcher, "compile", autospec=True, side_effect=Launcher.compile) as compiled:
+        results = jax_moe.LLM(trained, **SIZES, kv_cache_dtype="fp8").generate(ids, params)
+    calls = [each.args[1] for each in compiled.call_args_list]
+    assert {call.inputs[1].dtype.name for call in calls if call.kernel.__name__ == "attend_tiles"} == {"float8_e4m3fn"}
+
+    scored = [zip(result.prompt_logprobs[1:], result.prompt_token_ids[1:], strict=True) for result in results]
+    lossy, want = (
+        -np.mean([top[token].logprob for each in scored for top, token in each]),
+        -logprobs_of(exact, ids).mean(),
+    )
+    print("held-out loss with an FP8 cache, and of transformers in float32", lossy, want)
+    assert lossy < 1.005 * want

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -18,6 +20,12 @@ def test_it_holds(narrow, capsys, dtype):
 @pytest.mark.gpu
 def test_it_holds_at_full_width(wide):
     assert parity("--model", wide, "--tokens", 300) == 0
+
+
+def test_it_reports_what_an_fp8_cache_costs(narrow, capsys):
+    assert parity("--model", narrow.mxfp4, "--kv-cache-dtype", "fp8") == 0
+    exact, lossy = map(float, re.findall(r"KL (\S+),", capsys.readouterr().out))
+    assert abs(exact) < 1e-6 and 1e-5 < lossy < 0.5
 
 
 def test_granite_and_a_layout_that_transformers_cannot_read(narrow, tmp_path, capsys):

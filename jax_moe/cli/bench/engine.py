@@ -80,6 +80,7 @@ def _sized(
 ) -> dict[str, Case]:
     sized = dict(chosen)
     if "conversations" in sized:
+        itemsize = 1 if flags.engine_options(args).has_fp8_cache else itemsize
         sized["conversations"] = cases.filling_cache(sized["conversations"], config, itemsize, args.kv_cache_bytes)
     return sized
 

@@ -39,6 +39,7 @@ class Buffers:
         self,
         config: ModelConfig,
         dtype: jnp.dtype,
+        cache_dtype: jnp.dtype,
         limits: Limits,
         drafter: Drafter | None,
         returns_routing: bool,
@@ -50,7 +51,7 @@ class Buffers:
         self._device = jax.local_devices()[0]
         slots, tokens = limits.slots, limits.step_tokens
 
-        self.cache = KVCache.shared(config, dtype, limits.pages, limits.page_size, self._device)
+        self.cache = KVCache.shared(config, cache_dtype, limits.pages, limits.page_size, self._device)
         self.state = SamplerState(
             slots=SlotState(self._zeros(slots), self._zeros(slots, 1 + limits.drafts), self._zeros(slots)),
             drafter_memory=drafter.allocate(limits.pages, limits.page_size, slots, self._device) if drafter else None,

@@ -17,6 +17,7 @@ from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.scheduling.results import Logprobs, Results
 from jax_moe.engine.scheduling.scheduler import Plan
+from jax_moe.engine.sizing import cache_dtype
 from jax_moe.engine.speculation.drafters import Drafter
 from jax_moe.model import Model, lora
 from jax_moe.ops.sampling.logprobs import TokenLogprobs
@@ -67,7 +68,8 @@ class Runner:
             wide = self._head_weights().bank
             mask_width = 0 if wide is None else wide[0].shape[-1]
             drafter = self._drafter.module()
-            self._allocated = Buffers(model.config, model.dtype, self._limits, drafter, returns_routing, mask_width)
+            dtypes = model.dtype, cache_dtype(model, self._options)
+            self._allocated = Buffers(model.config, *dtypes, self._limits, drafter, returns_routing, mask_width)
         return self._allocated
 
     def release(self) -> None:

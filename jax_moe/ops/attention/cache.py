@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jax_moe.config import ModelConfig
 
 PAGE_SIZE = 128
+FP8 = jnp.dtype("float8_e4m3fn")  # It is stored without a scale, and saturates at 448.
 Placement: TypeAlias = jax.Device | jax.sharding.Sharding | None
 
 

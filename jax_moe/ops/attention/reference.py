@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jax_moe.config import ModelConfig
 from jax_moe.ops.attention.batch import Batch
-from jax_moe.ops.attention.cache import Heads
+from jax_moe.ops.attention.cache import FP8, Heads
 from jax_moe.ops.attention.step import AttentionStep
 from jax_moe.ops.attention.tiles import Tile, Tiles, tiles_of
 from jax_moe.validation import ceil_div
@@ -16,6 +16,7 @@ from jax_moe.validation import ceil_div
 _TILE_HEIGHT = 32
 _KEY_BLOCK = 128
 _UNCACHED_QUERY_BLOCK = 512  # Logits are held for this many queries of a row at a time.
+_LARGEST_FP8 = float(jnp.finfo(FP8).max)
 _NO_LOGIT = -1e30  # Finite, so that a difference of two is not NaN.
 
 Softmax = tuple[jax.Array, jax.Array]  # The weighted values [queries, heads, dim], and the log-sum-exp of the logits.
@@ -31,7 +32,10 @@ class Reference:
         is_valid = step.write_index >= 0
         page, offset = divmod(step.write_index, pool.shape[3])
         slots = _slots(pool, jnp.where(is_valid, page, len(pool)), offset)
-        pool = pool.at[slots].set(jnp.stack([step.rotation(k), v], axis=2).astype(pool.dtype), mode="drop")
+        both = jnp.stack([step.rotation(k), v], axis=2)
+        if pool.dtype == FP8:  # A cast alone would turn a larger value into NaN.
+            both = both.clip(-_LARGEST_FP8, _LARGEST_FP8)
+        pool = pool.at[slots].set(both.astype(pool.dtype), mode="drop")
         return jnp.where(is_valid[:, None], step.rotation(q).reshape(len(q), -1), 0) if q.size else q, pool
 
     def attend_to_pool(self, queries: jax.Array, pool: jax.Array, sinks: jax.Array, step: AttentionStep) -> jax.Array:

@@ -73,6 +73,10 @@ class _Suite:
     def timed(self, name: str, case: Case) -> Iterator[Row]:
         driver = self._driver(case)
         driver.warm_up(case)
+        if not case.is_uniform:  # It meets steps of any size. A server and the peer record those graphs as they start.
+            engine = driver.llm._engine
+            params = SamplingParams(temperature=case.temperature, logprobs=case.logprobs)
+            engine.warm_up(progress=False, workload=engine.workload([(case.context, params)] * case.requests))
         for attempt in range(_ATTEMPTS):
             before = driver.llm._engine.status
             with counting_events() as events:
