@@ -13,7 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton_kernels.swiglu import swiglu_fn
 
 from bridge.kernels.groups import ENTRY_SIZE, FINISHED_FIELD, read_entry
-from bridge.kernels.mxfp4 import SHRINK_EXPONENT, TILE_ROWS, WARPS, finish_products, load_tile, shrunk_weights
+from bridge.kernels.mxfp4 import SHRINK_EXPONENT, TILE_ROWS, WARPS, load_tile, shrunk_weights
 from bridge.kernels.narrow import widened
 from bridge.kernels.tuning import ProductTuning
 from bridge.spec import Projection
@@ -225,40 +225,34 @@ def _multiply(
 ):
     """The pairs' rows of x times one block of shrunk weights, over one part of the inputs: [ROWS, WIDTH].
 
-    Only one token has folded tiles. With the fewest rows, those of x that would be empty hold the other fold's inputs.
-    Otherwise one fold is multiplied after the other, which keeps the order of a large batch's sum.
+    Only one token's first product has folded tiles. Rows of x that would be empty then hold the other fold's inputs.
     """
     ROWS: tl.constexpr = pairs.shape[0]
     FOLDS: tl.constexpr = TILE_ROWS // WIDTH
     RUN: tl.constexpr = STEP // FOLDS
     STEPS: tl.constexpr = triton.cdiv(INPUTS, STEP)
-    STACKS_FOLDS: tl.constexpr = FOLDS > 1 and ROWS == _FEWEST_ROWS
-    x_rows = x + pairs // PAIRS_PER_ROW * INPUTS
 
     # The weights are the left operand, which tensor cores can take from registers.
-    total = tl.zeros([TILE_ROWS if STACKS_FOLDS else WIDTH, ROWS], tl.float32)
+    total = tl.zeros([TILE_ROWS, ROWS], tl.float32)
     for step in range(part * STEPS // PARTS, (part + 1) * STEPS // PARTS):
         codes, exponents = load_tile(values, scales, block, step, OUTPUTS, INPUTS, WIDTH, STEP)
         inputs = step * STEP + tl.arange(0, RUN)
-        if STACKS_FOLDS:
-            folded_inputs = inputs + rows * RUN
-            x_tile = tl.load(x + folded_inputs, mask=(rows < FOLDS) & (folded_inputs < INPUTS), other=0.0)
+        if FOLDS == 1:
+            pointers = x + pairs // PAIRS_PER_ROW * INPUTS + inputs
+            x_tile = tl.load(pointers, mask=(pairs >= 0) & (inputs < INPUTS), other=0.0)
         else:
-            x_tile = tl.load(x_rows + inputs, mask=(pairs >= 0) & (inputs < INPUTS), other=0.0)
+            folded_inputs = inputs + rows * RUN
+            pointers = x + folded_inputs
+            x_tile = tl.load(pointers, mask=(rows < FOLDS) & (folded_inputs < INPUTS), other=0.0)
 
         weights = shrunk_weights(codes, exponents)  # [TILE_ROWS, RUN]
         if ROWS == _FEWEST_ROWS:
-            total = tl.dot(_by_thread(weights), _by_thread(x_tile).trans(), total)
-        elif FOLDS == 1:
-            total = tl.dot(weights, x_tile.trans(), total)
-        else:
-            later_x = tl.load(x_rows + inputs + RUN, mask=(pairs >= 0) & (inputs + RUN < INPUTS), other=0.0)
-            earlier, later = weights.reshape(FOLDS, WIDTH, RUN).trans(1, 2, 0).split()
-            total = tl.dot(later, later_x.trans(), tl.dot(earlier, x_tile.trans(), total))
-            finish_products()
+            weights = _by_thread(weights)
+            x_tile = _by_thread(x_tile)
+        total = tl.dot(weights, x_tile.trans(), total)
 
-    result = total.trans()
-    if STACKS_FOLDS:
+    result = total.trans()  # [ROWS, TILE_ROWS]
+    if FOLDS > 1:
         # Keep each fold of the weights with its own fold of x, and add the folds.
         is_own_fold = rows == tl.arange(0, TILE_ROWS) // WIDTH
         by_fold = tl.sum(tl.where(is_own_fold, result, 0.0), 0).reshape(FOLDS, WIDTH)

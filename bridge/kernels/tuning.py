@@ -26,7 +26,7 @@ _MOST_PAIRS_FOR_SHORT_TILES = 2**15 * _SHORTEST_TILE  # A tile's index within it
 class ProductTuning(NamedTuple):
     """For one product of a small batch."""
 
-    width: int  # Outputs in a tile: 128, or 64 for one token.
+    width: int  # Outputs in a tile: 128, or 64 for the first product of one token.
     step: int  # Inputs that a tile takes at a time.
     stages: int  # Steps whose loads are in flight at once.
     parts: int = 1  # Into which the inputs are split, each for a tile of its own.
@@ -58,8 +58,8 @@ def is_one_token(spec: MoeSpec) -> bool:
 
 
 def for_small_batch(spec: MoeSpec) -> SmallBatchTuning:
-    if spec.batch_invariant:  # Parts and shorter tiles would change the order of the sums. Narrow ones fill the card.
-        whole = ProductTuning(64, 256, stages=4) if is_one_token(spec) else ProductTuning(128, 128, stages=5)
+    if spec.batch_invariant:  # Folds, parts and shorter tiles would change the order of the sums.
+        whole = ProductTuning(width=128, step=128, stages=5)
         return SmallBatchTuning(gate_up=whole, down=whole)
     if is_one_token(spec):
         return SmallBatchTuning(

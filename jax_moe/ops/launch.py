@@ -2,7 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -85,10 +86,25 @@ class Launcher:
         aligned = {(index,): [["tt.divisibility", _ALIGNMENT]] for index, kind in enumerate(types) if kind[0] == "*"}
         source = ASTSource(call.kernel, signature, dict(call.constants), aligned)
 
-        with triton.knobs.compilation.scope():
-            triton.knobs.compilation.disable_line_info = True  # Paths in the PTX would defeat JAX's compile cache.
+        with _without_line_info():
             options = {"num_warps": call.warps, "num_stages": call.stages, "maxnreg": call.registers}
             return triton.compile(source, GPUTarget("cuda", self.capability, _WARP_SIZE), options)
+
+
+@contextmanager
+def _without_line_info() -> Iterator[None]:
+    """Paths in the PTX would defeat JAX's compile cache.
+
+    Triton's own way to set this also changes the environment, and then XLA can fail to start `ptxas` on another thread.
+    """
+    settings = vars(triton.knobs.compilation)
+    before = dict(settings)
+    settings["disable_line_info"] = True
+    try:
+        yield
+    finally:
+        settings.clear()
+        settings.update(before)
 
 
 def _type_of(argument: Argument | jax.ShapeDtypeStruct) -> str:

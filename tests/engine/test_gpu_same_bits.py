@@ -136,15 +136,13 @@ def with_adapter(model, rank, targets):
 
 
 def under_grad(model, *batch, **options):
-    @nnx.jit
-    def step(model):
-        def loss(model):
-            logprobs = model.logprobs(*batch, **options)
-            return logprobs.sum(), logprobs
+    graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
 
-        return nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam), has_aux=True)(model)
+    def loss(adapters, frozen):
+        logprobs = nnx.merge(graph, adapters, frozen).logprobs(*batch, **options)
+        return logprobs.sum(), logprobs
 
-    gradients, logprobs = step(model)
+    gradients, logprobs = jax.jit(jax.grad(loss, has_aux=True))(adapters, frozen)
     assert all(np.isfinite(each).all() and np.any(each) for each in jax.device_get(jax.tree.leaves(gradients)))
     return logprobs
 

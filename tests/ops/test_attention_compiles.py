@@ -1,7 +1,9 @@
 """Attention's kernels compile and fit. This needs Triton, but no GPU."""
 
 import dataclasses
+from unittest import mock
 
+import jax.numpy as jnp
 import pytest
 
 from bridge.tools.compile_check import TARGETS
@@ -9,6 +11,8 @@ from jax_moe.tools.bench import seeded
 from tests.support.processes import script
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
+from jax_moe.ops.invariant import norm
+from jax_moe.ops.launch import Launcher
 from jax_moe.tools.launch_check import compile_attention, compile_invariant
 
 GPT_OSS = seeded.config("20b")
@@ -25,6 +29,15 @@ def test_one_size_of_each_batch_invariant_kernel_compiles_for_hopper():
     shared_bytes = compile_invariant(90, GPT_OSS, counts=[2048])
     assert len(shared_bytes) == 6  # Four products, the norm and the router.
     assert 2 * 128 * 64 * 2 <= max(shared_bytes) <= TARGETS["9.0"].shared_bytes
+
+
+def test_a_kernel_has_no_paths_and_compiles_without_changing_the_environment(monkeypatch, tmp_path):
+    """Other threads start programs meanwhile, which read the environment without a lock."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with mock.patch("os.putenv") as putenv, mock.patch("os.unsetenv") as unsetenv:
+        compiled = Launcher(90).compile(norm.call(jnp.zeros((1, 64)), jnp.zeros(64), 1e-5))
+    assert not putenv.called and not unsetenv.called
+    assert "norm_rows" in compiled.asm["ptx"] and "norm.py" not in compiled.asm["ptx"]
 
 
 @pytest.mark.slow

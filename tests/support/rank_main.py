@@ -18,6 +18,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -447,8 +448,6 @@ def same_bits():
 
 def late_rank():
     """On a GPU: while rank 1 is late for a pass, rank 0 has given its card nothing that waits for it."""
-    import torch
-
     model, ids = jax_moe.load(GIVEN["mxfp4"], mesh=mesh), sharded(GIVEN["ids"])
     # The experts' gradients need no JAX collective within one group.
     wanted = nnx.DiffState(0, nnx.All(nnx.Param, nnx.PathContains("experts")))
@@ -457,8 +456,13 @@ def late_rank():
 
     exchange, entered = model.blocks[0].moe.backend.exchange, []
     dispatch = exchange.dispatch
-    exchange.dispatch = lambda *args: entered.append(time.time()) or dispatch(*args)
-    torch.cuda.synchronize()
+
+    def noted(*args):
+        if not torch.cuda.is_current_stream_capturing():  # XLA records its graphs before it runs anything.
+            entered.append(time.time())
+        return dispatch(*args)
+
+    exchange.dispatch = noted
     time.sleep(3 * RANK)
     started = time.time()
     jax.tree.map(np.testing.assert_array_equal, jax.tree.map(shard, step(model, ids)), want)
