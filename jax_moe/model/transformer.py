@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from bridge.exchange import meshes
 from bridge.experts import once_all_are_here
 from jax_moe.config import ModelConfig
+from jax_moe.distributed import memory
 from jax_moe.model import sharding
 from jax_moe.model.checks import (
     checked_routing,
@@ -32,11 +33,15 @@ from jax_moe.model.low_rank import Base, LowRank
 from jax_moe.ops import attention, dense
 from jax_moe.ops.attention.batch import Batch
 from jax_moe.ops.attention.cache import KVCache
+from jax_moe.ops.attention.step import FULL_ATTENTION
 from jax_moe.ops.kernels import Kernels
 from jax_moe.ops.loss import token_scores
 from jax_moe.text.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
+
+_LONG_ROW = 16_000  # Tokens. In a shorter row, computing attention again is a small part of a step.
+_MOST_KEPT = 1 / 8  # Of the free memory. The rest of a step takes about four times as much.
 
 
 class Scores(NamedTuple):
@@ -212,7 +217,20 @@ def _call_with_router_logits(
 _cached_block = jax.jit(_call)  # Traced once for all layers of a kind.
 # A backward pass then keeps only each block's input. The experts are not run again for it.
 _uncached_block = jax.checkpoint(_call)
+_block_that_keeps_attention = jax.checkpoint(
+    _call, policy=jax.checkpoint_policies.save_only_these_names(FULL_ATTENTION)
+)
 _block_with_router_logits = jax.checkpoint(_call_with_router_logits)
+
+
+def _keeps_attention(model: Model, batch: Batch) -> bool:
+    """Return whether a backward pass should keep the results of full attention, rather than compute them again."""
+    # Ranks must compile the same program, whatever each has free.
+    if batch.row_width < _LONG_ROW or model.mesh is not None:
+        return False
+    config = model.config
+    kept_bytes = config.windows.count(None) * batch.tokens * config.qkv_sizes[0] * model.dtype.itemsize
+    return kept_bytes <= _MOST_KEPT * memory.free_bytes()
 
 
 def embed(model: Model, tokens: jax.Array, batch: Batch) -> jax.Array:
@@ -252,6 +270,7 @@ def forward(
         tokens = once_all_are_here(meshes.group_size(model.mesh), tokens)
     x = embed(model, tokens, batch)
     steps = steps_of(model, batch, cache.page_size if cache else None, needed)
+    uncached_block = _block_that_keeps_attention if not cache and _keeps_attention(model, batch) else _uncached_block
     chosen_experts = []
     block_inputs = []
     router_logits = []
@@ -266,7 +285,7 @@ def forward(
             (x, _, chosen), logits = _block_with_router_logits(block, x, step, replayed)
             router_logits.append(logits)
         else:
-            x, _, chosen = _uncached_block(block, x, step, None, replayed)
+            x, _, chosen = uncached_block(block, x, step, None, replayed)
         chosen_experts.append(chosen)
 
     hidden = model.kernels.norm(x, model.norm.arrays)

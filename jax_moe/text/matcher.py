@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _CACHED_GRAMMARS = 128
 _THREADS = min(8, os.cpu_count() or 1)  # For masks, and as many for compiling.
 _MASKS_AT_ONCE = 2 * _THREADS  # A server looks at the clock after so many.
+_SECONDS_WITHOUT_THREADS = 0.0015
 _MAX_ERROR_LENGTH = 400
 _OWN_ERROR = re.compile(r"(?:failed to compile JSON schema: |(?=invalid regex))(.*?)(\n *\d+ \| |$)", re.DOTALL)
 
@@ -116,9 +117,16 @@ class Grammars:
         return masks
 
     def _fill(self, masks: np.ndarray, rows: Sequence[tuple[int, Matcher]]) -> None:
-        from llguidance.numpy import fill_next_token_bitmask_par
+        """Most masks take less time than waking a thread, so the threads get only what is left after a while."""
+        from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
-        fill_next_token_bitmask_par(self._mask_threads, [(matcher.library, row) for row, matcher in rows], masks)
+        deadline = time.monotonic() + _SECONDS_WITHOUT_THREADS
+        for done, (row, matcher) in enumerate(rows):
+            if time.monotonic() > deadline:
+                rest = [(matcher.library, row) for row, matcher in rows[done:]]
+                fill_next_token_bitmask_par(self._mask_threads, rest, masks)
+                return
+            fill_next_token_bitmask(matcher.library, masks, row)
 
     def _fill_in_time(self, masks: np.ndarray, matchers: Mapping[int, Matcher], seconds: float) -> None:
         """Fill the masks in parallel for `seconds`, and then one by one, which shows whose grammar is slow."""

@@ -1,5 +1,7 @@
 """The batch-invariant kernels against NumPy. On a CPU they run in Triton's interpreter, in float32."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from flax import nnx
 
 import jax_moe
 from bridge.spec import LowRank
+from jax_moe.model import transformer
 from jax_moe.ops import attention
 from jax_moe.ops.dense import LinearWeights, NormWeights
 from jax_moe.ops.kernels import Kernels
@@ -17,6 +20,7 @@ from tests.support.reference import relative_error, worst_row_error
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
 from jax_moe.ops.invariant import InvariantKernels
+from tests.support import launchers
 from tests.support.launchers import Interpreter, OnThisCard
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -90,18 +94,31 @@ def test_logprobs_are_right_and_do_not_depend_on_the_batch(vocab):
         assert (jax.jit(logprobs.of_logits)(rows[:, :3], rows) == got[0]).all()
 
 
-def test_a_model_and_its_gradients_equal_transformers(narrow):
+def test_a_model_equals_transformers_and_refuses_a_wrapped_layer(narrow):
     model, ids = jax_moe.load(narrow.dense), tokens(1, 9)
     model.kernels = InvariantKernels(Interpreter(90))
     np.testing.assert_allclose(model(ids), logits_of(narrow.oracle, ids), atol=1e-4)
 
-    ours = by_name(nnx.jit(nnx.grad(lambda model: model.logprobs(ids).sum()))(model))
-    for name, want in gradients_of(narrow.oracle, ids, [9]).items():
-        assert relative_error(ours[name], want) < 1e-4, name
-
     model.head = nnx.LoRA(model.head.in_features, 2, model.head.out_features, base_module=model.head, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="batch_invariant cannot hold for a layer that is wrapped in LoRA"):
         model(ids)
+
+
+def test_gradients_equal_transformers_and_a_long_row_keeps_full_attention_if_there_is_room(narrow, monkeypatch):
+    model, ids = jax_moe.load(narrow.dense), tokens(1, 9)
+    model.kernels = InvariantKernels(Interpreter(90))
+    want = gradients_of(narrow.oracle, ids, [9])
+    monkeypatch.setattr("jax_moe.model.transformer._LONG_ROW", 8)
+
+    def attends(free_bytes):
+        monkeypatch.setattr("jax_moe.distributed.memory.free_bytes", lambda: free_bytes)
+        transformer._score.clear_cache()
+        with mock.patch.object(launchers, "interpret", wraps=launchers.interpret) as interpret:
+            ours = jax.device_get(by_name(nnx.jit(nnx.grad(lambda model: model.logprobs(ids).sum()))(model)))
+        assert all(relative_error(ours[name], each) < 1e-4 for name, each in want.items())
+        return [each.args[0].kernel.__name__ for each in interpret.call_args_list].count("attend_tiles")
+
+    assert (attends(1000), attends(10**9)) == (4, 3)  # Of two layers, one has a window.
 
 
 def test_where_the_promise_cannot_hold_it_is_refused(narrow, narrow_model, monkeypatch):

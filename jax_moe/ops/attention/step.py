@@ -12,6 +12,7 @@ from jax_moe.ops.attention.tiles import Tiles
 from jax_moe.ops.rope import Rotation
 
 NOT_WRITTEN = -1
+FULL_ATTENTION = "full_attention"  # For `jax.checkpoint`: the name of such a layer's result and its log-sum-exp.
 
 
 @jax.tree_util.register_dataclass

@@ -35,7 +35,7 @@ def top_k(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 @functools.partial(jax.jit, static_argnames=("count", "normalise"))
 def score(logits: jax.Array, token_ids: jax.Array, count: int, normalise: bool = True) -> TokenLogprobs:
     """Without `normalise`, the logits stand for the logprobs."""
-    chosen = jnp.take_along_axis(logits, token_ids[:, None], axis=1)
+    chosen = optimization_barrier(jnp.take_along_axis(logits, token_ids[:, None], axis=1))
     rank = 1 + (logits > chosen).sum(-1, dtype=jnp.int32)
     top, top_ids = top_k(logits, count) if count else (logits[:, :0], token_ids[:, None][:, :0])
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_moe.config import ModelConfig
 from jax_moe.ops.attention.batch import Batch
 from jax_moe.ops.attention.kernels import backward, forward, store, tuning
-from jax_moe.ops.attention.step import AttentionStep
+from jax_moe.ops.attention.step import FULL_ATTENTION, AttentionStep
 from jax_moe.ops.attention.tiles import Tiles, part_starts, tiles_of
 from jax_moe.ops.launch import Launcher
 
@@ -67,6 +68,8 @@ def _forward(kernels: Kernels, qkv: jax.Array, sinks: jax.Array, step: Attention
     heads = step.heads
     queries, pool = kernels.store(qkv, jnp.zeros((1, heads.kv, 2, len(qkv), heads.dim), qkv.dtype), step)
     out, lse = _attend(queries, pool, sinks, step)
+    if step.window is None:
+        out, lse = checkpoint_name(out, FULL_ATTENTION), checkpoint_name(lse, FULL_ATTENTION)
     return out, _Residuals(queries, pool, sinks, out, lse, step)
 
 
