@@ -183,6 +183,7 @@ def test_what_other_software_needs_or_silently_lacks_is_stated(page, facts):
 def code_of(page, model):
     """With a small model, and a small cache: filling gigabytes with zeros takes seconds."""
     code = "\n".join(blocks(page, "python")).replace(MODEL, str(model))
+    code = code.replace("batch_invariant=True", "batch_invariant=None")  # A CPU would refuse it.
     return code.replace("kv_cache_bytes=4 << 30", "kv_cache_bytes=64 << 20")
 
 
@@ -214,7 +215,13 @@ def check_training(oracle, scores, prompt_ids, choice, **_):
     np.testing.assert_allclose(scores[0], logprobs_of(oracle, prompt_ids + choice.token_ids), atol=1e-4)
 
 
+def check_same_bits(oracle, sampled, trained, prompt, choice, **_):
+    want = logprobs_of(oracle, prompt + choice.token_ids)[len(prompt) - 1 :]
+    np.testing.assert_allclose([sampled, trained], [want, want], atol=1e-4)
+
+
 CHECKS = {
+    "same-bits.md": check_same_bits,
     "README.md": check_readme,
     "model.md": check_model,
     "generating.md": check_generating,

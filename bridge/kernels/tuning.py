@@ -74,7 +74,7 @@ def for_small_batch(spec: MoeSpec) -> SmallBatchTuning:
         parts = 4
     else:
         stages = 5
-        parts = 2 if busy_experts <= 32 else 1
+        parts = 2 if busy_experts <= 16 else 1
     return SmallBatchTuning(
         gate_up=ProductTuning(width=128, step=128, stages=stages),
         down=ProductTuning(width=128, step=128, stages=stages, parts=parts),
