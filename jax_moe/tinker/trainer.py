@@ -24,6 +24,9 @@ from jax_moe.tinker.sizes import ALPHA, AdapterShape
 from jax_moe.validation import check_number
 
 Arrays = dict[str, jax.Array]  # By their NNX state paths. JAX flattens these many times faster than a model.
+# The adapter's matrices, or their gradients, with those of one shape in one array.
+# A GPU's host would take longer over hundreds of arrays than the GPU takes for an update.
+Stacks = list[jax.Array]
 
 
 @jax.tree_util.register_dataclass
@@ -33,10 +36,15 @@ class _Frozen:
 
     weights: Arrays
     names: tuple[str, ...] = field(metadata={"static": True})  # Of the model's leaves, adapters included.
+    stacked_names: tuple[tuple[str, ...], ...] = field(metadata={"static": True})  # Of each stack's matrices.
     tree: jax.tree_util.PyTreeDef = field(metadata={"static": True})
 
-    def model_with(self, adapters: Arrays) -> Model:
-        arrays = self.weights | adapters
+    def by_name(self, stacks: Stacks) -> Arrays:
+        pairs = zip(self.stacked_names, stacks, strict=True)
+        return {name: matrix for names, stack in pairs for name, matrix in zip(names, stack, strict=True)}
+
+    def model_with(self, adapters: Stacks) -> Model:
+        arrays = self.weights | self.by_name(adapters)
         return jax.tree.unflatten(self.tree, [arrays[name] for name in self.names])
 
 
@@ -52,21 +60,31 @@ class Trainer:
     def __init__(self, base: Model, shape: AdapterShape, seed: int) -> None:
         model = nnx.clone(base)  # It shares every array.
         lora.add_lora(model, shape.rank, ALPHA, shape.targets, rngs=nnx.Rngs(seed % 2**32))
-        self._adapters = _arrays_of(nnx.state(model, nnx.LoRAParam))
-        arrays = _arrays_of(model)
-        weights = {name: array for name, array in arrays.items() if name not in self._adapters}
-        self._frozen = _Frozen(weights, tuple(arrays), jax.tree.structure(model))
-        self._context_length = base.config.context_length
+        adapters = _arrays_of(nnx.state(model, nnx.LoRAParam))
+        shapes = dict.fromkeys(matrix.shape for matrix in adapters.values())
+        stacked_names = tuple(tuple(name for name in adapters if adapters[name].shape == each) for each in shapes)
+        self._adapters = _stacked([[adapters[name] for name in names] for names in stacked_names])
 
-        self._adam = optax.ScaleByAdamState(np.int32(0), _zeros_like(self._adapters), _zeros_like(self._adapters))
+        arrays = _arrays_of(model)
+        weights = {name: array for name, array in arrays.items() if name not in adapters}
+        self._frozen = _Frozen(weights, tuple(arrays), stacked_names, jax.tree.structure(model))
+        self._context_length = base.config.context_length
+        del model, adapters, arrays  # The moments take their memory.
+
+        self._adam = self._adam_state(0, _zeros_like(self._adapters), _zeros_like(self._adapters))
         self._gradients = _zeros_like(self._adapters)
         self._has_gradients = False
         self._snapshot = self._new_snapshot()
         self._is_snapshot_current = True
 
+    def _adam_state(self, steps: int, mu: Stacks, nu: Stacks) -> optax.ScaleByAdamState:
+        """The count is placed as a step will return it, or the second step would compile again."""
+        return optax.ScaleByAdamState(jax.device_put(np.int32(steps), mu[0].sharding), mu, nu)
+
     @property
     def model(self) -> Model:
-        return self._frozen.model_with(self._adapters)
+        """Its adapters are on the host, since the KV cache may have all the device's free memory."""
+        return self._frozen.model_with(jax.device_get(self._adapters))
 
     @property
     def steps(self) -> int:
@@ -74,6 +92,11 @@ class Trainer:
 
     def forward(self, batch: Batch, backward: bool) -> tuple[list[np.ndarray], float]:
         """Return the logprobs of each example's targets, and the loss. With `backward`, add up its gradients."""
+        # The next snapshot needs this one on the host. While it sampled, the copy would have held up its tokens.
+        jax.copy_to_host_async(
+            [each for each in jax.tree.leaves(self._snapshot.matrices) if isinstance(each, jax.Array)]
+        )
+
         gradients = _zeros_like(self._adapters) if backward else None
         rows = []
         for row, starts in packing.pack(batch.examples, self._context_length):
@@ -123,43 +146,46 @@ class Trainer:
         matrices.update(jax.device_get(matrices))  # In place, since sampling clients and their requests hold it.
 
     def _new_snapshot(self) -> ServedAdapter:
-        matrices = _for_sampling(self._adapters, self._frozen)
-        for array in jax.tree.leaves(matrices):
-            array.copy_to_host_async()  # So that the next snapshot need not wait for it.
-        return ServedAdapter(secrets.token_bytes(32), matrices)
+        return ServedAdapter(secrets.token_bytes(32), _for_sampling(self._adapters, self._frozen))
 
     def tensors(self) -> Arrays:
-        """Return the adapter and Adam's moments, by their names in a checkpoint."""
+        """Return the adapter and Adam's moments on the host, by their names in a checkpoint."""
         state = {"adapter": self._adapters, "mu": self._adam.mu, "nu": self._adam.nu}
-        return {f"{part}.{name}": array for part, arrays in state.items() for name, array in arrays.items()}
+        by_name = {part: self._frozen.by_name(jax.device_get(stacks)) for part, stacks in state.items()}
+        return {f"{part}.{name}": array for part, arrays in by_name.items() for name, array in arrays.items()}
 
     def restore(self, read: Callable[[str, tuple[int, ...]], np.ndarray], steps: int | None) -> None:
         """Take the adapter from `read(name, shape)`, and the optimizer too if `steps` is given."""
 
-        def restored(part: str) -> Arrays:
-            return {
-                name: jax.device_put(read(f"{part}.{name}", old.shape), old.sharding)
-                for name, old in self._adapters.items()
-            }
+        def restored(part: str) -> Stacks:
+            return [
+                jax.device_put(np.stack([read(f"{part}.{name}", old.shape[1:]) for name in names]), old.sharding)
+                for names, old in zip(self._frozen.stacked_names, self._adapters, strict=True)
+            ]
 
         self._adapters = restored("adapter")
         self._is_snapshot_current = False
         if steps is not None:
-            self._adam = optax.ScaleByAdamState(np.int32(steps), restored("mu"), restored("nu"))
+            self._adam = self._adam_state(steps, restored("mu"), restored("nu"))
+
+
+@jax.jit
+def _stacked(groups: list[list[jax.Array]]) -> Stacks:
+    return [jnp.stack(matrices) for matrices in groups]
 
 
 @jax.jit(keep_unused=True)  # So that the zeros are placed as their model is, and nothing compiles twice.
-def _zeros_like(state: Arrays) -> Arrays:
+def _zeros_like(state: Stacks) -> Stacks:
     return optax.tree.zeros_like(state)
 
 
 @functools.partial(jax.jit, static_argnames="loss", donate_argnames="gradients")
 def _run_row(
-    adapters: Arrays, frozen: _Frozen, gradients: Arrays | None, row: Row, loss: str, settings: Settings
-) -> tuple[Arrays | None, tuple[jax.Array, jax.Array]]:
+    adapters: Stacks, frozen: _Frozen, gradients: Stacks | None, row: Row, loss: str, settings: Settings
+) -> tuple[Stacks | None, tuple[jax.Array, jax.Array]]:
     """Return `gradients` with the row's added, if there are any, and then its loss and its logprobs."""
 
-    def loss_and_logprobs(adapters: Arrays) -> tuple[jax.Array, jax.Array]:
+    def loss_and_logprobs(adapters: Stacks) -> tuple[jax.Array, jax.Array]:
         (logprobs,) = frozen.model_with(adapters).logprobs(
             row.tokens[None], row.length[None], segment_ids=row.example_ids[None], targets=row.targets[None]
         )
@@ -173,15 +199,15 @@ def _run_row(
 
 
 @functools.partial(jax.jit, donate_argnames="new")
-def _add(new: Arrays, earlier: Arrays) -> tuple[Arrays, jax.Array]:
+def _add(new: Stacks, earlier: Stacks) -> tuple[Stacks, jax.Array]:
     total = optax.tree.add(new, earlier)
     return total, optax.tree.norm(total)
 
 
 @functools.partial(jax.jit, donate_argnames=("adapters", "adam", "gradients"))
 def _adam_step(
-    adapters: Arrays, adam: optax.ScaleByAdamState, gradients: Arrays, params: dict[str, float]
-) -> tuple[Arrays, optax.ScaleByAdamState, Arrays, jax.Array]:
+    adapters: Stacks, adam: optax.ScaleByAdamState, gradients: Stacks, params: dict[str, float]
+) -> tuple[Stacks, optax.ScaleByAdamState, Stacks, jax.Array]:
     """Return the new adapters and moments, gradients of zero, and the norm of the gradients before clipping."""
     norm = optax.tree.norm(gradients)
     limit = params["grad_clip_norm"]
@@ -194,6 +220,6 @@ def _adam_step(
 
 
 @jax.jit
-def _for_sampling(adapters: Arrays, frozen: _Frozen) -> dict[lora.Site, tuple[jax.Array, jax.Array]]:
+def _for_sampling(adapters: Stacks, frozen: _Frozen) -> dict[lora.Site, tuple[jax.Array, jax.Array]]:
     model = frozen.model_with(adapters)
     return {site: (*adapter.arrays(model.dtype),) for site, adapter in lora.adapters_of(model).items()}

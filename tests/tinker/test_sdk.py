@@ -22,6 +22,7 @@ import jax_moe
 from jax_moe.distributed import memory
 from jax_moe.tinker import service as services
 from jax_moe.tinker.checkpoints import Checkpoints
+from jax_moe.tools.bench.events import COMPILE_EVENT, counting_events
 from tests.support.adapters import base_of
 from tests.support.checkpoints import edit_json
 from tests.support.processes import ROOT
@@ -119,6 +120,13 @@ def test_training_follows_pytorch(server, trainer, narrow):
     assert all(any(part in name for name in stored) for part in ("q_proj", "experts", "lm_head"))
     for name, values in stored.items():
         np.testing.assert_allclose(values, trained[name].detach(), atol=2e-5, err_msg=name)
+
+
+def test_only_the_first_step_compiles(trainer):
+    train(trainer)
+    with counting_events() as events:
+        train(trainer, steps=2)
+    assert not events[COMPILE_EVENT]
 
 
 def test_a_custom_loss_over_several_targets(server, trainer, narrow):
