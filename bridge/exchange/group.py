@@ -93,6 +93,9 @@ def world() -> World:
     rank = rendezvous.rank()
     size = rendezvous.ranks()
 
+    # Each rank's XLA chooses when to record a graph. NCCL can hang if only the recording ranks register their buffers.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+
     job = torch_job()
     if job is None:
         _start_torch()

@@ -18,5 +18,6 @@ class WritableArray:
 
     def write(self, values: np.ndarray) -> None:
         """Returns once `array` holds them. Every program that was launched with `array` must have finished."""
-        with torch.cuda.stream(self._stream):
+        # Without its own device, torch would end by restoring a stream of GPU 0, and take memory there for a context.
+        with torch.cuda.device_of(self._tensor), torch.cuda.stream(self._stream):
             self._tensor.copy_(torch.from_numpy(values))

@@ -5,6 +5,7 @@ An argument named `into` only lends its memory to the result, so that the result
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -108,7 +109,9 @@ class Call(NamedTuple):
 def compile_all(calls: Sequence[Call], progress: bool) -> None:
     """Compile on all cores. A new executable evicts the others' graphs, so compiling is best done at once."""
     bar = tqdm(total=len(calls), desc="Compiling", unit="shape", disable=None if progress else True, leave=False)
-    with bar, ThreadPoolExecutor(os.cpu_count()) as pool:
+    # Under SLURM a rank has only some of the host's cores, and memory in proportion.
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    with bar, ThreadPoolExecutor(cores) as pool:
         # Tracing holds the GIL, so it stays on this thread while the others compile.
         futures = [pool.submit(call.program.lower(*call.arguments).compile) for call in calls]
         for future in futures:
