@@ -82,9 +82,8 @@ class LLM:
 
         if not isinstance(model, Model):
             memory.share_device_with_engine(engine_options.gpu_memory_utilization)
-            model = load(
-                model, dtype, backend, mesh, exchange=exchange, revision=revision, batch_invariant=batch_invariant
-            )
+            invariant = engine_options.invariance_for(batch_invariant)
+            model = load(model, dtype, backend, mesh, exchange=exchange, revision=revision, batch_invariant=invariant)
         elif batch_invariant and not model.batch_invariant:
             raise ValueError("this model was loaded without batch_invariant: pass that to jax_moe.load")
         elif dtype is not None or revision or {backend, exchange} != {"auto"} or mesh not in (None, model.mesh):

@@ -104,9 +104,8 @@ def _generate(
     if ranks.all_max(len(jobs)) == (0,):
         return
     memory.share_device_with_engine(options.gpu_memory_utilization)
-    model = loading.build(
-        checkpoint, args.dtype, args.backend, mesh, args.exchange, batch_invariant=args.batch_invariant
-    )
+    invariant = options.invariance_for(args.batch_invariant)
+    model = loading.build(checkpoint, args.dtype, args.backend, mesh, args.exchange, batch_invariant=invariant)
     own_engine = Engine(model, options, seed=None)
     if ranks.rank > 0:
         multi_rank.follow(own_engine)

@@ -4,14 +4,13 @@ import argparse
 import dataclasses
 import ipaddress
 import logging
-import os
 import signal
 import socket
 from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from jax_moe.cli import flags, launcher, listening, process, serve_flags
+from jax_moe.cli import flags, launcher, listening, process, serve_flags, vllm_flags
 from jax_moe.server.options import RUNTIME_LORA_VARIABLE, ServerOptions
 
 if TYPE_CHECKING:
@@ -38,8 +37,8 @@ def _bind(args: argparse.Namespace) -> socket.socket:
 
 def _updates_adapters(args: argparse.Namespace) -> bool:
     """As in vLLM, the operator must allow it, since a client then names the paths that the server reads."""
-    is_allowed = os.environ.get(RUNTIME_LORA_VARIABLE, "").strip().lower() in ("1", "true")
-    if is_allowed and not args.enable_lora:
+    is_allowed = vllm_flags.is_on(RUNTIME_LORA_VARIABLE)
+    if is_allowed and not args.enable_lora and launcher.local_ranks(args) == 1:  # Otherwise rank 0 gets here too.
         logger.warning("%s has no effect without --enable-lora", RUNTIME_LORA_VARIABLE)
     return is_allowed and args.enable_lora
 
@@ -59,7 +58,7 @@ def _load_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
         mesh,
         exchange=args.exchange,
         revision=args.revision,
-        batch_invariant=args.batch_invariant,
+        batch_invariant=options.invariance_for(args.batch_invariant),
     )
 
     engine = Engine(model, options, args.seed)

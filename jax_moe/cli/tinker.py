@@ -52,9 +52,7 @@ def run(args: argparse.Namespace) -> None:
     if not LogprobsMode(options.logprobs_mode).is_normalised:
         raise ValueError("Tinker's clients take logprobs, so --logprobs-mode cannot ask for logits")
 
-    if options.has_fp8_cache and args.batch_invariant is None:
-        logger.warning("The FP8 cache turns batch invariance off, so the sampler's logprobs differ from the trainer's")
-        args.batch_invariant = False
+    args.batch_invariant = options.invariance_for(args.batch_invariant)
 
     from jax_moe.checkpoint import loading
     from jax_moe.checkpoint.reader import Checkpoint

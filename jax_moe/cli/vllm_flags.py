@@ -57,6 +57,7 @@ _OWN_FLAGS = (
     *("all2all_backend", "data_parallel_size", "download_dir", "hf_token"),
     *("reasoning_parser", "served_model_name", "tensor_parallel_size"),
 )
+_INVARIANCE_VARIABLE = "VLLM_BATCH_INVARIANT"
 # A shell may hold these for a vLLM beside us, so they are not refused.
 _VARIABLES_THAT_CHANGE_ANSWERS = ("VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS", "VLLM_SYSTEM_START_DATE")
 
@@ -94,7 +95,7 @@ def add(parser: argparse.ArgumentParser) -> None:
         settings |= {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
         group.add_argument(*spellings, dest=name, action=_Collect, **settings)
 
-    parser.set_defaults(vllm_values={}, vllm_flags={})
+    parser.set_defaults(vllm_values={}, vllm_flags={}, batch_invariant=None)
     for name in (*vllm_arguments.RENAMED, *vllm_arguments.SPECULATIVE_KEYS):
         collect(name, flag_of(name), type={"kv_cache_memory_bytes": flags.size, "spec_model": str}.get(name, value_of))
 
@@ -125,17 +126,23 @@ def resolve(args: argparse.Namespace) -> None:
     ignored = [args.vllm_flags[name] for name in vllm_arguments.without_effect(args.vllm_values)]
     ignored += _choose_exchange(args)
     _multiply_ranks(args)
-    args.batch_invariant = args.batch_invariant or _is_set("VLLM_BATCH_INVARIANT")
+    if args.batch_invariant is None:
+        args.batch_invariant = is_on(_INVARIANCE_VARIABLE)
+        if args.batch_invariant:
+            logger.info("%s turns --batch-invariant on", _INVARIANCE_VARIABLE)
 
     if launcher.local_ranks(args) == 1:  # Otherwise rank 0 gets here too.
         vllm_arguments.log_without_effect(ignored)
         for variable in _VARIABLES_THAT_CHANGE_ANSWERS:
-            if _is_set(variable):
+            if os.environ.get(variable, "") not in ("", "0"):
                 logger.warning("%s is set, but jax-moe does not obey it", variable)
 
 
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "") not in ("", "0")
+def is_on(variable: str) -> bool:
+    value = os.environ.get(variable, "").strip().lower()
+    if value not in ("", "0", "false", "1", "true"):
+        raise ValueError(f"{variable} must be 0 or 1, not {value!r:.80}")
+    return value in ("1", "true")
 
 
 def _translate(args: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """The arguments of `LLM`, and the flags of `generate` and `serve`, that shape the engine."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from jax_moe.engine.speculation.config import SpeculativeConfig
 from jax_moe.sampling_params import LogprobsMode
 from jax_moe.validation import check_integer, check_number
+
+logger = logging.getLogger(__name__)
 
 _USUAL_LORA_WIDTH = 64  # The ranks of all LoRA slots together. Every step pays for them all.
 _FP8_NAMES = ("fp8", "fp8_e4m3")
@@ -73,6 +76,16 @@ class EngineOptions:
     @property
     def has_fp8_cache(self) -> bool:
         return self.kv_cache_dtype in _FP8_NAMES
+
+    def invariance_for(self, asked: bool | None) -> bool | None:
+        """Return the `batch_invariant` to load a model with. None asks for it where it can hold."""
+        if not self.has_fp8_cache:
+            return asked
+        if asked:
+            raise ValueError("kv_cache_dtype fp8 cannot go with batch_invariant: the trainer does not round its keys")
+        if asked is None:
+            logger.warning("The FP8 cache turns batch invariance off, so sampled logprobs differ from the trainer's")
+        return False
 
     @property
     def lora_slots(self) -> int:

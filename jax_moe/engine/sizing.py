@@ -54,8 +54,7 @@ def cache_dtype(model: Model, options: EngineOptions) -> jnp.dtype:
             raise ValueError(f"kv_cache_dtype must be auto or fp8 for a model in {model.dtype}")
         return model.dtype
 
-    if model.batch_invariant:
-        raise ValueError("kv_cache_dtype fp8 cannot go with batch_invariant, since the trainer does not round its keys")
+    options.invariance_for(model.batch_invariant)
     if on_gpu() and card().capability < _FIRST_WITH_FP8:
         raise ValueError(f"kv_cache_dtype fp8 needs compute capability 8.9 or more, which the {card().name} lacks")
     return FP8
@@ -84,9 +83,10 @@ def choose_limits(model: Model, options: EngineOptions, drafter: Drafter | None 
         raise ValueError(f"max_model_len is {options.max_model_len}, but the KV cache holds {context} tokens")
 
     logger.info(
-        "The KV cache holds %d tokens in %.1f GB; a request can have %d, and %d can run at once",
+        "The KV cache holds %d tokens in %.1f GB of %s; a request can have %d, and %d can run at once",
         pages * limits.page_size,
         pages * page_bytes / 1e9,
+        dtype,
         context,
         limits.slots,
     )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
+from datetime import UTC, datetime
 from typing import TypeVar
 
 import prometheus_client
@@ -180,12 +181,18 @@ class Routes:
         return web.json_response(self._model_card(name))
 
     def _model_card(self, name: str) -> JsonObject:
+        base_names = self._service.options.names
         return {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "jax-moe",
             "max_model_len": self._service.context,
+            "parent": None if name in base_names else base_names[0],
+            # Anthropic's clients read these.
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
         }
 
     async def _health(self, request: web.Request) -> web.Response:

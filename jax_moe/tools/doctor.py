@@ -209,7 +209,7 @@ def same_bits() -> str:
     from jax_moe.tools import invariance_check
 
     if not on_gpu():
-        return NOT_NEEDED
+        return "batch_invariant is not offered on a CPU"
     unequal, total = invariance_check.unequal_tokens()
     if unequal:
         raise Doubt(f"batch_invariant does not hold on this card: {unequal} of {total} tokens got other logits")

@@ -161,7 +161,12 @@ def test_vllms_variables(monkeypatch, log):
 
     assert not resolved("m").batch_invariant
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    assert resolved("m").batch_invariant
+    assert resolved("m").batch_invariant and not resolved("m --no-batch-invariant").batch_invariant
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "banana")
+    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT must be 0 or 1, not 'banana'"):
+        resolved("m")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "false")
+    assert not resolved("m").batch_invariant
 
     monkeypatch.setenv("VLLM_ALL2ALL_BACKEND", "deep")
     with pytest.raises(ValueError, match="VLLM_ALL2ALL_BACKEND=deep names no exchange"):

@@ -36,6 +36,8 @@ def test_it_rounds_keys_and_values_and_holds_more_of_them(narrow, narrow_model):
 def test_what_it_cannot_go_with(narrow_model, monkeypatch):
     with pytest.raises(ValueError, match="must be auto or fp8 for a model in float32"):
         LLM(narrow_model, kv_cache_dtype="bfloat16")
+    with pytest.raises(ValueError, match="fp8 cannot go with batch_invariant"):
+        LLM("/no/weights/are/read", kv_cache_dtype="fp8", batch_invariant=True)
     monkeypatch.setattr(Kernels, "batch_invariant", True)
     with pytest.raises(ValueError, match="fp8 cannot go with batch_invariant"):
         LLM(narrow_model, kv_cache_dtype="fp8")

@@ -98,6 +98,13 @@ def test_steps_and_whole_passes_in_a_users_jit(model):
         logits, cache = model.step(tokens[:, start:end], cache)
         assert (logits == whole[:, start:end]).all()
 
+    @jax.jit
+    def decoded(model):
+        _, cache = model.step(tokens[:, :129], model.init_cache(3, 150))
+        return model.step(tokens[:, 129:130], cache)[0]
+
+    assert (decoded(model) == whole[:, 129:130]).all()
+
     rows = np.asarray(model.logprobs(tokens, lengths))
     tokens, total, segment_ids = packed([row[:length] for row, length in zip(tokens, lengths, strict=True)])
     (row,) = np.asarray(model.logprobs(tokens, total, segment_ids=segment_ids))

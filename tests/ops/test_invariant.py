@@ -99,9 +99,23 @@ def test_a_model_equals_transformers_and_refuses_a_wrapped_layer(narrow):
     model.kernels = InvariantKernels(Interpreter(90))
     np.testing.assert_allclose(model(ids), logits_of(narrow.oracle, ids), atol=1e-4)
 
+    model.head.weight.set_value(model.head.weight[...].astype(jnp.bfloat16))
+    with pytest.raises(ValueError, match="needs every matrix in float32, but one is in bfloat16"):
+        model(ids)
+
     model.head = nnx.LoRA(model.head.in_features, 2, model.head.out_features, base_module=model.head, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="batch_invariant cannot hold for a layer that is wrapped in LoRA"):
         model(ids)
+
+
+def test_known_positions_get_their_sines_from_the_device(narrow_model):
+    """XLA would compute them on the host as it compiles, and a GPU's sines have other last bits."""
+
+    def has_sines(function):
+        return " sine(" in jax.jit(function).lower(narrow_model).compile().as_text()
+
+    assert has_sines(lambda model: model(tokens(1, 1)))
+    assert has_sines(lambda model: model.step(tokens(1, 1), model.init_cache(1, 8)))
 
 
 def test_gradients_equal_transformers_and_a_long_row_keeps_full_attention_if_there_is_room(narrow, monkeypatch):

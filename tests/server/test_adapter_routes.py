@@ -59,7 +59,7 @@ def test_requests_finish_on_the_adapter_that_they_began_with(server, engine, ada
                 model="a", prompt=PROMPT, temperature=0, max_tokens=8, stream=True, extra_body=IDS
             )
         )
-    assert [model.id for model in server.client.models.list()] == ["m", "a"]
+    assert [(model.id, model.parent) for model in server.client.models.list()] == [("m", None), ("a", "m")]
     assert "lora_requests_info:1::a" in server.metrics()
 
     assert send(server, UNLOAD, {"lora_name": "a"}) == (200, "Success: LoRA adapter 'a' removed successfully.")

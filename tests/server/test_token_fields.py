@@ -42,7 +42,7 @@ def test_tokens_as_ids_beside_an_echo_with_fewer_logprobs(server):
 
 
 @pytest.mark.parametrize("path", [CHAT, TEXT])
-def test_only_the_last_chunk_has_counts(server, path):
+def test_which_chunks_have_counts(server, path):
     def chunks(**options):
         text = server.send(path, GOOD[path] | {"stream": True, "stream_options": options})[1]
         return list(map(json.loads, re.findall("^data: ({.*)", text, re.M)))
@@ -50,6 +50,10 @@ def test_only_the_last_chunk_has_counts(server, path):
     *earlier, last = chunks(include_usage=True)
     assert {chunk["usage"] for chunk in earlier} == {None} and last["usage"]["total_tokens"]
     assert not any("usage" in chunk for chunk in chunks())
+
+    *earlier, last = chunks(include_usage=True, continuous_usage_stats=True)
+    counts = [chunk["usage"]["completion_tokens"] for chunk in earlier]
+    assert counts == sorted(counts) and earlier[-1]["usage"] == last["usage"]
 
 
 def test_tokenizer_info_and_version(server, theirs):

@@ -83,6 +83,8 @@ class InvariantKernels(Kernels):
 
     def _product(self, x: jax.Array, layer: LinearWeights, residual: jax.Array | None, form: Form) -> jax.Array:
         """Return `residual + linear(x)`, for x [..., inputs]."""
+        if layer.weight.dtype != x.dtype:
+            raise ValueError(f"batch_invariant needs every matrix in {x.dtype}, but one is in {layer.weight.dtype}")
 
         def kernel(x: jax.Array, layer: LinearWeights, residual: jax.Array | None) -> jax.Array:
             rows = x.reshape(-1, x.shape[-1])

@@ -31,9 +31,10 @@ def new_id(prefix: str) -> str:
 
 
 class _StreamOptions(Record):
-    ignored = ("include_obfuscation", "continuous_usage_stats")
+    ignored = ("include_obfuscation",)
 
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _SharedFields(Record):
@@ -77,7 +78,7 @@ class Endpoint(abc.ABC):
         self.created = int(time.time())
         self.stores = shared.store
         self.streams = shared.stream
-        self.streams_usage = bool(shared.stream_options and shared.stream_options.include_usage)
+        self.stream_options = shared.stream_options or _StreamOptions()
 
     def set_chat(self, request: ChatRequest, params: SamplingParams) -> None:
         """Make the request's one prompt from a conversation."""
@@ -164,31 +165,34 @@ class ChunkedEndpoint(Endpoint):
     def usage(self, choices: Sequence[Choice]) -> Usage:
         return Usage.of(choices)
 
-    def chunk(self, results: list[JsonObject]) -> JsonObject:
-        chunk = self._frame(self.chunk_object, results)
-        if self.streams_usage:
+    def chunk(self, result: JsonObject, choice: Choice) -> JsonObject:
+        chunk = self._frame(self.chunk_object, [result])
+        if self.stream_options.continuous_usage_stats:
+            so_far = self.usage([choice])._replace(prompt=len(choice.prompt), cached=choice.cached_tokens)
+            return chunk | _usage_fields(so_far)
+        if self.stream_options.include_usage:
             chunk["usage"] = None  # Only the last chunk has the counts.
         return chunk
 
     def full_response(self, choices: Sequence[Choice]) -> JsonObject:
         results = [self.result(choice) for choice in choices]
-        return self._frame(self.full_object, results) | self._usage_fields(choices)
+        return self._frame(self.full_object, results) | _usage_fields(self.usage(choices))
 
     def closing(self, choices: Sequence[Choice]) -> Iterator[Event]:
-        if self.streams_usage:
-            yield self.chunk([]) | self._usage_fields(choices)
+        if self.stream_options.include_usage:
+            yield self._frame(self.chunk_object, []) | _usage_fields(self.usage(choices))
         yield "[DONE]"
 
     def _frame(self, kind: str, results: list[JsonObject]) -> JsonObject:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model, "choices": results}
 
-    def _usage_fields(self, choices: Sequence[Choice]) -> JsonObject:
-        usage = self.usage(choices)
-        counts = {
-            "prompt_tokens": usage.prompt,
-            "completion_tokens": usage.completion,
-            "total_tokens": usage.prompt + usage.completion,
-            "prompt_tokens_details": {"cached_tokens": usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
-        }
-        return {"usage": counts}
+
+def _usage_fields(usage: Usage) -> JsonObject:
+    counts = {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+    }
+    return {"usage": counts}

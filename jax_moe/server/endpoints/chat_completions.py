@@ -106,7 +106,7 @@ class ChatCompletions(ChunkedEndpoint):
         is_first = choice.index not in self._sent_tokens
         self._sent_tokens[choice.index] = len(choice.token_ids)
         if message or choice.finish_reason or self._returns_token_ids:
-            yield self.chunk([result]) | (self._prompt_fields() if is_first else {})
+            yield self.chunk(result, choice) | (self._prompt_fields() if is_first else {})
 
     def _prompt_fields(self) -> JsonObject:
         return {"prompt_token_ids": self.prompts[0].token_ids} if self._returns_token_ids else {}

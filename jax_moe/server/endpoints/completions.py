@@ -83,7 +83,7 @@ class Completions(ChunkedEndpoint):
         return usage._replace(completion=0) if self._only_echoes else usage
 
     def events(self, choice: Choice) -> Iterator[Event]:
-        yield self.chunk([self.result(choice)])
+        yield self.chunk(self.result(choice), choice)
 
     def result(self, choice: Choice) -> JsonObject:
         """What has not been sent yet."""
