@@ -20,6 +20,11 @@ class Yarn:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Llama3Scaling(Yarn):
+    """The same, but the blend between the two betas follows a dimension's turns, not its index."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     model_type: str  # The family, as `transformers` names it. It says how to save the model, not how to run it.
     vocab_size: int

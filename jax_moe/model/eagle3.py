@@ -7,7 +7,7 @@ model's own. For each further draft, it is the one that the head has just put ou
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,9 @@ from jax_moe.ops.attention.step import AttentionStep
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Config:
     layer: ModelConfig  # As a model of one layer with one expert.
-    taps: tuple[int, ...]  # The model's blocks whose inputs it reads. That of block 0 is the embedding.
+    draft_vocab: int
+    taps: tuple[int, ...]  # Each counts the model's blocks before a state that it reads. So 0 is the embedding.
+    tap_norm: Literal["together", "each"] | None
     norm_before_residual: bool
     norm_output: bool  # Whether the next draft gets the state after the last norm.
 
@@ -60,9 +62,9 @@ class Eagle3Head(nnx.Module):
     def dtype(self) -> jnp.dtype:
         return self.weights.embedding.dtype
 
-    def first_states(self, block_inputs: Sequence[jax.Array]) -> jax.Array:
-        """From the inputs of all the model's blocks."""
-        taps = jnp.concatenate([block_inputs[block] for block in self.config.taps], axis=-1)
+    def first_states(self, residuals: Sequence[jax.Array]) -> jax.Array:
+        """From the model's states before each block, and after the last."""
+        taps = jnp.concatenate([residuals[tap] for tap in self.config.taps], axis=-1)
         if norms := self.weights.tap_norms:
             parts = jnp.split(taps, len(norms), axis=-1)
             taps = jnp.concatenate([norm(part) for norm, part in zip(norms, parts, strict=True)], axis=-1)

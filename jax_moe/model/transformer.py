@@ -201,7 +201,7 @@ class Forward(NamedTuple):
     hidden: jax.Array  # [tokens, hidden], ready for the head.
     cache: KVCache | None
     expert_ids: jax.Array  # [tokens, layers, top_k]
-    block_inputs: tuple[jax.Array, ...]  # [tokens, hidden] for each block.
+    residuals: tuple[jax.Array, ...]  # [tokens, hidden] before each block, and after the last.
     router_logits: tuple[jax.Array, ...]  # [tokens, experts] for each block, if they were asked for.
 
 
@@ -273,11 +273,11 @@ def forward(
     steps = steps_of(model, batch, cache.page_size if cache else None, needed)
     uncached_block = _block_that_keeps_attention if not cache and _keeps_attention(model, batch) else _uncached_block
     chosen_experts = []
-    block_inputs = []
+    residuals = []
     router_logits = []
 
     for layer, (block, step) in enumerate(zip(model.blocks, steps, strict=True)):
-        block_inputs.append(x)
+        residuals.append(x)
         replayed = None if expert_ids is None else expert_ids[:, layer]
         if cache:
             x, pool, chosen = _cached_block(block, x, step, cache.pool(layer), replayed)
@@ -290,7 +290,7 @@ def forward(
         chosen_experts.append(chosen)
 
     hidden = model.kernels.norm(x, model.norm.arrays)
-    return Forward(hidden, cache, jnp.stack(chosen_experts, axis=1), tuple(block_inputs), tuple(router_logits))
+    return Forward(hidden, cache, jnp.stack(chosen_experts, axis=1), (*residuals, x), tuple(router_logits))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -373,7 +373,7 @@ def _score_rows(model: Model, batch: _Rows, wanted: _Wanted) -> Scores:
         output.hidden, model.adapted_head, jax.lax.collapse(targets, 0, 2), temperatures, wanted.entropy
     )
 
-    hidden_states = (*output.block_inputs, output.hidden) if wanted.hidden_states else None
+    hidden_states = (*output.residuals[:-1], output.hidden) if wanted.hidden_states else None
     return jax.tree.map(in_rows, Scores(logprobs, entropy, hidden_states, output.router_logits or None))
 
 

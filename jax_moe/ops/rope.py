@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_moe.config import ModelConfig, Yarn
+from jax_moe.config import Llama3Scaling, ModelConfig, Yarn
 
 
 class Rotation(NamedTuple):
@@ -47,8 +47,12 @@ def rotation(config: ModelConfig, positions: jax.Array) -> Rotation:
     amplitude = 1.0
 
     if yarn := config.yarn:
-        low, high = yarn_ramp(yarn, config.rope_theta, config.head_dim)
-        stretched = np.clip((dims - low) / ((high - low) or 1e-3), 0, 1)
+        if isinstance(yarn, Llama3Scaling):
+            turns = yarn.original_length * frequencies / (2 * math.pi)
+            stretched = np.interp(turns, [yarn.beta_slow, yarn.beta_fast], [1, 0])
+        else:
+            low, high = yarn_ramp(yarn, config.rope_theta, config.head_dim)
+            stretched = np.clip((dims - low) / ((high - low) or 1e-3), 0, 1)
         frequencies = frequencies * (1 - stretched + stretched / yarn.factor)
         amplitude = yarn.attention_factor or 1 + 0.1 * math.log(max(yarn.factor, 1))
 

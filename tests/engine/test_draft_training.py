@@ -8,7 +8,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import jax_moe
-from jax_moe.checkpoint import speculators
+from jax_moe.checkpoint import draft_head
 from jax_moe.model.eagle3 import Eagle3Head
 from jax_moe.ops.attention.batch import Batch
 from tests.support.checkpoints import copy, tokens, write_gpt_oss
@@ -57,12 +57,12 @@ def trained(target, text, tmp_path_factory):
     _, model = target
     folder = tmp_path_factory.mktemp("head")
     write_head(folder, model.config, VOCAB, eagle_aux_hidden_state_layer_ids=TAPS, fc_norm=True)
-    seeded = speculators.load_head(str(folder), None, model)
+    seeded = draft_head.load_head(str(folder), None, model)
     tensors = load_file(folder / "model.safetensors")
     del tensors["d2t"]
 
     def loss(tensors, ids, taps):
-        weights = speculators._weights(tensors, np.arange(VOCAB), seeded.config.layer.norm_eps)
+        weights = draft_head._weights(tensors, np.arange(VOCAB), seeded.config.layer.norm_eps)
         head = Eagle3Head(seeded.config, weights)
         width = ids.shape[1] - 2
         batch = Batch.of_rows(width, jax.numpy.full(BATCH, width))

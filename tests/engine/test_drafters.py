@@ -1,5 +1,6 @@
 """The two drafters, their settings, and the policy that rations them."""
 
+import dataclasses
 import json
 import logging
 import random
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from jax_moe import LLM
-from jax_moe.checkpoint.speculators import load_head
+from jax_moe.checkpoint.config_file import ConfigFile
+from jax_moe.checkpoint.draft_head import load_head, read_config
 from jax_moe.engine.messages import NewRequest
 from jax_moe.engine.scheduling.request import Request
 from jax_moe.engine.speculation import config as speculative_config
@@ -22,13 +24,15 @@ from jax_moe.engine.speculation.policy import DraftPolicy, Outcome, StepCosts
 from jax_moe.ops.attention.batch import Batch
 from jax_moe.ops.ngram import continuation
 from tests.support.checkpoints import SMALL, edit_json
-from tests.support.drafts import eagle3, ngram, write_head
+from tests.support.drafts import eagle3, head_config, ngram, write_head
 from tests.support.engines import GREEDY, PROMPTS, engine_of, run
 from tests.support.processes import ROOT
 
 ALONE = SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 8}
 # About GPT-OSS 20b on an H100, in GB.
 COSTS = StepCosts(fixed=4.2, experts=10.2, asleep=7 / 8, per_token=0.03, per_key=0, drafting=2.4)
+
+FLAT = {"speculators_model_type": None, "architectures": ["LlamaForCausalLMEagle3"], "vocab_size": 261}
 
 find = jax.jit(lambda tokens, last: continuation(tokens, last, shortest=2, longest=4, count=3))
 
@@ -54,11 +58,13 @@ def test_ngram_continues_the_first_of_the_longest_matches(tokens, length):
 
 @pytest.fixture(scope="module")
 def head(narrow_model, tmp_path_factory):
-    return write_head(tmp_path_factory.mktemp("head"), narrow_model.config, norm_before_fc=True)
+    taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}  # The last is the output of the last layer.
+    return write_head(tmp_path_factory.mktemp("head"), narrow_model.config, norm_before_fc=True, **taps)
 
 
 def test_a_head_drafts_in_the_engine_as_it_does_without_a_cache(narrow, narrow_model, head, want, monkeypatch, caplog):
     """Across steps and pages, and after a prefix hit. It is seeded, so its drafts are rejected."""
+    monkeypatch.setattr("jax_moe.engine.device.forward._FEWEST_TOKENS_TO_SKIP", 1)
     engine = engine_of(narrow_model, **ALONE, speculative_config=eagle3(head))
     monkeypatch.setattr(DraftPolicy, "wants_drafts", True)
     monkeypatch.setattr(DraftPolicy, "lengths", lambda *_: [3])
@@ -98,22 +104,24 @@ def test_a_head_drafts_in_the_engine_as_it_does_without_a_cache(narrow, narrow_m
 
 
 def hidden_states_of(oracle, ids):
-    with torch.no_grad():
-        return [each[0].numpy() for each in oracle(torch.tensor(ids[None]), output_hidden_states=True).hidden_states]
+    """Before each layer, and after the last but before its norm."""
+    last = []
+    with torch.no_grad(), oracle.model.norm.register_forward_pre_hook(lambda _, inputs: last.extend(inputs)):
+        states = oracle(torch.tensor(ids[None]), output_hidden_states=True).hidden_states
+    return [each[0].numpy() for each in (*states[:-1], *last)]
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"speculators_model_type": None, "architectures": ["LlamaForCausalLMEagle3"]}, "format.*LlamaForCausalLM"),
-        ({"speculators_model_type": None, "architectures": ["Other"]}, r"a Other\. Choose .* or the method ngram"),
-        ({"speculators_model_type": None}, r"has no speculators_model_type\. Choose"),
+        (FLAT | {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state must be True, not False"),
+        (FLAT | {"architectures": ["Other"]}, r"no EAGLE-3 head.*\['Other'\].* or the method ngram"),
         ({"eagle_aux_hidden_state_layer_ids": None}, r"gives no eagle_aux.* the default, .* is \[2, 1, -1\].* Add"),
         ({"speculators_model_type": "dflash"}, "only an eagle3 draft head.*dflash"),
         ({"target_hidden_size": 64}, "for another model: its target_hidden_size is 64"),
-        ({"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}, "layers of the model, from 0 to 1"),
+        ({"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}, "from 0, the embedding, to 2, the output of"),
         ({"transformer_layer_config": {"model_type": "qwen3"}}, "model_type must be 'llama', not 'qwen3'"),
-        ({"draft_vocab_size": 100}, "lm_head.weight has shape"),
+        ({"draft_vocab_size": 100}, "d2t must be 100 integers"),
         ({"fc_norm": True, "norm_before_fc": True}, "exclude each other"),
     ],
 )
@@ -121,6 +129,30 @@ def test_a_head_that_does_not_fit_is_refused(narrow_model, tmp_path, changes, me
     edit_json(write_head(tmp_path, narrow_model.config) / "config.json", **changes)
     with pytest.raises(ValueError, match=message):
         LLM(narrow_model, speculative_config=eagle3(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("nested", "on_top", "taps"),
+    [
+        ([1, 17, 33], None, (2, 18, 34)),  # SpecForge's for 120b.
+        ([24, 30, 36], None, (24, 30, 36)),  # NVIDIA's third head, which TensorRT-LLM is given as 23, 29 and 35.
+        (None, None, (2, 18, 33)),
+        ([2, 9, 20], [3, 10, 21], (3, 10, 21)),
+    ],
+)
+def test_the_taps_of_a_flat_config(narrow_model, nested, on_top, taps):
+    key = "eagle_aux_hidden_state_layer_ids"
+    target = dataclasses.replace(narrow_model.config, windows=(None,) * 36)
+    layer = head_config(target, 200)["transformer_layer_config"]
+    config = read_config(ConfigFile(ROOT, FLAT | layer | {"eagle_config": {key: nested}, key: on_top}), target)
+    assert (config.taps, config.draft_vocab) == (taps, target.vocab_size)
+
+
+def test_a_head_over_the_whole_vocabulary_may_use_the_models_last_matrix(narrow_model, tmp_path):
+    path = write_head(tmp_path, narrow_model.config, narrow_model.config.vocab_size) / "model.safetensors"
+    save_file({name: tensor for name, tensor in load_file(path).items() if name != "lm_head.weight"}, path)
+    head = load_head(str(tmp_path), None, narrow_model).weights.head
+    np.testing.assert_array_equal(head.weight[...], narrow_model.head.weight[...])
 
 
 def test_a_head_may_lack_its_embedding_but_not_lead_outside_the_vocabulary(narrow_model, tmp_path):

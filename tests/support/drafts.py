@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save_file
 
-from jax_moe.checkpoint import speculators
+from jax_moe.checkpoint import draft_head
 from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.engine.speculation.config import SpeculativeConfig
 from jax_moe.engine.speculation.drafters import NgramDrafter
@@ -84,7 +84,7 @@ def write_head(folder, model_config, draft_vocab=200, **changes):
     """With seeded weights."""
     values = head_config(model_config, draft_vocab, **changes)
     config_file = ConfigFile(folder, values)
-    shapes = speculators.tensor_shapes(config_file, speculators.read_config(config_file, model_config))
+    shapes = draft_head.tensor_shapes(draft_head.read_config(config_file, model_config))
 
     rng = np.random.default_rng(0)
     tensors = {}

@@ -69,7 +69,7 @@ def read_config(
 ) -> ModelConfig:
     hidden_size = config_file.count("hidden_size")
     num_heads = config_file.count("num_attention_heads")
-    rope = _rope_section(config_file, defaults)
+    rope = rope_section(config_file, defaults)
 
     return ModelConfig(
         model_type=config_file.get("model_type", kind=str),
@@ -91,7 +91,7 @@ def read_config(
     )
 
 
-def _rope_section(config_file: ConfigFile, defaults: Defaults) -> ConfigFile:
+def rope_section(config_file: ConfigFile, defaults: Defaults) -> ConfigFile:
     """`transformers` 4 writes rope_scaling, and 5 writes rope_parameters. Given both, it reads only the first."""
     scaling = config_file.section("rope_scaling")
     if scaling.values:
@@ -150,7 +150,7 @@ def check_settings(config_file: ConfigFile, config: ModelConfig, defaults: Defau
     if not config_file.has("num_experts_per_tok") and config.top_k != defaults.top_k:
         config_file.refuse("transformers ignores experts_per_token: give the number as num_experts_per_tok")
 
-    rope = _rope_section(config_file, defaults)
+    rope = rope_section(config_file, defaults)
     if any(isinstance(value, dict) for value in rope.values.values()):
         config_file.refuse("RoPE settings for each kind of layer are not supported")
 

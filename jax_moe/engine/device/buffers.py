@@ -62,9 +62,7 @@ class Buffers:
             following=self._zeros(tokens),
             states=self._zeros(tokens, config.hidden_size, dtype=dtype),
             expert_ids=self._zeros(tokens, config.num_layers, config.top_k) if returns_routing else None,
-            features=self._zeros(tokens, config.hidden_size, dtype=dtype)
-            if drafter and drafter.needs_features
-            else None,
+            features=self._zeros(tokens, config.hidden_size, dtype=dtype) if drafter and drafter.taps() else None,
             adapter_mask=self._zeros(tokens, mask_width, dtype=np.bool_) if mask_width else None,
         )
 

@@ -76,15 +76,15 @@ def forward(
     if lora_rank:
         batch = dataclasses.replace(batch, adapter_mask=_adapter_mask(model, inputs, slot, lora_rank))
 
-    # Of a prompt, only the last token's result is read, unless its logprobs or routing are reported.
+    # Of a prompt, only the last token's result is read, unless its logprobs or routing are reported,
+    # or a drafter taps the last layer's output.
     needed = batch.only_last_queries(is_decode | (rows.reports_prompt > 0), rows.samples)
-    output = transformer.forward(
-        model, tokens, batch, memory.cache, needed=needed if size >= _FEWEST_TOKENS_TO_SKIP else None
-    )
+    skips = size >= _FEWEST_TOKENS_TO_SKIP and not (drafter and model.config.num_layers in drafter.taps())
+    output = transformer.forward(model, tokens, batch, memory.cache, needed=needed if skips else None)
     assert output.cache is not None
     memory = memory._replace(cache=output.cache)
 
-    features = drafter.features(output.block_inputs) if drafter else None
+    features = drafter.features(output.residuals) if drafter else None
     if drafter:  # The sampler shows it the other tokens, once it has drawn what follows them.
         counts = jnp.where(is_decode, 0, rows.query_count - rows.samples)
         known = Batch.of(size, rows.query_start, counts, rows.first_position, batch.pages)

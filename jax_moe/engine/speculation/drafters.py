@@ -8,13 +8,13 @@ import abc
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from bridge.interop import nbytes
-from jax_moe.checkpoint.speculators import load_head
+from jax_moe.checkpoint.draft_head import load_head
 from jax_moe.engine.speculation.config import SpeculativeConfig
 from jax_moe.model import Model
 from jax_moe.model.eagle3 import Eagle3Head
@@ -43,12 +43,14 @@ class Proposal(NamedTuple, Generic[Memory]):
 class Drafter(abc.ABC, Generic[Memory]):
     """A pytree of weights. Its memory is another, which the engine keeps."""
 
-    needs_features: ClassVar[bool] = False
+    def taps(self) -> tuple[int, ...]:
+        """Which of the model's `residuals` its features read."""
+        return ()
 
     @abc.abstractmethod
     def allocate(self, pages: int, page_size: int, slots: int, device: jax.Device | None = None) -> Memory: ...
 
-    def features(self, block_inputs: Sequence[jax.Array]) -> jax.Array | None:
+    def features(self, residuals: Sequence[jax.Array]) -> jax.Array | None:
         """[tokens, hidden]: what it needs of the model's forward pass."""
         return None
 
@@ -118,15 +120,17 @@ class Eagle3Memory(NamedTuple):
 @dataclass(frozen=True)
 class Eagle3Drafter(Drafter[Eagle3Memory]):
     head: Eagle3Head
-    needs_features: ClassVar[bool] = True
 
     def allocate(self, pages: int, page_size: int, slots: int, device: jax.Device | None = None) -> Eagle3Memory:
         layer = self.head.config.layer
         pool = empty_pool(layer, self.head.dtype, pages, page_size, device)
         return Eagle3Memory(pool, jnp.zeros((slots, layer.hidden_size), self.head.dtype, device=device))
 
-    def features(self, block_inputs: Sequence[jax.Array]) -> jax.Array:
-        return self.head.first_states(block_inputs)
+    def taps(self) -> tuple[int, ...]:
+        return self.head.config.taps
+
+    def features(self, residuals: Sequence[jax.Array]) -> jax.Array:
+        return self.head.first_states(residuals)
 
     def observe(self, memory: Eagle3Memory, progress: Progress) -> Eagle3Memory:
         assert progress.features is not None

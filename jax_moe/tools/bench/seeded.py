@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge.spec import MXFP4_GROUP
-from jax_moe.checkpoint import shards, speculators
+from jax_moe.checkpoint import draft_head, shards
 from jax_moe.checkpoint.architectures.gpt_oss import GptOss, alternating_layer_types
 from jax_moe.checkpoint.canonical import Shape, TensorSpec
 from jax_moe.checkpoint.config_file import CONFIG, ConfigFile
@@ -127,7 +127,7 @@ def write_draft_head(folder: Path, model: ModelConfig) -> None:
         },
     }
     config_file = ConfigFile(folder / CONFIG, values)
-    shapes = speculators.tensor_shapes(config_file, speculators.read_config(config_file, model))
+    shapes = draft_head.tensor_shapes(draft_head.read_config(config_file, model))
     tensors = {name: _tensor(name, shape) for name, shape in shapes.items()}
     tensors["d2t"] = np.zeros(draft_vocab, np.int64)
     tensors["t2d"] = np.arange(model.vocab_size) < draft_vocab

@@ -1,24 +1,34 @@
-"""The draft head against stored logits of the `speculators` package, and those against the package where it is."""
+"""The draft head against stored logits of three trainers, and those against each trainer where it is installed."""
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file
 
-from jax_moe.checkpoint.speculators import load_head
+from jax_moe.checkpoint.draft_head import load_head
 from jax_moe.ops.attention.batch import Batch, PageTables
 from jax_moe.ops.attention.cache import empty_pool
-from tests.support.speculators_heads import CASES, PROMPT, drafted_ids, inputs, read_record, run_speculators, write_head
+from tests.support.draft_heads import (
+    CASES,
+    PROMPT,
+    drafted_ids,
+    embedding,
+    inputs,
+    read_record,
+    run_trainer,
+    write_head,
+)
 
 PAGE = 8
 PAGES = 3
 
 
-def states_of_each_draft(head, block_inputs, following):
+def states_of_each_draft(head, residuals, following):
     """Yield the head's last state after the prompt, and then after each further token, through its cache."""
     cache = empty_pool(head.config.layer, head.dtype, PAGES, PAGE)
     pages = PageTables(jnp.arange(PAGES)[None], jnp.arange(PAGES)[None], jnp.array([0]))
-    states = head.first_states(list(block_inputs[:, :PROMPT]))
+    states = head.first_states(list(residuals[:, :PROMPT]))
 
     start = 0
     while start < len(following):
@@ -34,6 +44,8 @@ def states_of_each_draft(head, block_inputs, following):
 def test_logits_over_several_drafts(model, tmp_path, case):
     record = read_record(case)
     write_head(case, record, tmp_path)
+    model = nnx.clone(model)
+    model.embedding = nnx.Param(jnp.asarray(embedding(case)))
     head = load_head(str(tmp_path), None, model)
 
     for states, want in zip(states_of_each_draft(head, *inputs(case)), record.logits, strict=True):
@@ -45,9 +57,9 @@ def test_logits_over_several_drafts(model, tmp_path, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_fixture_is_what_the_package_saves_and_computes(tiny, tmp_path, case):
-    pytest.importorskip("speculators")
+    pytest.importorskip(CASES[case].trainer)
     stored = read_record(case)
-    fresh = run_speculators(case, tiny.dense, tmp_path / "theirs")
+    fresh = run_trainer(case, tiny.dense, tmp_path / "theirs")
     np.testing.assert_allclose(fresh.logits, stored.logits, atol=1e-5)
 
     def settings(config):
