@@ -20,8 +20,9 @@ TOKEN_BYTES = {"20b": 12 * 2048, "120b": 18 * 2048}
 
 @pytest.fixture
 def limits_for(monkeypatch):
-    def limits_for(shape, free=None, mesh=None, **options):
+    def limits_for(shape, free=None, mesh=None, batch_invariant=False, **options):
         model = SimpleNamespace(config=seeded.config(shape), dtype=jnp.dtype(jnp.bfloat16), mesh=mesh, blocks=[])
+        model.batch_invariant = batch_invariant
         with monkeypatch.context() as patch:
             patch.setattr(jax, "default_backend", lambda: "gpu")
             patch.setattr(memory, "free_for_engine", lambda utilization: free or FREE[shape])
