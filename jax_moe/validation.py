@@ -45,3 +45,8 @@ def check_number(name: str, value: object, least: float, most: float) -> None:
 
 def ceil_div(dividend: Integers, divisor: int) -> Integers:
     return -(-dividend // divisor)
+
+
+def next_power_of_two(count: int) -> int:
+    """Return the smallest that is at least `count`."""
+    return 1 << (count - 1).bit_length()

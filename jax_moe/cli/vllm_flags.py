@@ -126,13 +126,13 @@ def resolve(args: argparse.Namespace) -> None:
     ignored = [args.vllm_flags[name] for name in vllm_arguments.without_effect(args.vllm_values)]
     ignored += _choose_exchange(args)
     _multiply_ranks(args)
-    if args.batch_invariant is None:
-        args.batch_invariant = is_on(_INVARIANCE_VARIABLE)
-        if args.batch_invariant:
-            logger.info("%s turns --batch-invariant on", _INVARIANCE_VARIABLE)
+    is_invariant_by_variable = args.batch_invariant is None and is_on(_INVARIANCE_VARIABLE)
+    args.batch_invariant = args.batch_invariant or is_invariant_by_variable
 
     if launcher.local_ranks(args) == 1:  # Otherwise rank 0 gets here too.
         vllm_arguments.log_without_effect(ignored)
+        if is_invariant_by_variable:
+            logger.info("%s turns --batch-invariant on", _INVARIANCE_VARIABLE)
         for variable in _VARIABLES_THAT_CHANGE_ANSWERS:
             if os.environ.get(variable, "") not in ("", "0"):
                 logger.warning("%s is set, but jax-moe does not obey it", variable)

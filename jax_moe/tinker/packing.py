@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jax_moe.tinker.data import Example
+from jax_moe.validation import next_power_of_two
 
 _FULL_ROW = {"gpu": 8192, "cpu": 512}  # Tokens. Only an example that is longer gets a longer row.
 
@@ -29,7 +30,7 @@ def pack(examples: Sequence[Example], context_length: int) -> Iterator[tuple[Row
     """Yield each row, and the position at which each of its examples starts, by the example's index."""
     full = full_row_tokens(context_length)
     sizes = [len(example.tokens) + 1 for example in examples]
-    widest = _power_of_two(max(example.targets[0].size for example in examples))
+    widest = next_power_of_two(max(example.targets[0].size for example in examples))
 
     groups: list[dict[int, int]] = []
     used: list[int] = []
@@ -42,13 +43,9 @@ def pack(examples: Sequence[Example], context_length: int) -> Iterator[tuple[Row
         used[row] += sizes[index]
 
     for starts, length in zip(groups, used, strict=True):
-        time = next((size for size in (full // 16, full // 4, full) if size >= length), _power_of_two(length))
+        time = next((size for size in (full // 16, full // 4, full) if size >= length), next_power_of_two(length))
         placed = {start: examples[index] for index, start in starts.items()}
         yield _row(placed, length, min(time, context_length), widest), starts
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _row(placed: dict[int, Example], length: int, time: int, widest: int) -> Row:

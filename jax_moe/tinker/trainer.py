@@ -93,9 +93,7 @@ class Trainer:
     def forward(self, batch: Batch, backward: bool) -> tuple[list[np.ndarray], float]:
         """Return the logprobs of each example's targets, and the loss. With `backward`, add up its gradients."""
         # The next snapshot needs this one on the host. While it sampled, the copy would have held up its tokens.
-        jax.copy_to_host_async(
-            [each for each in jax.tree.leaves(self._snapshot.matrices) if isinstance(each, jax.Array)]
-        )
+        jax.copy_to_host_async(self._snapshot.matrices)
 
         gradients = _zeros_like(self._adapters) if backward else None
         rows = []

@@ -23,6 +23,7 @@ from jax_moe.engine.options import EngineOptions
 from jax_moe.model import Model, lora
 from jax_moe.model.lora import Site
 from jax_moe.model.low_rank import LowRank
+from jax_moe.validation import ceil_div, next_power_of_two
 
 _KEPT_ON_HOST = 16  # Adapters that were read lately.
 _SUMMED_AT_ONCE = 16  # By a tensor core.
@@ -47,7 +48,7 @@ def wide_adapter(matrices: tuple[jax.Array, jax.Array]) -> LowRank:
 
 def _aligned(rank: int) -> int:
     """Return a slot's size with which its ranks are summed in the same groups as on a model, wherever it lies."""
-    return 1 << (rank - 1).bit_length() if rank < _SUMMED_AT_ONCE else rank + -rank % _SUMMED_AT_ONCE
+    return next_power_of_two(rank) if rank < _SUMMED_AT_ONCE else ceil_div(rank, _SUMMED_AT_ONCE) * _SUMMED_AT_ONCE
 
 
 class AdapterBank:
