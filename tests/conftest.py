@@ -167,7 +167,7 @@ def script(library, harmony_grammars, monkeypatch):
 @pytest.fixture(scope="session")
 def wide(tmp_path_factory):
     """Four layers of the 20b shape."""
-    from jax_moe.tools.bench import seeded
+    from jax_moe.tools.weights import seeded
 
     folder = tmp_path_factory.mktemp("wide")
     seeded.write(folder, "20b", layers=4)

@@ -43,7 +43,7 @@ HOMES = {
     "deep_ep": ["bridge.exchange.deepep"],
     "jax.experimental.buffer_callback": ["bridge.interop.custom_call"],
     "jax._src": ["bridge.exchange.rendezvous", "jax_moe.ops.launch"],
-    "tinker": ["jax_moe.tinker", "jax_moe.tools.bench.tinker"],
+    "tinker": ["jax_moe.tinker", "jax_moe.tools.bench.training.tinker"],
     "openai_harmony": ["jax_moe.text"],
     "llguidance": ["jax_moe.text", "jax_moe.engine.constraints"],
 }

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from jax_moe.cli import flags, launcher
 
 if TYPE_CHECKING:
-    from jax_moe.tools.doctor import Finding
+    from jax_moe.tools.doctor.machine import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +30,9 @@ def run(args: argparse.Namespace) -> None:
         launcher.launch(args.argv, local_ranks)
         return
     elif args.coordinator_address is None:
-        from jax_moe.tools import doctor
+        from jax_moe.tools.doctor import machine
 
-        failed = _show(doctor.examine(args.model, args.dtype, ranks=1))
+        failed = _show(machine.examine(args.model, args.dtype, ranks=1))
     else:
         failed = _examine_job(args)
 
@@ -44,19 +44,19 @@ def _compile(args: argparse.Namespace) -> Iterable["Finding"]:
     if args.coordinator_address is not None:
         raise ValueError("--compile starts no ranks, so it takes no --coordinator-address")
 
-    from jax_moe.tools import compile_check
+    from jax_moe.tools.doctor import compilation
 
     group_size = args.expert_parallel_size or args.data_parallel_size or 1
-    return compile_check.examine(args.compile, args.model, args.dtype, group_size)
+    return compilation.examine(args.compile, args.model, args.dtype, group_size)
 
 
 def _examine_job(args: argparse.Namespace) -> list[str]:
     """Rank 0 speaks for all."""
     with launcher.joined(args) as mesh:
-        from jax_moe.tools import cluster_check
+        from jax_moe.tools.doctor import cluster
 
         assert mesh is not None
-        findings = cluster_check.examine(mesh, args.model, args.dtype, args.exchange)
+        findings = cluster.examine(mesh, args.model, args.dtype, args.exchange)
         if launcher.leads(mesh):
             return _show(findings)
         list(findings)

@@ -11,7 +11,7 @@ import pytest
 from bridge.spec import MoeSpec
 from bridge.tools.compile_check import TARGETS, compile_layer, token_counts
 from jax_moe.cli import main
-from jax_moe.tools import compile_check
+from jax_moe.tools.doctor import compilation
 from tests.support.processes import ROOT
 
 LAYER = MoeSpec(
@@ -110,7 +110,7 @@ def test_a_kernel_that_does_not_fit_is_reported(monkeypatch, capsys):
 
     options = tuning.matmul_options
     monkeypatch.setattr(tuning, "matmul_options", lambda *args: options(*args) | {"num_stages": 9})
-    monkeypatch.setattr(compile_check, "token_counts", lambda ranks: [1])
+    monkeypatch.setattr(compilation, "token_counts", lambda ranks: [1])
 
     assert main(["doctor", "--compile", "8.9"]) == 1
     out, err = capsys.readouterr()

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import jax_moe
 from jax_moe.checkpoint import convert as conversion
 from jax_moe.cli import main
-from jax_moe.tools.bench import seeded
+from jax_moe.tools.weights import seeded
 from tests.support.checkpoints import edit_json, logits_of, tokens, write_granite
 from tests.support.processes import ROOT, environment
 

@@ -12,7 +12,7 @@ from jax_moe.distributed.ranks import SingleRank
 from jax_moe.engine.scheduling.lockstep import Lockstep
 from jax_moe.frontend.link import Link
 from jax_moe.frontend.multi_rank import AllRanks
-from jax_moe.tools.bench.stand_in import StandInEngine, gpu_limits
+from jax_moe.tools.bench.serving.stand_in import StandInEngine, gpu_limits
 from tests.support.servers import eventually, following, front_end, started
 
 LIMITS = gpu_limits(slots=16, context=100_000)

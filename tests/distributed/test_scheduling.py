@@ -8,7 +8,7 @@ from jax_moe import SamplingParams
 from jax_moe.engine.messages import NewRequest
 from jax_moe.engine.scheduling.lockstep import Load, next_budget
 from jax_moe.frontend.balancer import Balancer
-from jax_moe.tools.bench.stand_in import gpu_limits
+from jax_moe.tools.bench.serving.stand_in import gpu_limits
 
 LIMITS = dataclasses.replace(gpu_limits(slots=64, context=1024), multi_step=4)
 IDLE = Load(is_busy=0, tokens=0, decodes=0, decode_steps=0, backlog=0)

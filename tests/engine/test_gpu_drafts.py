@@ -11,8 +11,8 @@ from jax_moe.checkpoint.draft_head import load_head
 from jax_moe.engine.speculation.policy import DraftPolicy
 from jax_moe.ops.attention.batch import Batch, PageTables
 from jax_moe.ops.attention.cache import empty_pool
-from jax_moe.tools.bench import seeded
-from jax_moe.tools.bench.speculation import SyntheticConfig
+from jax_moe.tools.bench.engine.speculation import SyntheticConfig
+from jax_moe.tools.weights import seeded
 from tests.engine.test_gpu_logprobs import check_against_one_pass
 from tests.support.checkpoints import tokens
 from tests.support.drafts import eagle3, ngram

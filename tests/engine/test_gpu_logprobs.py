@@ -9,7 +9,7 @@ import jax_moe
 from jax_moe import LLM, SamplingParams
 from jax_moe.model import transformer
 from jax_moe.ops.attention.batch import Batch
-from jax_moe.tools.bench.engine import with_expert_adapter
+from jax_moe.tools.bench.engine.suite import with_expert_adapter
 from tests.support.checkpoints import tokens
 from tests.support.engines import engine_of, like, run
 

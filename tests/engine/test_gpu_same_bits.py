@@ -17,8 +17,8 @@ from jax_moe import LLM, LoRARequest
 from jax_moe.engine.speculation.policy import DraftPolicy
 from jax_moe.model import lora
 from jax_moe.ops.kernels import Kernels
-from jax_moe.tools.bench import seeded
-from jax_moe.tools.bench.speculation import SyntheticConfig
+from jax_moe.tools.bench.engine.speculation import SyntheticConfig
+from jax_moe.tools.weights import seeded
 from tests.support.checkpoints import ids_of
 from tests.support.drafts import eagle3, ngram
 from tests.support.processes import ROOT

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh
 from jax_moe.distributed import memory
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.sizing import choose_limits
-from jax_moe.tools.bench import seeded
+from jax_moe.tools.weights import seeded
 
 # What an 80 GB card has left beside the weights.
 FREE = {"20b": 65_000_000_000, "120b": 16_400_000_000}

@@ -8,7 +8,7 @@ from flax import nnx
 
 import jax_moe
 from jax_moe.ops import dense, rope, single_token
-from jax_moe.tools.bench import seeded
+from jax_moe.tools.weights import seeded
 from tests.support.checkpoints import copy, logits_of, tokens, write_gpt_oss, write_granite
 
 IDS = tokens(2, 400)

@@ -17,7 +17,7 @@ from jax_moe.ops.attention.batch import Batch, PageTables
 from jax_moe.ops.attention.cache import empty_pool
 from jax_moe.ops.attention.reference import Reference
 from jax_moe.ops.attention.tiles import Tile, part_starts, tiles_of
-from jax_moe.tools.bench import seeded
+from jax_moe.tools.weights import seeded
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
 from jax_moe.ops.attention.kernels import Kernels, tuning

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import pytest
 
 from bridge.tools.compile_check import TARGETS
-from jax_moe.tools.bench import seeded
+from jax_moe.tools.weights import seeded
 from tests.support.processes import script
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
 from jax_moe.ops.invariant import norm
 from jax_moe.ops.launch import Launcher
-from jax_moe.tools.launch_check import compile_attention, compile_invariant
+from jax_moe.tools.doctor.jax_kernels import compile_attention, compile_invariant
 
 GPT_OSS = seeded.config("20b")
 
@@ -65,7 +65,7 @@ def test_compute_sanitizer_finds_nothing():
         from jax_moe.ops.attention.cache import empty_pool
         from jax_moe.ops.attention.kernels import Kernels
         from jax_moe.ops.invariant import InvariantKernels
-        from jax_moe.tools.bench import seeded
+        from jax_moe.tools.weights import seeded
         from tests.support.launchers import ThroughTorch
 
         config, launcher = dataclasses.replace(seeded.config("small"), context_length=2304), ThroughTorch(90)

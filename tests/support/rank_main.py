@@ -472,7 +472,7 @@ def late_rank():
 def launches():
     """A lone request's launches take several steps. Each group runs its rounds while the other makes no call."""
     from bridge.interop.custom_call import PYTHON_CALL_EVENT
-    from jax_moe.tools.bench.events import counting_events
+    from jax_moe.tools.bench.engine.events import counting_events
 
     options = {"kv_cache_bytes": 1 << 30, "max_num_seqs": 2} if ON_GPU else FOR_ONE_PROMPT | {"max_num_seqs": 2}
     with multi_step(4):
@@ -522,12 +522,12 @@ def multi_step(steps):
 def doctor():
     """On sound ranks, and then with one that has another torch and whose exchange swaps two rows."""
     from bridge.exchange.all_to_all import AllToAll
-    from jax_moe.tools import cluster_check
-    from jax_moe.tools import doctor as one_rank
+    from jax_moe.tools.doctor import cluster
+    from jax_moe.tools.doctor import machine as one_rank
 
     def findings():
         with mock.patch.object(one_rank, "moe_call", lambda: "skipped"):
-            found = cluster_check.examine(mesh, GIVEN["mxfp4"], "auto", "auto")
+            found = cluster.examine(mesh, GIVEN["mxfp4"], "auto", "auto")
             return {name: f"{verdict}: {text}" for name, verdict, text in found}
 
     sound = findings()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from jax_moe.tools.bench import trained
+from jax_moe.tools.weights import trained
 from tests.support.checkpoints import logits_of
 from tests.support.processes import python
 from tests.support.reference import DEVICE

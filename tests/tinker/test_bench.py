@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jax_moe import cli
-from jax_moe.tools.bench.training_cases import TRAINING_CASES, TrainingCase
+from jax_moe.tools.bench.training.cases import TRAINING_CASES, TrainingCase
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ import jax_moe
 from jax_moe.distributed import memory
 from jax_moe.tinker import service as services
 from jax_moe.tinker.checkpoints import Checkpoints
-from jax_moe.tools.bench.events import COMPILE_EVENT, counting_events
+from jax_moe.tools.bench.engine.events import COMPILE_EVENT, counting_events
 from tests.support.adapters import base_of
 from tests.support.checkpoints import edit_json
 from tests.support.processes import ROOT

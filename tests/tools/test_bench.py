@@ -12,9 +12,12 @@ from bridge.tools.kernel_trace import Kernel
 from jax_moe.cli import main
 from jax_moe.cli.bench import shared
 from jax_moe.engine.speculation.policy import DraftPolicy
-from jax_moe.tools.bench import engine, exchange, floor, hardware, layer, parts, peer, plot, profile, seeded
-from jax_moe.tools.bench.cases import CASES, Case
+from jax_moe.tools.bench import exchange, floor, hardware, layer, plot
+from jax_moe.tools.bench.engine import peer, suite
+from jax_moe.tools.bench.engine.cases import CASES, Case
 from jax_moe.tools.bench.hardware import Ceilings
+from jax_moe.tools.bench.profile import engine_step, parts
+from jax_moe.tools.weights import seeded
 from tests.support.reference import Layer, worst_row_error
 
 # Each kernel's name and microseconds. The GPU is idle for one more after each.
@@ -146,7 +149,7 @@ def test_the_experts_used_are_those_of_the_decode_steps():
             prompt_token_ids=[0], outputs=[SimpleNamespace(routed_experts=np.array(routing)[:, None])]
         )
 
-    assert engine.experts_used([result([8, 9], [0, 1], [0, 1]), result([6, 7], [1, 0], [2, 1])]) == 2.5
+    assert suite.experts_used([result([8, 9], [0, 1], [0, 1]), result([6, 7], [1, 0], [2, 1])]) == 2.5
 
 
 @pytest.mark.slow
@@ -238,7 +241,7 @@ def test_a_server_that_cannot_start_is_not_timed(tmp_path, capsys):
 
 def test_the_parts_of_a_step_on_paper():
     steps = parts.split_into_steps(trace(steps=3), num_layers=2)
-    assert profile.step_row("case", steps) == {
+    assert engine_step.step_row("case", steps) == {
         "profile": "case",
         "steps": 3,
         "step_us": 535.7,
@@ -250,7 +253,7 @@ def test_the_parts_of_a_step_on_paper():
         "sampler_us": 7,
         "idle_us": 20.7,  # The 62 gaps between 63 kernels.
     }
-    by_kernel = profile.kernel_rows("case", [step.kernels for step in steps])
+    by_kernel = engine_step.kernel_rows("case", [step.kernels for step in steps])
     slowest = [(row["kernel"], row["calls"], row["total_us"]) for row in by_kernel[:2]]
     assert slowest == [("nvjet_head", 1, 300), ("_product", 2, 100)]
 
@@ -258,7 +261,7 @@ def test_the_parts_of_a_step_on_paper():
 def test_a_layer_that_the_trace_lacks_does_not_shift_the_later_steps():
     kernels = trace(steps=4)
     first_sum = next(index for index, kernel in enumerate(kernels) if kernel.name == "_sum")
-    row = profile.step_row("case", parts.split_into_steps(kernels[first_sum + 1 :], num_layers=2))
+    row = engine_step.step_row("case", parts.split_into_steps(kernels[first_sum + 1 :], num_layers=2))
     assert (row["steps"], row["head_us"], row["dense_us"]) == (3, 2 + 300, 2 * (2 + 10 + 8))
 
 

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 from jax_moe.cli import launcher, main
-from jax_moe.tools.bench import cases, seeded
-from jax_moe.tools.bench.cases import CASES, Case
-from jax_moe.tools.bench.driver import Driver
+from jax_moe.tools.bench.engine import cases
+from jax_moe.tools.bench.engine.cases import CASES, Case
+from jax_moe.tools.bench.engine.driver import Driver
+from jax_moe.tools.weights import seeded
 
 PAGE = 4
 
@@ -55,8 +56,8 @@ class PaperLLM:
 @pytest.fixture
 def llm(monkeypatch):
     llm = PaperLLM()
-    monkeypatch.setattr("jax_moe.tools.bench.driver.time", SimpleNamespace(perf_counter=lambda: llm.now))
-    monkeypatch.setattr("jax_moe.tools.bench.driver.gc", SimpleNamespace(collect=list, freeze=list))
+    monkeypatch.setattr("jax_moe.tools.bench.engine.driver.time", SimpleNamespace(perf_counter=lambda: llm.now))
+    monkeypatch.setattr("jax_moe.tools.bench.engine.driver.gc", SimpleNamespace(collect=list, freeze=list))
     return llm
 
 

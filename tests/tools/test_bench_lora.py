@@ -11,10 +11,14 @@ from bridge.tools import kernel_trace, peft_trainer
 from bridge.tools.kernel_trace import Kernel
 from jax_moe.cli import main
 from jax_moe.cli.bench import shared
-from jax_moe.tools.bench import engine, floor, seeded, training, training_peer, training_profile
-from jax_moe.tools.bench.cases import CASES, Case, Setup
+from jax_moe.tools.bench import floor
+from jax_moe.tools.bench.engine import suite as engine_suite
+from jax_moe.tools.bench.engine.cases import CASES, Case, Setup
 from jax_moe.tools.bench.hardware import Ceilings
-from jax_moe.tools.bench.training_cases import TRAINING_CASES, TrainingCase, time_steps
+from jax_moe.tools.bench.profile import training_step
+from jax_moe.tools.bench.training import peer, suite
+from jax_moe.tools.bench.training.cases import TRAINING_CASES, TrainingCase, time_steps
+from jax_moe.tools.weights import seeded
 
 PACKED = TrainingCase("lora-packed", (13, 5, 22))
 ATTENTION = [("fusion_norm", 1), ("nvjet_qkv", 10), ("attend_tiles", 900), ("gemm_fusion_out", 8)]
@@ -47,7 +51,7 @@ def checkpoint(tmp_path_factory):
 def test_we_and_the_peer_train_on_the_same_packed_examples(capsys, monkeypatch, checkpoint):
     def peer_in_this_process(argv):
         assert argv[-2:] == ["--only-peer", f"--weights-of-parent={checkpoint}"]
-        return training_peer.rows(checkpoint, [PACKED], None, {})
+        return peer.rows(checkpoint, [PACKED], None, {})
 
     def traced(work):
         work()
@@ -83,8 +87,8 @@ def test_running_out_of_memory_is_a_result(capsys, monkeypatch, checkpoint):
     def out_of_memory(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 90GiB")
 
-    monkeypatch.setattr(training._Trainer, "lower", lambda *_: jax.jit(lambda: 0).lower())
-    monkeypatch.setattr(training._Trainer, "start", out_of_memory)
+    monkeypatch.setattr(suite._Trainer, "lower", lambda *_: jax.jit(lambda: 0).lower())
+    monkeypatch.setattr(suite._Trainer, "start", out_of_memory)
     assert main(["bench", "lora", "--cases", "lora-64k", "lora-128k", "--json", f"--model={checkpoint}"]) == 0
 
     _, *rows = printed_rows(capsys)
@@ -100,8 +104,8 @@ def test_a_case_that_cannot_be_traced_loses_no_other_row(capsys, monkeypatch, ch
             raise ValueError("too long")
         return jax.jit(lambda: 0).lower()
 
-    monkeypatch.setattr(training._Trainer, "lower", lower)
-    monkeypatch.setattr(training._Trainer, "start", lambda *_: lambda: time.sleep(0.001) or 1.0)
+    monkeypatch.setattr(suite._Trainer, "lower", lower)
+    monkeypatch.setattr(suite._Trainer, "start", lambda *_: lambda: time.sleep(0.001) or 1.0)
     assert main(["bench", "lora", "--cases", "lora-32k", "lora-64k", "--json", f"--model={checkpoint}"]) == 1
 
     _, failed, timed = printed_rows(capsys)
@@ -114,7 +118,7 @@ def test_the_peer_saves_memory_only_as_far_as_it_must(monkeypatch, checkpoint):
         raise torch.OutOfMemoryError
 
     def row():
-        (only,) = training_peer.rows(checkpoint, [PACKED], None, {})
+        (only,) = peer.rows(checkpoint, [PACKED], None, {})
         return only
 
     plain = row()
@@ -135,7 +139,7 @@ def test_steps_that_diverge_are_not_timed():
 
 
 def test_the_parts_of_a_training_step_on_paper():
-    step, *by_kernel = training_profile.rows_of_trace(trace(steps=1), "case", lists_all_kernels=True)
+    step, *by_kernel = training_step.rows_of_trace(trace(steps=1), "case", lists_all_kernels=True)
     hundredths = {name: round(100 * value) for name, value in step.items() if name != "profile"}
     assert hundredths == {
         "step_ms": 8369,
@@ -166,7 +170,7 @@ def test_the_adapter_case_decodes_with_an_adapter_on_the_same_weights(capsys, mo
         models.append(model)
         return jax_moe.LLM(model, *arguments, **options)
 
-    monkeypatch.setattr(engine, "LLM", noted)
+    monkeypatch.setattr(engine_suite, "LLM", noted)
     monkeypatch.setitem(CASES, "decode-32", Case(1, 20, 9))
     monkeypatch.setitem(CASES, "decode-32-adapter", Case(1, 20, 9, setup=Setup(adapter=True)))
     words = "bench engine --cases decode-32 decode-32-adapter --json"

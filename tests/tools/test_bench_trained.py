@@ -10,7 +10,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import jax_moe
 from jax_moe.cli import main
-from jax_moe.tools.bench import trained
+from jax_moe.tools.weights import trained
 from tests.support.trained import held_out, logprobs_of, oracle_of
 
 SIZES = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "num_local_experts": 4}

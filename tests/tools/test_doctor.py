@@ -12,8 +12,8 @@ from bridge.kernels import install, reference
 from bridge.kernels.family import family_of
 from jax_moe.checkpoint import loading
 from jax_moe.cli import main
-from jax_moe.tools import doctor
-from jax_moe.tools.bench import seeded
+from jax_moe.tools.doctor import machine
+from jax_moe.tools.weights import seeded
 from tests.support.checkpoints import copy
 from tests.support.nvidia import fake_nvml
 
@@ -37,8 +37,8 @@ def test_each_failure_has_its_fix(monkeypatch, capsys):
 
 def findings(monkeypatch):
     """Of every check but the slow one, by name."""
-    monkeypatch.setattr(doctor, "moe_call", lambda: "skipped")
-    return {name: f"{verdict}: {text}" for name, verdict, text in doctor.examine(None, "auto", 1)}
+    monkeypatch.setattr(machine, "moe_call", lambda: "skipped")
+    return {name: f"{verdict}: {text}" for name, verdict, text in machine.examine(None, "auto", 1)}
 
 
 OLD_DRIVER = "FAILED: the NVIDIA driver is 575.57.08, and CUDA 13 needs 580 or newer"
@@ -58,7 +58,7 @@ MISMATCH = "FAILED: the NVIDIA driver does not answer (RM has detected an NVML/R
 )
 def test_a_gpu_that_jax_does_not_use(monkeypatch, version, cuda_starts, driver, devices):
     fake_nvml(monkeypatch, driver=version)
-    monkeypatch.setattr(doctor, "_gpus_are_hidden", lambda: False)
+    monkeypatch.setattr(machine, "_gpus_are_hidden", lambda: False)
     monkeypatch.setattr(bridge.interop, "gpu_count", lambda: 1)
     monkeypatch.setattr(device, "cuda_starts", lambda: cuda_starts)
 
@@ -69,14 +69,14 @@ def test_a_gpu_that_jax_does_not_use(monkeypatch, version, cuda_starts, driver, 
 
 def test_a_machine_without_a_driver_is_sound(monkeypatch):
     fake_nvml(monkeypatch, driver=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
-    monkeypatch.setattr(doctor, "_gpus_are_hidden", lambda: False)
+    monkeypatch.setattr(machine, "_gpus_are_hidden", lambda: False)
     assert findings(monkeypatch)["driver"] == "ok: no NVIDIA driver is loaded"
 
 
 def test_an_install_for_cuda_without_a_card_has_that_one_fault(monkeypatch):
-    monkeypatch.setattr(doctor, "_gpus_are_hidden", lambda: False)
-    installed = doctor.installed
-    monkeypatch.setattr(doctor, "installed", lambda name: name == "jax-cuda13-plugin" or installed(name))
+    monkeypatch.setattr(machine, "_gpus_are_hidden", lambda: False)
+    installed = machine.installed
+    monkeypatch.setattr(machine, "installed", lambda name: name == "jax-cuda13-plugin" or installed(name))
     (fault,) = (text for text in findings(monkeypatch).values() if not text.startswith("ok"))
     assert fault.startswith("FAILED: JAX is installed for CUDA, but this machine has no NVIDIA GPU")
 

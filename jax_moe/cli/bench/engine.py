@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from jax_moe.cli import flags, launcher, process
 from jax_moe.cli.bench import shared, table
 from jax_moe.textfile import JsonObject
-from jax_moe.tools.bench import cases, peer
-from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.engine import cases, peer
+from jax_moe.tools.bench.engine.cases import Case
 from jax_moe.tools.bench.rows import Row
 
 if TYPE_CHECKING:
@@ -118,7 +118,8 @@ def _rows(
 ) -> Iterator[Row]:
     from bridge.tools import kernel_trace
     from jax_moe.distributed import memory
-    from jax_moe.tools.bench import engine, hardware
+    from jax_moe.tools.bench import hardware
+    from jax_moe.tools.bench.engine import suite
 
     options = flags.engine_options(args)
     process.keep_compiled_code()
@@ -130,7 +131,7 @@ def _rows(
     yield ceilings.row()
 
     model, is_seeded = shared.load_model(args, source, mesh)
-    settings = engine.Settings(
+    settings = suite.Settings(
         cases=_sized(args, chosen, model.config, model.dtype.itemsize),
         options=options,
         times=times,
@@ -138,4 +139,4 @@ def _rows(
         lists_all_kernels=args.json,
         peer_speeds=peer.speeds(peer_rows),
     )
-    yield from engine.rows(model, is_seeded, ceilings, settings)
+    yield from suite.rows(model, is_seeded, ceilings, settings)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jax_moe.cli.bench import shared
 from jax_moe.textfile import parse_object, read_text
-from jax_moe.tools.bench.shapes import SHAPES
+from jax_moe.tools.weights.shapes import SHAPES
 
 _MAX_ROWS_BYTES = 16 << 20
 
@@ -19,7 +19,7 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_checkpoint(args: argparse.Namespace) -> None:
     """Write seeded weights of a published shape, or train a small GPT-OSS on Python's library, on a GPU."""
-    from jax_moe.tools.bench import seeded, trained
+    from jax_moe.tools.weights import seeded, trained
 
     if args.shape != "trained":
         seeded.write(args.folder, args.shape, args.layers)

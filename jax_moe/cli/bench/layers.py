@@ -5,7 +5,7 @@ import itertools
 
 from jax_moe.cli import launcher, process
 from jax_moe.cli.bench import shared, table
-from jax_moe.tools.bench.shapes import TOKEN_COUNTS
+from jax_moe.tools.weights.shapes import TOKEN_COUNTS
 
 
 def _add_size_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,8 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
 def run_layer(args: argparse.Namespace) -> None:
     """Time one MoE layer, beside its floor and pure JAX."""
     from jax_moe.distributed import memory
-    from jax_moe.tools.bench import hardware, layer, seeded
+    from jax_moe.tools.bench import hardware, layer
+    from jax_moe.tools.weights import seeded
 
     process.keep_compiled_code()
     memory.share_device()
@@ -46,7 +47,8 @@ def run_exchange(args: argparse.Namespace) -> None:
         return
 
     with launcher.joined(args) as mesh:
-        from jax_moe.tools.bench import exchange, seeded
+        from jax_moe.tools.bench import exchange
+        from jax_moe.tools.weights import seeded
 
         if mesh is None or mesh.size == 1:
             raise ValueError("the exchange suite needs --data-parallel-size 2 or more")

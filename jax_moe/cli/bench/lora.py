@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from jax_moe.cli import flags, launcher, process
 from jax_moe.cli.bench import shared, table
-from jax_moe.tools.bench import training_peer
 from jax_moe.tools.bench.rows import Row
-from jax_moe.tools.bench.training_cases import DEFAULT_TRAINING_CASE, TRAINING_CASES, TrainingCase
+from jax_moe.tools.bench.training import peer
+from jax_moe.tools.bench.training.cases import DEFAULT_TRAINING_CASE, TRAINING_CASES, TrainingCase
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +32,12 @@ def run(args: argparse.Namespace) -> None:
     cases = _cases(args)
     overrides = shared.peer_arguments(args)
     if args.peer:
-        training_peer.check_installed()
+        peer.check_installed()
 
     with shared.weights(args) as source:
         if args.only_peer:
             launcher.reserve_stdout_for_results()
-            rows = training_peer.rows(source, cases, None if args.dtype == "auto" else args.dtype, overrides)
+            rows = peer.rows(source, cases, None if args.dtype == "auto" else args.dtype, overrides)
         else:
             rows = shared.after_peer(args, source, functools.partial(_rows, args, cases, source))
         table.show(rows, args.json)
@@ -59,7 +59,8 @@ def _cases(args: argparse.Namespace) -> list[TrainingCase]:
 def _rows(args: argparse.Namespace, cases: list[TrainingCase], source: str, peer_rows: Sequence[Row]) -> Iterator[Row]:
     from bridge.tools import kernel_trace
     from jax_moe.distributed import memory
-    from jax_moe.tools.bench import hardware, training
+    from jax_moe.tools.bench import hardware
+    from jax_moe.tools.bench.training import suite
 
     process.keep_compiled_code()
     memory.share_device()
@@ -69,11 +70,11 @@ def _rows(args: argparse.Namespace, cases: list[TrainingCase], source: str, peer
     ceilings = hardware.measure()
     yield ceilings.row()
 
-    settings = training.Settings(
+    settings = suite.Settings(
         cases=cases,
         times_pure_jax=args.pure_jax,
         profiles=args.profile,
         lists_all_kernels=args.json,
         peer_rows=peer_rows,
     )
-    yield from training.rows(*shared.load_model(args, source), ceilings, settings)
+    yield from suite.rows(*shared.load_model(args, source), ceilings, settings)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jax_moe.cli import launcher, process
 from jax_moe.cli.bench import shared, table
-from jax_moe.tools.bench import startup
-from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.engine.cases import Case
+from jax_moe.tools.bench.serving import startup
 
 
 def add_ready_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_load(args: argparse.Namespace) -> None:
     """Stream completions from any OpenAI-compatible server, and time them."""
-    from jax_moe.tools.bench import load
+    from jax_moe.tools.bench.serving import load
 
     process.allow_many_connections()
     case = Case(args.requests, args.input_tokens, args.output_tokens)
@@ -66,7 +66,8 @@ def run_ranks(args: argparse.Namespace) -> None:
 
     with launcher.joined(args) as mesh, tempfile.TemporaryDirectory(prefix="jax-moe-") as folder:
         from jax_moe.checkpoint.loading import load
-        from jax_moe.tools.bench import ranks, seeded
+        from jax_moe.tools.bench.serving import ranks
+        from jax_moe.tools.weights import seeded
 
         assert mesh is not None
         process.allow_many_connections()

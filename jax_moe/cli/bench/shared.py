@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from jax_moe.textfile import JsonObject, parse_object
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.rows import Row
-from jax_moe.tools.bench.shapes import SHAPES
+from jax_moe.tools.weights.shapes import SHAPES
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -82,7 +82,7 @@ def weights(args: argparse.Namespace) -> Iterator[str]:
         yield source
         return
 
-    from jax_moe.tools.bench import seeded
+    from jax_moe.tools.weights import seeded
 
     with tempfile.TemporaryDirectory(prefix="jax-moe-") as folder:
         seeded.write(Path(folder), shape_of(args), args.layers)

@@ -7,7 +7,7 @@ from typing import cast
 from jax_moe.cli import flags, process, tinker
 from jax_moe.cli.bench import shared, table
 from jax_moe.tools.bench.rows import Row
-from jax_moe.tools.bench.training_cases import TRAINING_CASES
+from jax_moe.tools.bench.training.cases import TRAINING_CASES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +28,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _rows(args: argparse.Namespace, source: str) -> Iterator[Row]:
     from jax_moe.distributed import memory
-    from jax_moe.tools.bench import hardware, training
-    from jax_moe.tools.bench import tinker as through_sdk
+    from jax_moe.tools.bench import hardware
+    from jax_moe.tools.bench.training import suite
+    from jax_moe.tools.bench.training import tinker as through_sdk
 
     process.keep_compiled_code()
     memory.share_device()
@@ -40,8 +41,8 @@ def _rows(args: argparse.Namespace, source: str) -> Iterator[Row]:
     if not args.train_mlp:
         case = case._replace(targets=("attention",))
     model, seeded = shared.load_model(args, source)
-    alone = training.Settings(cases=[case], times_pure_jax=False, profiles=False, lists_all_kernels=False, peer_rows=())
-    (direct,) = training.rows(model, seeded, ceilings, alone)
+    alone = suite.Settings(cases=[case], times_pure_jax=False, profiles=False, lists_all_kernels=False, peer_rows=())
+    (direct,) = suite.rows(model, seeded, ceilings, alone)
     yield direct
 
     direct_ms = cast(float | None, direct.get("jax_moe_ms"))

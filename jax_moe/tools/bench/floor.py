@@ -5,9 +5,9 @@ import numpy as np
 from bridge.exchange import meshes
 from jax_moe.config import ModelConfig
 from jax_moe.model import Model
-from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.engine.cases import Case
 from jax_moe.tools.bench.hardware import Ceilings
-from jax_moe.tools.bench.training_cases import TrainingCase
+from jax_moe.tools.bench.training.cases import TrainingCase
 
 MXFP4_BYTES = 17 / 32  # For each weight, with its share of a scale.
 

@@ -12,10 +12,10 @@ import numpy as np
 import bridge
 from jax_moe.config import ModelConfig
 from jax_moe.distributed.ranks import Ranks
-from jax_moe.tools.bench import seeded
 from jax_moe.tools.bench.floor import MXFP4_BYTES, expert_weights
 from jax_moe.tools.bench.hardware import Ceilings, seconds_per_call
 from jax_moe.tools.bench.rows import LayerRow
+from jax_moe.tools.weights import seeded
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from contextlib import redirect_stdout
 from jax_moe.config import ModelConfig
 from jax_moe.engine.options import EngineOptions
 from jax_moe.textfile import JsonObject
-from jax_moe.tools.bench.cases import Case
-from jax_moe.tools.bench.driver import Driver
+from jax_moe.tools.bench.engine.cases import Case
+from jax_moe.tools.bench.engine.driver import Driver
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.rows import PeerRow, Row
 
@@ -78,7 +78,7 @@ def rows(
     """`overrides` go to vLLM's `LLM`, in place of the arguments that are chosen here."""
     import vllm
 
-    from jax_moe.tools.bench import speculation
+    from jax_moe.tools.bench.engine import speculation
 
     start = time.perf_counter()
     (setup,) = {case.setup for case in cases.values()}

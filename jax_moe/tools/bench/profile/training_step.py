@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from bridge.tools import kernel_trace
 from bridge.tools.kernel_trace import Kernel
-from jax_moe.tools.bench import parts, profile
+from jax_moe.tools.bench.profile import engine_step, parts
 from jax_moe.tools.bench.rows import Row, TrainingStepRow
 
 _TOP_KERNELS = 20
@@ -22,7 +22,7 @@ def rows(step: Callable[[], float], name: str, lists_all_kernels: bool) -> Itera
 
 def rows_of_trace(kernels: Sequence[Kernel], name: str, lists_all_kernels: bool) -> Iterator[Row]:
     placed = parts.place_training_step(kernels)
-    totals = profile.microseconds_by_part(placed)
+    totals = engine_step.microseconds_by_part(placed)
 
     def milliseconds(microseconds: float) -> float:
         return round(microseconds / 1e3, 2)
@@ -38,4 +38,4 @@ def rows_of_trace(kernels: Sequence[Kernel], name: str, lists_all_kernels: bool)
         rest_ms=milliseconds(totals["rest"]),
         idle_ms=milliseconds(totals["idle"]),
     )
-    yield from profile.kernel_rows(name, [placed])[: None if lists_all_kernels else _TOP_KERNELS]
+    yield from engine_step.kernel_rows(name, [placed])[: None if lists_all_kernels else _TOP_KERNELS]

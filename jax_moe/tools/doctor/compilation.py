@@ -10,8 +10,8 @@ from bridge.tools.compile_check import KIB, TARGETS, Target, compile_layer, toke
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.config import ModelConfig
 from jax_moe.ops.attention import has_kernels
-from jax_moe.tools.bench import seeded
-from jax_moe.tools.doctor import Finding
+from jax_moe.tools.doctor.machine import Finding
+from jax_moe.tools.weights import seeded
 
 _PUBLISHED_SHAPES = ("20b", "120b")
 
@@ -68,7 +68,7 @@ def _compile(name: str, target: Target, config: ModelConfig, layer: MoeSpec) -> 
         return Finding(name, "FAILED", str(error))
 
     # Imported late, because most machines without a GPU have no Triton.
-    from jax_moe.tools.launch_check import compile_attention, compile_invariant
+    from jax_moe.tools.doctor.jax_kernels import compile_attention, compile_invariant
 
     major, minor = target.card.capability
     capability = 10 * major + minor

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from bridge.tools import kernel_trace
-from jax_moe.tools.bench import parts
-from jax_moe.tools.bench.cases import Case
-from jax_moe.tools.bench.driver import Driver
-from jax_moe.tools.bench.parts import Placed, Step
+from jax_moe.tools.bench.engine.cases import Case
+from jax_moe.tools.bench.engine.driver import Driver
+from jax_moe.tools.bench.profile import parts
+from jax_moe.tools.bench.profile.parts import Placed, Step
 from jax_moe.tools.bench.rows import KernelRow, LaunchRow, Row, StepRow
 
 _DECODE_TOKENS = 48

@@ -13,10 +13,10 @@ from jax_moe.checkpoint import loading
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.config import ModelConfig
 from jax_moe.distributed.ranks import group_of, ranks_of
-from jax_moe.tools import doctor, exchange_check
 from jax_moe.tools.bench import exchange as exchange_timing
-from jax_moe.tools.bench import seeded
-from jax_moe.tools.doctor import NOT_NEEDED, Doubt, Finding
+from jax_moe.tools.doctor import exchange_values, machine
+from jax_moe.tools.doctor.machine import NOT_NEEDED, Doubt, Finding
+from jax_moe.tools.weights import seeded
 from jax_moe.validation import ceil_div
 
 _PACKAGES = ("jax-moe", "jax", "jaxlib", "flax", "torch", "triton", "triton_kernels", "deep_ep")
@@ -32,7 +32,7 @@ def examine(mesh: Mesh, source: str | None, dtype: str, exchange: str) -> Iterat
     def on_all_ranks(own: Finding) -> Finding:
         return worst([Finding(*each) for each in ranks.all_gather(own)])
 
-    yield from map(on_all_ranks, doctor.examine(source, dtype, meshes.group_size(mesh)))
+    yield from map(on_all_ranks, machine.examine(source, dtype, meshes.group_size(mesh)))
 
     if mesh.size == 1:
         return
@@ -40,7 +40,7 @@ def examine(mesh: Mesh, source: str | None, dtype: str, exchange: str) -> Iterat
     job = _Job(mesh, source, dtype, exchange)
     checks = {"layout": job.layout, "cards": cards, "same versions": job.same_versions, "NVLink": job.nvlink}
     for name, check in checks.items():
-        yield on_all_ranks(doctor.finding(name, check))
+        yield on_all_ranks(machine.finding(name, check))
     if meshes.group_size(mesh) == 1:
         yield Finding("exchange", "ok", _NO_EXCHANGE)
         return
@@ -48,7 +48,7 @@ def examine(mesh: Mesh, source: str | None, dtype: str, exchange: str) -> Iterat
     # Each of these needs the one before.
     checks = {"exchange": job.connect, "eager values": job.eager, "graph values": job.graph, "speed": job.speed}
     for name, check in checks.items():
-        found = on_all_ranks(doctor.finding(name, check))
+        found = on_all_ranks(machine.finding(name, check))
         yield found
         if found.verdict == "FAILED":
             return
@@ -104,7 +104,7 @@ class _Job:
         return found
 
     def same_versions(self) -> str:
-        own = {"Python": platform.python_version()} | {name: doctor.installed(name) for name in _PACKAGES}
+        own = {"Python": platform.python_version()} | {name: machine.installed(name) for name in _PACKAGES}
         first = self._ranks.all_gather(own)[0]
         for name, version in own.items():
             if version != first[name]:
@@ -173,9 +173,9 @@ class _Job:
         hidden = self._config.hidden_size
         return choose_exchange(self._exchange_name, self._mesh, self._experts, hidden, self._dtype.name)
 
-    def _probe(self, capture: bool) -> exchange_check.Outcome:
+    def _probe(self, capture: bool) -> exchange_values.Outcome:
         probe = ExchangeProbe(self._exchange(), self._experts, self._group.rank, capture)
-        outcome = exchange_check.run(probe, self._config.hidden_size, self._dtype, seed=self._ranks.rank)
+        outcome = exchange_values.run(probe, self._config.hidden_size, self._dtype, seed=self._ranks.rank)
         if outcome.wrong_rows:
             raise ValueError(
                 f"{outcome.wrong_rows} of {outcome.rows} rows came back wrong: do not run on these ranks before you "

@@ -14,11 +14,13 @@ from bridge.interop import torch_peak_bytes
 from jax_moe.model import Model
 from jax_moe.model.layers import MoE, Step
 from jax_moe.model.lora import add_lora
-from jax_moe.tools.bench import floor, layer, training_peer, training_profile
+from jax_moe.tools.bench import floor, layer
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.hardware import Ceilings
+from jax_moe.tools.bench.profile import training_step
 from jax_moe.tools.bench.rows import LoraRow, Row
-from jax_moe.tools.bench.training_cases import (
+from jax_moe.tools.bench.training import peer
+from jax_moe.tools.bench.training.cases import (
     ALPHA,
     DEFAULT_TRAINING_CASE,
     LEARNING_RATE,
@@ -53,14 +55,14 @@ def rows(model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> 
 
         if ours := row["jax_moe_ms"]:
             fitting.append(case)
-            if theirs := training_peer.milliseconds(settings.peer_rows, case):
+            if theirs := peer.milliseconds(settings.peer_rows, case):
                 row["peer_ms"] = theirs
                 row["ratio"] = round(theirs / ours, 2)
         yield row
 
     def profiled(case: TrainingCase) -> Iterator[Row]:
         step = trainers[case.targets].start(programs[case].result(), case)
-        yield from training_profile.rows(step, case.name, settings.lists_all_kernels)
+        yield from training_step.rows(step, case.name, settings.lists_all_kernels)
 
     for case in settings.cases:
         yield from or_failure(case.name, timed(case))

@@ -16,14 +16,16 @@ from jax_moe.engine.messages import Status
 from jax_moe.engine.options import USER_OPTIONS, EngineOptions
 from jax_moe.model import Model, lora
 from jax_moe.outputs import RequestOutput
-from jax_moe.tools.bench import floor, profile, speculation, structured
-from jax_moe.tools.bench.cases import Case, Setup
-from jax_moe.tools.bench.driver import Driver
-from jax_moe.tools.bench.events import COMPILE_EVENT, counting_events
+from jax_moe.tools.bench import floor
+from jax_moe.tools.bench.engine import speculation, structured
+from jax_moe.tools.bench.engine.cases import Case, Setup
+from jax_moe.tools.bench.engine.driver import Driver
+from jax_moe.tools.bench.engine.events import COMPILE_EVENT, counting_events
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.hardware import Ceilings
+from jax_moe.tools.bench.profile import engine_step
 from jax_moe.tools.bench.rows import EngineRow, Row
-from jax_moe.tools.bench.training_cases import RANK
+from jax_moe.tools.bench.training.cases import RANK
 
 _ADAPTER_GAIN = 0.1  # The size of what an adapter adds, for an input of size 1.
 _ATTEMPTS = 2  # A run that had to compile is timed once more.
@@ -116,7 +118,7 @@ class _Suite:
 
     def profiled(self, name: str, case: Case) -> Iterator[Row]:
         layers = self._model.config.num_layers
-        yield from profile.rows(self._driver(case), name, case, layers, self._settings.lists_all_kernels)
+        yield from engine_step.rows(self._driver(case), name, case, layers, self._settings.lists_all_kernels)
 
     def _driver(self, case: Case) -> Driver:
         if case.setup not in self._llms:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from jax_moe.textfile import JsonObject
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.rows import LoraPeerRow, Row
-from jax_moe.tools.bench.training_cases import ALPHA, LEARNING_RATE, RANK, StepTime, TrainingCase, time_steps
+from jax_moe.tools.bench.training.cases import ALPHA, LEARNING_RATE, RANK, StepTime, TrainingCase, time_steps
 
 if TYPE_CHECKING:
     from bridge.tools.peft_trainer import PeftTrainer

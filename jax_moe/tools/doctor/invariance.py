@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_moe.checkpoint.loading import build
 from jax_moe.checkpoint.reader import Checkpoint
-from jax_moe.tools.bench import seeded
+from jax_moe.tools.weights import seeded
 
 # The pieces take kernels of different sizes. The last ones have enough keys to be split.
 _PIECES = (2070, 40, 1, 1)

@@ -15,8 +15,8 @@ from jax_moe.checkpoint.canonical import Shape, TensorSpec
 from jax_moe.checkpoint.config_file import CONFIG, ConfigFile
 from jax_moe.checkpoint.reader import SEEDED_MARK
 from jax_moe.config import ModelConfig
-from jax_moe.tools.bench import hub_format
-from jax_moe.tools.bench.shapes import SHAPES
+from jax_moe.tools.weights import hub_format
+from jax_moe.tools.weights.shapes import SHAPES
 from jax_moe.validation import ceil_div
 
 _CODE_RMS = 2.93  # Of the sixteen MXFP4 values.

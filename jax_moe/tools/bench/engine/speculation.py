@@ -18,8 +18,8 @@ from jax_moe.engine.speculation.config import SpeculativeConfig
 from jax_moe.engine.speculation.drafters import Eagle3Drafter, NgramDrafter, drafter_for
 from jax_moe.model import Model
 from jax_moe.textfile import JsonObject
-from jax_moe.tools.bench import seeded
-from jax_moe.tools.bench.cases import Speculation
+from jax_moe.tools.bench.engine.cases import Speculation
+from jax_moe.tools.weights import seeded
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,8 +32,8 @@ from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.checkpoint.loading import load
 from jax_moe.model import Model
 from jax_moe.textfile import JsonObject
-from jax_moe.tools.bench import hub_format
-from jax_moe.tools.bench.shapes import SHAPES
+from jax_moe.tools.weights import hub_format
+from jax_moe.tools.weights.shapes import SHAPES
 
 logger = logging.getLogger(__name__)
 

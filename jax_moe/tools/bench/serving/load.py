@@ -11,7 +11,7 @@ import aiohttp
 import numpy as np
 
 from jax_moe.textfile import JsonObject
-from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.engine.cases import Case
 
 logger = logging.getLogger(__name__)
 

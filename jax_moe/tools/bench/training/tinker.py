@@ -21,7 +21,7 @@ from jax_moe.tinker.app import serving
 from jax_moe.tinker.checkpoints import Checkpoints
 from jax_moe.tinker.service import Service
 from jax_moe.tools.bench.rows import Row, TinkerLoopRow, TinkerStepRow
-from jax_moe.tools.bench.training_cases import RANK, TrainingCase, time_steps
+from jax_moe.tools.bench.training.cases import RANK, TrainingCase, time_steps
 
 _NAME = "bench"
 _GROUP = 8  # Rollouts of one prompt.

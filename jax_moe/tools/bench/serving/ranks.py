@@ -27,9 +27,10 @@ from jax_moe.model import Model
 from jax_moe.server import app, process
 from jax_moe.server.options import ServerOptions
 from jax_moe.textfile import JsonObject
-from jax_moe.tools.bench import stand_in, structured
-from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.engine import structured
+from jax_moe.tools.bench.engine.cases import Case
 from jax_moe.tools.bench.rows import Row
+from jax_moe.tools.bench.serving import stand_in
 
 _AGREEMENTS = 1000
 _SPEEDS = (10_000, 20_000, 40_000)  # Tokens a second from each rank.

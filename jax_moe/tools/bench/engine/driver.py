@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_moe.tools.bench.cases import Case
+from jax_moe.tools.bench.engine.cases import Case
 
 _WARM_SHARE = 8  # The replies of a warm-up are this many times shorter.
 _MOST_WARM_TOKENS = 200_000  # Of a warm-up's prompts that are not cached.

@@ -194,7 +194,7 @@ def peer_access() -> str:
 
 def moe_call() -> str:
     from bridge.kernels import select
-    from jax_moe.tools.moe_check import worst_row_error
+    from jax_moe.tools.doctor.moe_values import worst_row_error
 
     worst = worst_row_error()
     if not worst < _WORST_ROW:
@@ -206,11 +206,11 @@ def moe_call() -> str:
 
 def same_bits() -> str:
     from bridge.interop import on_gpu
-    from jax_moe.tools import invariance_check
+    from jax_moe.tools.doctor import invariance
 
     if not on_gpu():
         return "batch_invariant is not offered on a CPU"
-    unequal, total = invariance_check.unequal_tokens()
+    unequal, total = invariance.unequal_tokens()
     if unequal:
         raise Doubt(f"batch_invariant does not hold on this card: {unequal} of {total} tokens got other logits")
     return f"with batch_invariant, {total} tokens get equal logits in one pass, in pieces and as decodes"

@@ -1,0 +1,1 @@
+"""The benchmarks of a server: its start, its streams and its ranks."""
