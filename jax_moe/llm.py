@@ -189,12 +189,12 @@ class LLM:
             with self._engine.group.synchronized():  # Bad input on one rank is an error on all that wait for it.
                 if not self._weights.is_current:
                     self._follow(self._weights.model)
-                jobs = self._checked_jobs(inputs, encode, params, self._read_adapters(adapters, len(inputs)))
+                tasks = self._checked_tasks(inputs, encode, params, self._read_adapters(adapters, len(inputs)))
 
-            with closing(offline.generate(self._engine, jobs, progress=use_tqdm)) as finished:
-                bar = tqdm(finished, "Generating", len(jobs), unit="prompt", disable=None if use_tqdm else True)
+            with closing(offline.generate(self._engine, tasks, progress=use_tqdm)) as finished:
+                bar = tqdm(finished, "Generating", len(tasks), unit="prompt", disable=None if use_tqdm else True)
                 results = dict(iter(bar))
-        return [results[index] for index in range(len(jobs))]
+        return [results[index] for index in range(len(tasks))]
 
     def _read_adapters(self, requests: Adapters, count: int) -> list[ServedAdapter | None]:
         given: Sequence[object] = requests if isinstance(requests, list | tuple) else [requests] * count
@@ -208,26 +208,26 @@ class LLM:
         adapters = {path: self._engine.read_adapter(path) for path in set(paths) if path is not None}
         return [None if path is None else adapters[path] for path in paths]
 
-    def _checked_jobs(
+    def _checked_tasks(
         self, inputs: Sequence[JsonValue], encode: Encode, params: Params, adapters: Sequence[ServedAdapter | None]
-    ) -> list[offline.Job]:
+    ) -> list[offline.Task]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(inputs)
         if len(params) != len(inputs):
             raise ValueError(f"there are {len(inputs)} prompts but {len(params)} sampling_params")
 
-        jobs = []
+        tasks = []
         for index, given in enumerate(inputs):
             name = f"prompt {index}"
             try:
                 prompt = encode(given, params[index])
-                job = offline.Job(name, prompt, prompt.constrained(params[index]), adapters[index])
+                task = offline.Task(name, prompt, prompt.constrained(params[index]), adapters[index])
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
 
-            offline.check(self._engine, job)
-            jobs.append(job)
-        return jobs
+            offline.check(self._engine, task)
+            tasks.append(task)
+        return tasks
 
 
 def _list_of_prompts(prompts: PromptLike | Sequence[PromptLike]) -> Sequence[PromptLike]:

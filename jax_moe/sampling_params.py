@@ -1,7 +1,7 @@
 """What a request asks of the sampler.
 
-An option that the device needs is declared once, here, as a `_column`. The engine, the other ranks and the server all
-find it in `COLUMNS`, and `ops/sampling/draws.py` reads it by its name.
+A parameter that the device needs is declared once, here, with `_on_device`. The engine and the server find it in
+`DEVICE_PARAMETERS`, and the sampler reads it by its name.
 """
 
 import dataclasses
@@ -50,7 +50,7 @@ class LogprobsMode(enum.StrEnum):
         return self in (self.RAW_LOGPROBS, self.PROCESSED_LOGPROBS)
 
 
-class Column(NamedTuple):
+class DeviceParameter(NamedTuple):
     """An option that goes to the device, as one number for each row of a step."""
 
     kind: type[int] | type[float]
@@ -60,9 +60,9 @@ class Column(NamedTuple):
     off: tuple[float, ...]  # The values with which it does nothing.
 
 
-def _column(default: float, least: float, most: float, tier: SamplerTier, off: tuple[float, ...] = ()) -> Any:
-    column = Column(type(default), least, most, tier, off or (default,))
-    return dataclasses.field(default=default, metadata={"column": column})
+def _on_device(default: float, least: float, most: float, tier: SamplerTier, off: tuple[float, ...] = ()) -> Any:
+    parameter = DeviceParameter(type(default), least, most, tier, off or (default,))
+    return dataclasses.field(default=default, metadata={"parameter": parameter})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,20 +154,20 @@ class SamplingParams:
     """
 
     n: int = 1
-    temperature: float = _column(1.0, 0, sys.float_info.max, SamplerTier.PLAIN, off=(0,))
-    presence_penalty: float = _column(0.0, -2, 2, SamplerTier.FULL)
-    frequency_penalty: float = _column(0.0, -2, 2, SamplerTier.FULL)
-    repetition_penalty: float = _column(1.0, 1e-6, 1e6, SamplerTier.FULL)
+    temperature: float = _on_device(1.0, 0, sys.float_info.max, SamplerTier.PLAIN, off=(0,))
+    presence_penalty: float = _on_device(0.0, -2, 2, SamplerTier.FULL)
+    frequency_penalty: float = _on_device(0.0, -2, 2, SamplerTier.FULL)
+    repetition_penalty: float = _on_device(1.0, 1e-6, 1e6, SamplerTier.FULL)
     logit_bias: Mapping[int, float] | None = None
-    top_p: float = _column(1.0, math.ulp(0), 1, SamplerTier.FILTERED)
-    top_k: int = _column(0, -1, 2**31 - 1, SamplerTier.FILTERED, off=(0, -1))
-    min_p: float = _column(0.0, 0, 1, SamplerTier.FILTERED)
+    top_p: float = _on_device(1.0, math.ulp(0), 1, SamplerTier.FILTERED)
+    top_k: int = _on_device(0, -1, 2**31 - 1, SamplerTier.FILTERED, off=(0, -1))
+    min_p: float = _on_device(0.0, 0, 1, SamplerTier.FILTERED)
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     max_tokens: int | None = 16
-    min_tokens: int = _column(0, 0, 2**31 - 1, SamplerTier.FULL)
+    min_tokens: int = _on_device(0, 0, 2**31 - 1, SamplerTier.FULL)
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
@@ -176,11 +176,11 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        for name, column in COLUMNS.items():
-            if column.kind is int:
-                check_integer(name, getattr(self, name), int(column.least), int(column.most))
+        for name, parameter in DEVICE_PARAMETERS.items():
+            if parameter.kind is int:
+                check_integer(name, getattr(self, name), int(parameter.least), int(parameter.most))
             else:
-                check_number(name, getattr(self, name), column.least, column.most)
+                check_number(name, getattr(self, name), parameter.least, parameter.most)
 
         check_integer("n", self.n, 1, MAX_CHOICES)
         if self.seed is not None:
@@ -235,8 +235,8 @@ def _checked_biases(given: object) -> dict[int, float]:
     return biases
 
 
-COLUMNS: dict[str, Column] = {
-    field.name: field.metadata["column"] for field in dataclasses.fields(SamplingParams) if field.metadata
+DEVICE_PARAMETERS: dict[str, DeviceParameter] = {
+    field.name: field.metadata["parameter"] for field in dataclasses.fields(SamplingParams) if field.metadata
 }
 
 
@@ -248,7 +248,11 @@ class SamplerVariant(NamedTuple):
 
     @classmethod
     def of(cls, params: SamplingParams) -> "SamplerVariant":
-        tiers = {column.tier for name, column in COLUMNS.items() if getattr(params, name) not in column.off}
+        tiers = {
+            parameter.tier
+            for name, parameter in DEVICE_PARAMETERS.items()
+            if getattr(params, name) not in parameter.off
+        }
         if params.logit_bias or params.structured_outputs:
             tiers.add(SamplerTier.FULL)
         if params.temperature < GREEDY_BELOW:  # No filter changes the likeliest token.

@@ -95,30 +95,30 @@ def _generate(
 
     template = read_chat_template(args.chat_template)
     encoder = PromptEncoder(checkpoint.tokenizer, checkpoint.config.context_length, template, args.parse_special_tokens)
-    jobs = []
+    tasks = []
     for item in todo.values():
         prompt = _encode(item, encoder, checkpoint)
-        jobs.append(offline.Job(item.name, prompt, prompt.constrained(item.params)))
+        tasks.append(offline.Task(item.name, prompt, prompt.constrained(item.params)))
 
     options, indices, ranks = flags.engine_options(args), list(todo), ranks_of(mesh)
-    if ranks.all_max(len(jobs)) == (0,):
+    if ranks.all_max(len(tasks)) == (0,):
         return
     memory.share_device_with_engine(options.gpu_memory_utilization)
     invariant = options.invariance_for(args.batch_invariant)
     model = loading.build(checkpoint, args.dtype, args.backend, mesh, args.exchange, batch_invariant=invariant)
     own_engine = Engine(model, options, seed=None)
     if ranks.rank > 0:
-        multi_rank.follow(own_engine)
+        multi_rank.run_worker(own_engine)
         return
 
-    with multi_rank.leading(own_engine) as engine:
-        for each in jobs:
+    with multi_rank.controlling(own_engine) as engine:
+        for each in tasks:
             offline.check(engine, each)
         finished = offline.generate(
-            engine, jobs, progress=True, on_tokens=lambda job, _, parts: printer.progress(indices[job], parts)
+            engine, tasks, progress=True, on_tokens=lambda task, _, parts: printer.progress(indices[task], parts)
         )
-        for job, output in finished:
-            index = indices[job]
+        for task, output in finished:
+            index = indices[task]
             yield index, Result.of(todo[index], output.outputs[0])
 
     if options.speculative_config:

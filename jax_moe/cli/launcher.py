@@ -171,7 +171,7 @@ def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
     import jax
 
     from jax_moe import distributed
-    from jax_moe.distributed import layout
+    from jax_moe.distributed import groups
     from jax_moe.distributed.ranks import everyone
 
     jax.config.update("jax_cpu_collectives_implementation", None)  # Unused here, and it would listen on the network.
@@ -182,7 +182,7 @@ def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX has taken it, to note a preemption and carry on.
 
     try:
-        yield mesh if args.expert_parallel_size else layout.joined_unless(mesh, lambda ranks: _fits(args, ranks))
+        yield mesh if args.expert_parallel_size else groups.single_group_unless(mesh, lambda ranks: _fits(args, ranks))
     except BaseException as error:
         if not args.traceback:
             everyone().abort(error)

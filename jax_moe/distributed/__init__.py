@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from bridge.exchange import group, meshes, rendezvous
 from bridge.interop import card_uuid, gpu_count
-from jax_moe.distributed import layout, memory
+from jax_moe.distributed import groups, memory
 from jax_moe.distributed.ranks import everyone
 from jax_moe.validation import check_integer
 
@@ -66,11 +66,11 @@ def initialize(
         _take_a_gpu()
 
     devices = np.array(sorted(jax.devices(), key=lambda device: device.process_index))
-    meshes.check(Mesh(devices, (layout.EXPERTS,)))
+    meshes.check(Mesh(devices, (groups.EXPERTS,)))
 
     ranks = everyone()  # Starts the watchdog.
     ranks.check_same("other groups", {"expert_parallel_size": expert_parallel_size})
-    return layout.in_groups(devices, expert_parallel_size or layout.default_group_size())
+    return groups.in_groups(devices, expert_parallel_size or groups.default_group_size())
 
 
 def _take_a_gpu() -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from bridge.exchange import rendezvous
-from jax_moe.distributed import links
+from jax_moe.distributed import sockets
 
 _GRACE_SECONDS = 1.0  # A peer's death can reach the caller as an error just before it reaches the watchdog.
 _LEAVING_SECONDS = 10.0
@@ -31,7 +31,7 @@ class Watchdog:
         self._stopped = threading.Event()
         self._ending = threading.Lock()
 
-        self._peers = links.connect()
+        self._peers = sockets.connect()
         for rank, connection in self._peers.items():
             threading.Thread(target=self._watch, args=(rank, connection), daemon=True).start()
 

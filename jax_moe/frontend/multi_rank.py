@@ -1,6 +1,6 @@
 """`jax-moe generate` on several ranks. Rank 0 has every prompt, and hands each to a rank.
 
-Rank 0's own follower is a thread, so a group that is idle or slow holds up no other.
+Rank 0's own worker is a thread, so a group that is idle or slow holds up no other.
 """
 
 import selectors
@@ -9,14 +9,14 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from jax_moe.distributed import links
+from jax_moe.distributed import sockets
 from jax_moe.engine.engine import Engine
 from jax_moe.engine.messages import Status, Update
 from jax_moe.engine.workload import Workload
-from jax_moe.frontend.coordinator import Coordinator
-from jax_moe.frontend.follower import Follower
+from jax_moe.frontend.controller import Controller
 from jax_moe.frontend.link import Link
 from jax_moe.frontend.rank_messages import Commands, Report
+from jax_moe.frontend.worker import Worker
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.validation import ceil_div
 
@@ -25,37 +25,37 @@ class AllRanks:
     """Stands in for an `Engine`, with the engines of all ranks behind it."""
 
     def __init__(self, engine: Engine, connections: Sequence[socket.socket]) -> None:
-        """`engine` is this rank's. Only what never changes is read from it, since its follower steps it."""
+        """`engine` is this rank's. Only what never changes is read from it, since its worker steps it."""
         self._engine = engine
         self._links = [Link(connection, f"rank {rank}") for rank, connection in enumerate(connections)]
-        self._coordinator = Coordinator(engine.info, self._links)
+        self._controller = Controller(engine.info, self._links)
         self._selector = selectors.DefaultSelector()
         for rank, link in enumerate(self._links):
             self._selector.register(link, selectors.EVENT_READ, rank)
 
         self.tokenizer = engine.tokenizer
         self.constraints = engine.constraints
-        self.check = self._coordinator.check
-        self.add = self._coordinator.add
-        self.abort = self._coordinator.abort
+        self.check = self._controller.check
+        self.add = self._controller.add
+        self.abort = self._controller.abort
         self.idle = True  # Whether the last step found every rank asleep.
-        self._wait_until_all_sleep()
+        self._wait_until_all_idle()
 
     @property
     def status(self) -> Status:
-        return Status(*map(sum, zip(*(rank.engine for rank in self._coordinator.statuses), strict=True)))
+        return Status(*map(sum, zip(*(rank.engine for rank in self._controller.statuses), strict=True)))
 
     @property
     def wants_requests(self) -> bool:
-        return min(self._coordinator.balancer.loads) < 2 * self._engine.limits.slots
+        return min(self._controller.balancer.loads) < 2 * self._engine.limits.slots
 
     def step(self) -> list[Update]:
         """Send what has been added and aborted. Unless all ranks are asleep, wait for a report."""
         try:
-            self._coordinator.send()
-            self.idle = self._coordinator.all_sleep
+            self._controller.send()
+            self.idle = self._controller.all_idle
             ranks = [] if self.idle else [key.data for key, _ in self._selector.select()]
-            return [each for rank in ranks for each in self._coordinator.take(rank, self._links[rank].receive(Report))]
+            return [each for rank in ranks for each in self._controller.take(rank, self._links[rank].receive(Report))]
         except Exception as error:  # A group might never wake together again.
             self._engine.ranks.abort(error)
             raise
@@ -66,20 +66,20 @@ class AllRanks:
 
     def compile_for(self, workload: Workload, progress: bool) -> None:
         """Every request must have finished or been aborted, as for `shutdown`."""
-        self._wait_until_all_sleep()
-        self._coordinator.tell_all(Commands(compile_for=workload, shows_progress=progress))
-        self._wait_until_all_sleep()
+        self._wait_until_all_idle()
+        self._controller.tell_all(Commands(compile_for=workload, shows_progress=progress))
+        self._wait_until_all_idle()
 
     def shutdown(self) -> None:
-        """Let the followers return."""
-        self._wait_until_all_sleep()
-        self._coordinator.tell_all(Commands(shutdown=True))
+        """Let the workers return."""
+        self._wait_until_all_idle()
+        self._controller.tell_all(Commands(shutdown=True))
         self._selector.close()
         for link in self._links:
             link.close()
 
-    def _wait_until_all_sleep(self) -> None:
-        while not self._coordinator.all_sleep:
+    def _wait_until_all_idle(self) -> None:
+        while not self._controller.all_idle:
             self.step()
 
 
@@ -87,24 +87,24 @@ AnyEngine = Engine | AllRanks
 
 
 @contextmanager
-def leading(engine: Engine) -> Iterator[AnyEngine]:
+def controlling(engine: Engine) -> Iterator[AnyEngine]:
     """On rank 0: what takes the whole job's requests. The other ranks must `follow` meanwhile."""
     if engine.ranks.size == 1:
         yield engine
         return
 
-    to_follower, to_coordinator = socket.socketpair()
-    others = links.connect()
-    follower = Follower(engine, Link(to_coordinator, "rank 0"))
-    thread = threading.Thread(target=follower.run, name="follower", daemon=True)
+    to_worker, to_controller = socket.socketpair()
+    others = sockets.connect()
+    worker = Worker(engine, Link(to_controller, "rank 0"))
+    thread = threading.Thread(target=worker.run, name="worker", daemon=True)
     thread.start()
 
-    all_ranks = AllRanks(engine, [to_follower, *others.values()])
+    all_ranks = AllRanks(engine, [to_worker, *others.values()])
     yield all_ranks
     all_ranks.shutdown()
     thread.join()
 
 
-def follow(engine: Engine) -> None:
+def run_worker(engine: Engine) -> None:
     """Run what rank 0 sends, until it stops `leading`."""
-    Follower(engine, Link(links.connect()[0], "rank 0")).run()
+    Worker(engine, Link(sockets.connect()[0], "rank 0")).run()

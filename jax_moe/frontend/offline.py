@@ -17,38 +17,38 @@ from jax_moe.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-OnTokens = Callable[[int, list[int], Sequence[Part]], None]  # Gets a job's index, its new tokens and its reply so far.
+OnTokens = Callable[[int, list[int], Sequence[Part]], None]  # Gets a task's index, its new tokens and its reply so far.
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
     name: str  # For error messages: "prompt 3", or a file and a line.
     prompt: Prompt
     params: SamplingParams
     adapter: ServedAdapter | None = None
 
 
-def check(engine: AnyEngine, job: Job) -> None:
+def check(engine: AnyEngine, task: Task) -> None:
     try:
-        engine.check(job.prompt.token_ids, job.params)
-        if job.params.structured_outputs:
-            check_compiled(engine.constraints.grammars.compile(job.params.structured_outputs))
+        engine.check(task.prompt.token_ids, task.params)
+        if task.params.structured_outputs:
+            check_compiled(engine.constraints.grammars.compile(task.params.structured_outputs))
     except ValueError as error:
-        raise ValueError(f"{job.name}: {error}") from None
+        raise ValueError(f"{task.name}: {error}") from None
 
 
 def generate(
-    engine: AnyEngine, jobs: Sequence[Job], *, progress: bool, on_tokens: OnTokens | None = None
+    engine: AnyEngine, tasks: Sequence[Task], *, progress: bool, on_tokens: OnTokens | None = None
 ) -> Generator[tuple[int, RequestOutput], None, None]:
-    """Yield each job's index and result as it finishes or fails. The jobs must have passed `check`."""
-    engine.compile_for(engine.workload([(len(job.prompt.token_ids), job.params) for job in jobs]), progress)
+    """Yield each task's index and result as it finishes or fails. The tasks must have passed `check`."""
+    engine.compile_for(engine.workload([(len(task.prompt.token_ids), task.params) for task in tasks]), progress)
 
-    run = _Run(engine, jobs, on_tokens)
+    run = _Run(engine, tasks, on_tokens)
     try:
         while True:
             with deferred_interrupts():
                 finished = run.step()
             for index, completions in finished:
-                yield index, _request_output(index, jobs[index], completions, engine.tokenizer)
+                yield index, _request_output(index, tasks[index], completions, engine.tokenizer)
             if engine.idle:
                 return
     finally:
@@ -57,17 +57,17 @@ def generate(
 
 
 class _Run:
-    def __init__(self, engine: AnyEngine, jobs: Sequence[Job], on_tokens: OnTokens | None) -> None:
+    def __init__(self, engine: AnyEngine, tasks: Sequence[Task], on_tokens: OnTokens | None) -> None:
         self._engine = engine
         self._on_tokens = on_tokens
-        self._jobs = jobs
-        self._unstarted = enumerate(jobs)
-        self._completions: dict[int, list[Completion]] = {}  # Of each unfinished job.
-        self._live: dict[int, tuple[int, Completion]] = {}  # Each request's job and completion.
+        self._tasks = tasks
+        self._unstarted = enumerate(tasks)
+        self._completions: dict[int, list[Completion]] = {}  # Of each unfinished task.
+        self._live: dict[int, tuple[int, Completion]] = {}  # Each request's task and completion.
         self._has_warned = False
 
     def step(self) -> list[tuple[int, list[Completion]]]:
-        """Returns the jobs that have finished."""
+        """Returns the tasks that have finished."""
         while self._engine.wants_requests and (entry := next(self._unstarted, None)):
             self._start(*entry)
 
@@ -79,8 +79,8 @@ class _Run:
             if self._on_tokens:
                 self._on_tokens(index, completion.token_ids[known:], completion.reply.parts)
 
-            if completion.error and not self._has_warned:  # Once, since weights that hold NaN fail every job.
-                logger.warning("%s failed, and the others go on: %s", self._jobs[index].name, completion.error)
+            if completion.error and not self._has_warned:  # Once, since weights that hold NaN fail every task.
+                logger.warning("%s failed, and the others go on: %s", self._tasks[index].name, completion.error)
                 self._has_warned = True
 
             if completion.finish_reason:
@@ -94,31 +94,31 @@ class _Run:
         for request_id in self._live:
             self._engine.abort(request_id)
 
-    def _start(self, index: int, job: Job) -> None:
-        prompt, params, bad_words = job.prompt, job.params, job.prompt.bad_words
+    def _start(self, index: int, task: Task) -> None:
+        prompt, params, bad_words = task.prompt, task.params, task.prompt.bad_words
         self._completions[index] = []
         for choice in range(params.n):
             completion = Completion(choice, prompt.token_ids, params, prompt.parser(self._engine.tokenizer, params))
             self._completions[index].append(completion)
-            request_id = self._engine.add(prompt.token_ids, params, choice, job.adapter, prompt.cache_salt, bad_words)
+            request_id = self._engine.add(prompt.token_ids, params, choice, task.adapter, prompt.cache_salt, bad_words)
             self._live[request_id] = (index, completion)
 
 
-def _request_output(index: int, job: Job, completions: list[Completion], tokenizer: Tokenizer) -> RequestOutput:
+def _request_output(index: int, task: Task, completions: list[Completion], tokenizer: Tokenizer) -> RequestOutput:
     prompt_logprobs = None
     begun = [completion for completion in completions if completion.token_ids]  # The others failed at once.
-    if job.params.prompt_logprobs is not None and begun:
-        prompt_logprobs = [None, *_with_decoded_tokens(begun[0].prompt_logprobs, job.params, tokenizer)]
+    if task.params.prompt_logprobs is not None and begun:
+        prompt_logprobs = [None, *_with_decoded_tokens(begun[0].prompt_logprobs, task.params, tokenizer)]
 
     outputs = [_completion_output(completion, tokenizer) for completion in completions]
-    if job.prompt.chat:
+    if task.prompt.chat:
         for completion, output in zip(completions, outputs, strict=True):
             completion.describe_message(output)
 
     return RequestOutput(
         request_id=str(index),
-        prompt=job.prompt.text,
-        prompt_token_ids=job.prompt.token_ids,
+        prompt=task.prompt.text,
+        prompt_token_ids=task.prompt.token_ids,
         prompt_logprobs=prompt_logprobs,
         outputs=outputs,
         num_cached_tokens=completions[0].cached_tokens,

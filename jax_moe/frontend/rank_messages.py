@@ -1,4 +1,4 @@
-"""What the `Coordinator` and each rank's `Follower` say to each other."""
+"""What the `Controller` and each rank's `Worker` say to each other."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -80,7 +80,7 @@ class RankStatus(NamedTuple):
 class Report(Struct, tag=True):
     status: RankStatus
     updates: list[Update]
-    asleep_after: int | None  # If the rank's group has run out of work: how many `Commands` it has had.
+    idle_after: int | None  # If the rank's group has run out of work: how many `Commands` it has had.
 
 
 ToRank = Commands | LoadAdapter

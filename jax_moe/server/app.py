@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from jax_moe.server.adapter_routes import AdapterRoutes
-from jax_moe.server.cors import allow_origins
-from jax_moe.server.guard import guard
+from jax_moe.server.endpoints.adapters import AdapterRoutes
+from jax_moe.server.http.cors import allow_origins
+from jax_moe.server.http.middleware import guard
 from jax_moe.server.routes import Routes
 from jax_moe.server.service import Service
 
@@ -22,7 +22,7 @@ _DRAIN_SECONDS = 3600
 async def serving(service: Service, listener: socket.socket) -> AsyncIterator[None]:
     """Serve from when the engines are ready. At the block's end no request is taken, and the running ones finish."""
     options = service.options
-    await service.engines.all_asleep()
+    await service.engines.wait_until_idle()
     for name, path in options.adapters.items():
         await service.engines.load_adapter(name, path)
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 from jax_moe.engine.intake import EngineInfo
 from jax_moe.engine.messages import ServedAdapter, Update
-from jax_moe.frontend.coordinator import Coordinator
+from jax_moe.frontend.controller import Controller
 from jax_moe.frontend.link import AsyncLink
 from jax_moe.frontend.rank_messages import AdapterLoaded, Commands, FromRank, LoadAdapter, Report
 from jax_moe.server.errors import ApiError
@@ -20,7 +20,7 @@ class Engines:
     def __init__(self, info: EngineInfo, links: Sequence[AsyncLink]) -> None:
         self.info = info
         self.ranks = len(links)
-        self.coordinator = Coordinator(info, links)
+        self.controller = Controller(info, links)
         self.unfinished: dict[int, Submission] = {}  # By id. A finished one goes, though it may be unread.
         self.adapters: dict[str, ServedAdapter] = {}  # By name. Only the ranks have their matrices.
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # Why a link has ended.
@@ -33,22 +33,22 @@ class Engines:
     @classmethod
     @asynccontextmanager
     async def connected(cls, info: EngineInfo, connections: Sequence[socket.socket]) -> AsyncIterator["Engines"]:
-        """Take over a connection to each rank. At the block's end, the ranks' followers return."""
+        """Take over a connection to each rank. At the block's end, the ranks' workers return."""
         links = [await AsyncLink.open(each, f"the engine of rank {rank}") for rank, each in enumerate(connections)]
         engines = cls(info, links)
         listeners = [asyncio.create_task(engines._listen(rank)) for rank in range(len(links))]
         try:
             yield engines
-            await engines.all_asleep()
-            engines.coordinator.tell_all(Commands(shutdown=True))
+            await engines.wait_until_idle()
+            engines.controller.tell_all(Commands(shutdown=True))
         finally:
             for listener in listeners:
                 listener.cancel()
             await asyncio.gather(*(link.close() for link in links))
 
-    async def all_asleep(self) -> None:
+    async def wait_until_idle(self) -> None:
         """Wait until every rank is ready and has no work."""
-        while not self.coordinator.all_sleep and not self.lost.done():
+        while not self.controller.all_idle and not self.lost.done():
             await self._next_report()
         if self.lost.done():
             raise ConnectionError(self.lost.result())
@@ -56,19 +56,19 @@ class Engines:
     def health_error(self, stall_seconds: float) -> str | None:
         if self.lost.done():
             return self.lost.result()
-        if stalled := self.coordinator.stalled_ranks(stall_seconds):
+        if stalled := self.controller.stalled_ranks(stall_seconds):
             return f"these ranks have been in one step for over {stall_seconds:g} s: {', '.join(map(str, stalled))}"
-        return next((status.failure for status in self.coordinator.statuses if status.failure), None)
+        return next((status.failure for status in self.controller.statuses if status.failure), None)
 
     def submit(self, submissions: Sequence[Submission]) -> None:
         """A completion keeps the adapter that has its name now, whatever is loaded or unloaded later."""
         self._refuse_if_lost()
         for each in submissions:
             adapter = self.adapters[each.adapter] if each.adapter else None
-            each.request_id = self.coordinator.add(
+            each.request_id = self.controller.add(
                 each.prompt, each.params, each.choice, adapter, each.cache_salt, each.bad_words
             )
-            each.rank = self.coordinator.balancer.rank_of(each.request_id)
+            each.rank = self.controller.balancer.rank_of(each.request_id)
             each.times.admitted = time.monotonic()
             self.unfinished[each.request_id] = each
         self._send_soon()
@@ -77,7 +77,7 @@ class Engines:
         """Harmless for those that have finished."""
         for each in submissions:
             self.unfinished.pop(each.request_id, None)
-            self.coordinator.abort(each.request_id)
+            self.controller.abort(each.request_id)
         self._send_soon()
 
     async def load_adapter(self, name: str, path: str) -> None:
@@ -103,12 +103,12 @@ class Engines:
         self.adapters = {other: adapter for other, adapter in self.adapters.items() if other != name}
 
     def _unload(self, adapter: ServedAdapter) -> None:
-        self.coordinator.unload(adapter)
+        self.controller.unload(adapter)
         self._send_soon()
 
     def _send_soon(self) -> None:
         """What comes in the same turn of the loop then leaves in one message."""
-        asyncio.get_running_loop().call_soon(self.coordinator.send)
+        asyncio.get_running_loop().call_soon(self.controller.send)
 
     def _refuse_if_lost(self) -> None:
         if self.lost.done():
@@ -123,7 +123,7 @@ class Engines:
             while True:
                 message = await self._links[rank].receive(FromRank)
                 if isinstance(message, Report):
-                    self._deliver(self.coordinator.take(rank, message))
+                    self._deliver(self.controller.take(rank, message))
                 else:
                     self._loading[message.key].append(message)
                 self._reported.set()

@@ -114,7 +114,7 @@ class Metrics:
 
         self.responses = Counter("jax_moe_http_responses", "Responses to /v1 routes", ["status"], registry=registry)
         for name, meaning, read in (
-            ("device_bytes", "What JAX uses of rank 0's GPU", lambda: engines.coordinator.statuses[0].device_bytes),
+            ("device_bytes", "What JAX uses of rank 0's GPU", lambda: engines.controller.statuses[0].device_bytes),
             ("request_memory_bytes", "What open requests and their replies take", lambda: memory.bytes),
             ("response_store_bytes", "What the stored responses take", lambda: store.bytes),
         ):
@@ -186,7 +186,7 @@ class _EngineMetrics(Collector):
         self._engines = engines
 
     def collect(self) -> Iterator[Metric]:
-        info, statuses = self._engines.info, self._engines.coordinator.statuses
+        info, statuses = self._engines.info, self._engines.controller.statuses
         labels = [(self._model, str(rank)) for rank in range(len(statuses))]
         for name, (meaning, read) in _FROM_STATUS.items():
             yield _family(name, meaning, _LABELS, dict(zip(labels, map(read, statuses), strict=True)))

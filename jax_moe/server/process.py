@@ -30,7 +30,7 @@ class Setup(NamedTuple):
 
 class FrontEnd(NamedTuple):
     process: subprocess.Popen[bytes]
-    link: Link  # For rank 0's own follower, once `Setup` has been sent on it.
+    link: Link  # For rank 0's own worker, once `Setup` has been sent on it.
 
 
 @contextmanager

@@ -20,11 +20,11 @@ from jax_moe.server.endpoints.chat_completions import ChatCompletions
 from jax_moe.server.endpoints.completions import Completions
 from jax_moe.server.endpoints.responses import Responses
 from jax_moe.server.errors import ApiError
-from jax_moe.server.fields import Fields, parse_body
-from jax_moe.server.guard import CLIENT, as_api_error
+from jax_moe.server.http.middleware import CLIENT, as_api_error
+from jax_moe.server.http.transfer import Event, ResponseWriter, encode_events, to_json
+from jax_moe.server.parsing.fields import Fields, parse_body
 from jax_moe.server.service import Client, Service
 from jax_moe.server.store import ResponseKey
-from jax_moe.server.transfer import Event, ResponseWriter, encode_events, to_json
 from jax_moe.text.prompts import PromptTooLongError
 from jax_moe.text.records import FieldError
 from jax_moe.textfile import JsonObject

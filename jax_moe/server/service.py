@@ -9,12 +9,12 @@ from jax_moe.sampling_params import MAX_CHOICES, SamplingParams
 from jax_moe.server.choices import Choice
 from jax_moe.server.engines import Engines
 from jax_moe.server.errors import ApiError
+from jax_moe.server.http.transfer import BodyReader
 from jax_moe.server.inbox import Inbox, Submission
 from jax_moe.server.memory import Account, MemoryBudget
 from jax_moe.server.metrics import Metrics
 from jax_moe.server.options import ServerOptions
 from jax_moe.server.store import ResponseStore
-from jax_moe.server.transfer import BodyReader
 from jax_moe.text.chat import ChatRequest
 from jax_moe.text.encoder import Prompt, PromptEncoder
 from jax_moe.text.matcher import Grammars, check_compiled
@@ -83,7 +83,7 @@ class Service:
             raise ApiError(f"a request can ask for up to {most} completions, over all its prompts", param="n")
 
         for prompt in prompts:
-            self.engines.coordinator.check(prompt.token_ids, params)
+            self.engines.controller.check(prompt.token_ids, params)
 
     async def check_grammar(self, params: SamplingParams) -> None:
         """It waits on the event loop, so that slow grammars take none of the threads that other requests need."""

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import jax_moe
-from jax_moe.frontend.follower import Follower
+from jax_moe.frontend.worker import Worker
 from jax_moe.server import process as front_ends
 from tests.support.adapters import EVERYWHERE, write_adapter
 from tests.support.checkpoints import greedy_of, ids_of, logits_of, tokens
@@ -154,7 +154,7 @@ def test_a_front_end_that_is_killed_ends_the_engine(narrow_model):
         front_ends.started(socket.create_server(("127.0.0.1", 0)), []) as front_end,
     ):
         front_end.process.kill()
-        Follower(engine, front_end.link).run()
+        Worker(engine, front_end.link).run()
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ import sys
 import pytest
 
 from jax_moe import cli
-from jax_moe.cli import flags, launcher, serve_flags
+from jax_moe.cli import flags, launcher
+from jax_moe.cli.serve import arguments
 from jax_moe.engine.options import EngineOptions
 from tests.support.processes import ROOT, script
 
@@ -59,7 +60,7 @@ def log(caplog, monkeypatch):
 
 def resolved(line):
     args = cli.parse(["serve", *shlex.split(line)])
-    serve_flags.resolve(args)
+    arguments.resolve(args)
     return args
 
 
@@ -182,7 +183,7 @@ def test_a_hub_model_is_found_in_the_download_dir(narrow, tmp_path):
     code = """
         from jax_moe import cli
         line = "serve some/model --download-dir downloads --hf-token t --quantization mxfp4"
-        cli.serve_flags.resolve(cli.parse(line.split()))
+        cli.serve.arguments.resolve(cli.parse(line.split()))
         import huggingface_hub
         print(huggingface_hub.get_token())
     """

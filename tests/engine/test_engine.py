@@ -163,7 +163,7 @@ def test_a_request_that_arrives_joins_multi_step_decoding(multi_step, want):
 
 def test_a_stop_string_cuts_an_update_short(engine, multi_step):
     def complete(engine, params):
-        ((_, result),) = offline.generate(engine, [offline.Job("", Prompt(None, PROMPTS[1]), params)], progress=False)
+        ((_, result),) = offline.generate(engine, [offline.Task("", Prompt(None, PROMPTS[1]), params)], progress=False)
         return result.outputs[0]
 
     stops = {character for character in complete(engine, GREEDY).text if character.isascii()}

@@ -152,7 +152,7 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(engine, want):
 )
 def test_what_cannot_be_enforced_is_refused_by_name(engine, structured, message):
     with pytest.raises(ValueError, match=message):
-        offline.check(engine, offline.Job("a prompt", Prompt(None, PROMPTS[0]), under(**structured)))
+        offline.check(engine, offline.Task("a prompt", Prompt(None, PROMPTS[0]), under(**structured)))
 
 
 def test_min_tokens_is_refused():

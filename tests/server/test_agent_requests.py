@@ -6,7 +6,7 @@ import re
 import openai
 import pytest
 
-from jax_moe.server import conversation
+from jax_moe.server.parsing import conversation
 from jax_moe.server.store import ResponseStore
 from tests.support.harmony import AFTER_THE_CALL, ANSWER, ARGUMENTS, CALLING, RESULT, THOUGHT, WEATHER, expected
 from tests.support.requests import CHAT, RESPONSES

@@ -160,7 +160,7 @@ def test_a_failing_step_is_told_to_its_requests_and_by_health(server, monkeypatc
 def test_requests_fail_once_their_engine_is_lost(llm, stream):
     near, far = socket.socketpair()
     rank = Link(far, "the front end")
-    rank.send(Report(RankStatus(llm._engine.status), [], asleep_after=0))
+    rank.send(Report(RankStatus(llm._engine.status), [], idle_after=0))
 
     lost = "the engine of rank 0 has stopped"
     with pytest.raises(ConnectionError, match=lost), front_end(llm._engine.info, [near]) as server:

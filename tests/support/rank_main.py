@@ -573,11 +573,11 @@ def restore_all():
 
 
 def groups_by_hosts():
-    from jax_moe.distributed import layout
+    from jax_moe.distributed import groups
 
     assert dict(mesh.shape) == {"groups": 2, "experts": 2}
-    assert layout.joined_unless(mesh, fits=lambda ranks: ranks == 2) is mesh
-    assert dict(layout.joined_unless(mesh, fits=lambda ranks: RANK != 3).shape) == {"groups": 1, "experts": 4}
+    assert groups.single_group_unless(mesh, fits=lambda ranks: ranks == 2) is mesh
+    assert dict(groups.single_group_unless(mesh, fits=lambda ranks: RANK != 3).shape) == {"groups": 1, "experts": 4}
 
 
 def logits_on_one_axis():

@@ -23,9 +23,9 @@ import tokenizers
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import pre_tokenizers
 
-from jax_moe.frontend.follower import Follower
 from jax_moe.frontend.link import Link, decode, encode
 from jax_moe.frontend.rank_messages import Commands
+from jax_moe.frontend.worker import Worker
 from jax_moe.server import app
 from jax_moe.server.engines import Engines
 from jax_moe.server.options import ServerOptions
@@ -154,15 +154,15 @@ def started(function):
 
 @contextmanager
 def following(engines, new_link=Link):
-    """A follower for each engine, on a thread. Yields the coordinator's ends of their connections."""
+    """A worker for each engine, on a thread. Yields the controller's ends of their connections."""
     near, far = zip(*(socket.socketpair() for _ in engines), strict=True)
     links = [new_link(end, "the front end") for end in far]
-    followers = [started(Follower(engine, link).run) for engine, link in zip(engines, links, strict=True)]
+    workers = [started(Worker(engine, link).run) for engine, link in zip(engines, links, strict=True)]
     try:
         yield near
     finally:
-        wait(followers, 60)
-    assert [follower.result(0) for follower in followers] == [None] * len(engines)
+        wait(workers, 60)
+    assert [worker.result(0) for worker in workers] == [None] * len(engines)
 
 
 @contextmanager

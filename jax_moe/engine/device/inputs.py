@@ -16,7 +16,7 @@ from jax_moe.engine.limits import Limits
 from jax_moe.engine.scheduling.request import Request
 from jax_moe.engine.scheduling.scheduler import Plan, Scheduled
 from jax_moe.ops.attention.batch import PageTables
-from jax_moe.sampling_params import COLUMNS
+from jax_moe.sampling_params import DEVICE_PARAMETERS
 
 Value = TypeVar("Value")
 
@@ -25,7 +25,7 @@ _LARGEST_OPTION = 1e30  # Within float32.
 _OPTIONS = np.dtype(
     [("prompt_length", np.int32), ("bias_count", np.int32), ("lora_slot", np.int32)]
     + [("seed_high", np.uint32), ("seed_low", np.uint32)]
-    + [(name, np.int32 if column.kind is int else np.float32) for name, column in COLUMNS.items()]
+    + [(name, np.int32 if each.kind is int else np.float32) for name, each in DEVICE_PARAMETERS.items()]
 )
 _OPTION_NAMES = list(_OPTIONS.names or ())
 
@@ -139,7 +139,7 @@ class InputWriter:
         assert request.slot is not None
         params = request.params
         own = (request.prompt_length, len(params.logit_bias or ()), request.lora_slot, *divmod(request.seed, 2**32))
-        columns = (min(getattr(params, name), _LARGEST_OPTION) for name in COLUMNS)
+        columns = (min(getattr(params, name), _LARGEST_OPTION) for name in DEVICE_PARAMETERS)
         values = np.array([(*own, *columns)], _OPTIONS).view(np.int32).tolist()
         self._write(self._offsets.options + request.slot * len(values), values)
 

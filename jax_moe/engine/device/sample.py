@@ -18,7 +18,7 @@ from jax_moe.ops.attention.batch import Batch
 from jax_moe.ops.sampling import draws, logprobs
 from jax_moe.ops.sampling.draws import SamplingArrays
 from jax_moe.ops.sampling.logprobs import TokenLogprobs
-from jax_moe.sampling_params import COLUMNS, MAX_LOGPROBS, LogprobsMode, SamplerVariant
+from jax_moe.sampling_params import DEVICE_PARAMETERS, MAX_LOGPROBS, LogprobsMode, SamplerVariant
 
 SUMMARY_FIELDS = 3
 
@@ -139,7 +139,7 @@ def _sampling_arrays(
         generated = positions.reshape(-1) - options["prompt_length"]
         edits = token_options.edits_of(options_table[slot], options["bias_count"], generated, queries[:, 1:], allowed)
     return SamplingArrays(
-        options={name: options[name] for name in COLUMNS},
+        options={name: options[name] for name in DEVICE_PARAMETERS},
         seed=jnp.stack([options["seed_high"], options["seed_low"]], axis=1),
         position=positions.reshape(-1),
         edits=edits,

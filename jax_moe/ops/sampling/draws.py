@@ -13,7 +13,7 @@ from jax_moe.sampling_params import GREEDY_BELOW, SamplerTier
 
 
 class SamplingArrays(NamedTuple):
-    options: Mapping[str, jax.Array]  # [rows] for each of `sampling_params.COLUMNS`.
+    options: Mapping[str, jax.Array]  # [rows] for each of `sampling_params.DEVICE_PARAMETERS`.
     seed: jax.Array  # uint32 [rows, 2]
     position: jax.Array  # [rows]: with the seed, all that a draw depends on.
     edits: Edits | None = None  # For the full tier.

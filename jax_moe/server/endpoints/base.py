@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 
 from jax_moe.sampling_params import MAX_LOGPROBS, SamplingParams
 from jax_moe.server.choices import Choice, Usage
-from jax_moe.server.conversation import with_kept_reasoning
 from jax_moe.server.endpoints.logprobs import LogprobWriter
 from jax_moe.server.errors import ApiError
-from jax_moe.server.fields import Fields
+from jax_moe.server.http.transfer import Event
 from jax_moe.server.memory import BYTES_PER_COMPLETION, BYTES_PER_PROMPT_TOKEN, logprob_bytes
+from jax_moe.server.parsing.conversation import with_kept_reasoning
+from jax_moe.server.parsing.fields import Fields
 from jax_moe.server.service import Client, Service
-from jax_moe.server.transfer import Event
 from jax_moe.text.chat import ChatRequest
 from jax_moe.text.encoder import Prompt
 from jax_moe.text.records import FieldError, Record

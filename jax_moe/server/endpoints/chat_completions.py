@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from jax_moe.server.answer_format import ResponseFormat, read_answer_format
 from jax_moe.server.choices import Choice
 from jax_moe.server.endpoints.base import ChunkedEndpoint
-from jax_moe.server.fields import Fields
-from jax_moe.server.other_fields import finish_request
-from jax_moe.server.sampling import read_sampling_params
+from jax_moe.server.http.transfer import Event
+from jax_moe.server.parsing.answer_format import ResponseFormat, read_answer_format
+from jax_moe.server.parsing.fields import Fields
+from jax_moe.server.parsing.sampling import read_sampling_params
+from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.service import Client, Service
-from jax_moe.server.transfer import Event
 from jax_moe.text.chat import EFFORTS, ChatRequest, Effort
 from jax_moe.text.openai_chat import ChatMessage, ChatTool, read_tool_choice
 from jax_moe.text.records import FieldError, Record, check_supported

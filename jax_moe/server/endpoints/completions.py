@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 
 from jax_moe.engine.messages import PositionLogprobs
 from jax_moe.sampling_params import MAX_CHOICES
-from jax_moe.server.answer_format import ResponseFormat, read_answer_format
 from jax_moe.server.choices import Choice, Usage
 from jax_moe.server.endpoints import logprobs
 from jax_moe.server.endpoints.base import ChunkedEndpoint
-from jax_moe.server.fields import Fields
+from jax_moe.server.http.transfer import Event
 from jax_moe.server.memory import BYTES_PER_PROMPT_TOKEN
-from jax_moe.server.other_fields import finish_request
-from jax_moe.server.sampling import read_sampling_params
+from jax_moe.server.parsing.answer_format import ResponseFormat, read_answer_format
+from jax_moe.server.parsing.fields import Fields
+from jax_moe.server.parsing.sampling import read_sampling_params
+from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.service import Client, Service
-from jax_moe.server.transfer import Event
 from jax_moe.text.encoder import Prompt
 from jax_moe.text.offsets import TextOffsets
 from jax_moe.text.records import FieldError, Record, check_supported

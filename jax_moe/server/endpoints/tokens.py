@@ -1,9 +1,9 @@
 """`/tokenize`, `/detokenize` and `/tokenizer_info`, as vLLM has them."""
 
-from jax_moe.server.conversation import with_kept_reasoning
 from jax_moe.server.endpoints.chat_completions import read_chat_request
-from jax_moe.server.fields import Fields
-from jax_moe.server.other_fields import finish_request
+from jax_moe.server.parsing.conversation import with_kept_reasoning
+from jax_moe.server.parsing.fields import Fields
+from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.service import Client, Service
 from jax_moe.text.records import FieldError
 from jax_moe.textfile import JsonObject

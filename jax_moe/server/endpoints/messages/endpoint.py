@@ -4,16 +4,16 @@ import json
 from collections.abc import Iterator, Sequence
 
 from jax_moe.server.choices import Choice, Usage
-from jax_moe.server.conversation import with_kept_reasoning
 from jax_moe.server.endpoints.base import Endpoint, new_id
 from jax_moe.server.endpoints.messages.request import read_request
 from jax_moe.server.endpoints.tokens import MAX_TOKENS
 from jax_moe.server.errors import ApiError
-from jax_moe.server.fields import Fields, parse_json
-from jax_moe.server.other_fields import finish_request
-from jax_moe.server.sampling import read_sampling_params
+from jax_moe.server.http.transfer import Event
+from jax_moe.server.parsing.conversation import with_kept_reasoning
+from jax_moe.server.parsing.fields import Fields, parse_json
+from jax_moe.server.parsing.sampling import read_sampling_params
+from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.service import Client, Service
-from jax_moe.server.transfer import Event
 from jax_moe.text.reply import Delta, Part
 from jax_moe.textfile import JsonObject
 

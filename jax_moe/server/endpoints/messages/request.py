@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from jax_moe.outputs import FunctionCall, ToolCall
-from jax_moe.server.answer_format import TextFormat, read_answer_format
-from jax_moe.server.conversation import joined_items, skips_hosted_tool
 from jax_moe.server.errors import ApiError
-from jax_moe.server.fields import Fields
+from jax_moe.server.parsing.answer_format import TextFormat, read_answer_format
+from jax_moe.server.parsing.conversation import joined_items, skips_hosted_tool
+from jax_moe.server.parsing.fields import Fields
 from jax_moe.text.chat import ChatRequest, Effort, Message, Tool, ToolChoice, ToolMode
 from jax_moe.text.openai_chat import OfferedFunction, Text, text_of
 from jax_moe.text.records import LABELS, FieldError, Record, read

@@ -10,10 +10,10 @@ from jax_moe.server.endpoints.responses import history
 from jax_moe.server.endpoints.responses.items import ItemEvent, OutputItem
 from jax_moe.server.endpoints.responses.request import read_item, read_request
 from jax_moe.server.errors import ApiError
-from jax_moe.server.fields import Fields
+from jax_moe.server.http.transfer import Event, to_json
+from jax_moe.server.parsing.fields import Fields
 from jax_moe.server.service import Client, Service
 from jax_moe.server.store import ResponseKey, StoredResponse
-from jax_moe.server.transfer import Event, to_json
 from jax_moe.text.chat import AnswerFormat, ToolChoice
 from jax_moe.text.reply import Part
 from jax_moe.textfile import JsonObject, JsonValue

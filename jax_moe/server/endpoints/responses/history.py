@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import msgspec
 
 from jax_moe.server.errors import ApiError
-from jax_moe.server.fields import parsed_bytes
+from jax_moe.server.http.transfer import MAX_BODY
+from jax_moe.server.parsing.fields import parsed_bytes
 from jax_moe.server.store import ResponseKey, ResponseStore
-from jax_moe.server.transfer import MAX_BODY
 from jax_moe.text.chat import Message
 from jax_moe.text.reply import Kind
 

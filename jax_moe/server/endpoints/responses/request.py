@@ -7,14 +7,14 @@ import msgspec
 
 from jax_moe.outputs import FunctionCall, ToolCall
 from jax_moe.sampling_params import SamplingParams
-from jax_moe.server.answer_format import TextFormat, read_answer_format
-from jax_moe.server.conversation import joined_items
 from jax_moe.server.endpoints.responses.history import History
 from jax_moe.server.endpoints.responses.items import unwrapped_reasoning
 from jax_moe.server.endpoints.responses.tools import Tools, qualified_name
-from jax_moe.server.fields import Fields
-from jax_moe.server.other_fields import finish_request
-from jax_moe.server.sampling import read_sampling_params
+from jax_moe.server.parsing.answer_format import TextFormat, read_answer_format
+from jax_moe.server.parsing.conversation import joined_items
+from jax_moe.server.parsing.fields import Fields
+from jax_moe.server.parsing.sampling import read_sampling_params
+from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.store import ResponseStore
 from jax_moe.text.chat import ChatRequest, Effort, Message, Phase, Role
 from jax_moe.text.openai_chat import Text, read_tool_choice, text_of

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jax_moe.server.conversation import skips_hosted_tool
+from jax_moe.server.parsing.conversation import skips_hosted_tool
 from jax_moe.text.chat import Tool
 from jax_moe.text.openai_chat import ChatTool
 from jax_moe.text.records import FieldError, Record, check_supported, read

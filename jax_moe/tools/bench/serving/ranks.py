@@ -17,12 +17,12 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh
 
-from jax_moe.distributed import layout, links
+from jax_moe.distributed import groups, sockets
 from jax_moe.distributed.ranks import group_of, ranks_of
 from jax_moe.engine.scheduling.lockstep import Lockstep
 from jax_moe.engine.scheduling.scheduler import Plan, Scheduler
-from jax_moe.frontend.follower import Follower
 from jax_moe.frontend.link import Link
+from jax_moe.frontend.worker import Worker
 from jax_moe.model import Model
 from jax_moe.server import app, process
 from jax_moe.server.options import ServerOptions
@@ -60,7 +60,7 @@ def rows(model: Model, mesh: Mesh, each_rank: Case) -> Iterator[Row]:
     sizes = [2**power for power in range(1, mesh.size.bit_length())]
     for size in sizes:
         if mesh.size % size == 0:
-            yield from _agreement(layout.in_groups(mesh.devices, size))
+            yield from _agreement(groups.in_groups(mesh.devices, size))
     yield from _streaming(model, each_rank)
 
 
@@ -98,9 +98,9 @@ def _streaming(model: Model, each_rank: Case) -> Iterator[StreamingRow]:
     setup = process.Setup(ServerOptions(names=["bench"], max_queued_requests=case.requests), info)
     for speed in _SPEEDS:
         engine.step_seconds = each_rank.requests / speed
-        peers = links.connect()
+        peers = sockets.connect()
         if ranks.rank > 0:
-            Follower(engine, Link(peers[0], process.PEER)).run()
+            Worker(engine, Link(peers[0], process.PEER)).run()
             continue
 
         listener = socket.create_server(("127.0.0.1", 0))
@@ -108,7 +108,7 @@ def _streaming(model: Model, each_rank: Case) -> Iterator[StreamingRow]:
         with process.started(listener, list(peers.values())) as front_end, ThreadPoolExecutor(1) as pool:
             front_end.link.send(setup)
             test = pool.submit(_load_test, front_end, url, case)
-            Follower(engine, front_end.link).run()
+            Worker(engine, front_end.link).run()
             load, cpu_seconds = test.result()
         tokens = case.requests * case.new_tokens
 

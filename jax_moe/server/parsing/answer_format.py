@@ -3,7 +3,7 @@
 from typing import Literal
 
 from jax_moe.sampling_params import StructuredOutputsParams
-from jax_moe.server.fields import Fields
+from jax_moe.server.parsing.fields import Fields
 from jax_moe.text.chat import AnswerFormat
 from jax_moe.text.records import FieldError, Record, check_supported
 from jax_moe.textfile import JsonObject

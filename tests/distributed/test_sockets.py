@@ -4,7 +4,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 
 from bridge.exchange import rendezvous
-from jax_moe.distributed import links
+from jax_moe.distributed import sockets
 
 
 @pytest.fixture
@@ -13,10 +13,10 @@ def rank_0(monkeypatch):
     shared = Future()
     monkeypatch.setattr(rendezvous, "ranks", lambda: 3)
     monkeypatch.setattr(rendezvous, "share", lambda key, value: shared.set_result(value))
-    monkeypatch.setattr(links, "_GREETING_SECONDS", 0.2)
-    monkeypatch.setattr(links, "_JOIN_SECONDS", 2)
+    monkeypatch.setattr(sockets, "_GREETING_SECONDS", 0.2)
+    monkeypatch.setattr(sockets, "_JOIN_SECONDS", 2)
     with ThreadPoolExecutor() as pool:
-        peers = pool.submit(links._accept_ranks, "key", rendezvous.Address(socket.AF_INET, "127.0.0.1"))
+        peers = pool.submit(sockets._accept_ranks, "key", rendezvous.Address(socket.AF_INET, "127.0.0.1"))
         *address, token = shared.result(10)
         yield peers, tuple(address), token
 

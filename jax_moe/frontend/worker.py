@@ -1,4 +1,4 @@
-"""Runs one rank's engine for the `Coordinator`, at the pace of that rank's group alone.
+"""Runs one rank's engine for the `Controller`, at the pace of that rank's group alone.
 
 A group without work sleeps. All its ranks get equally many `Commands`, even empty ones, so that they wake together.
 """
@@ -21,16 +21,16 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_REPORTS = 0.1  # At most, while it steps. They also show that it has not stalled.
 _SECONDS_BETWEEN_MEASUREMENTS = 1.0  # Of the device's memory.
-_PROBE = NewRequest(-1, [0], SamplingParams(max_tokens=1), seed=0)  # No request of the coordinator's has this id.
+_PROBE = NewRequest(-1, [0], SamplingParams(max_tokens=1), seed=0)  # No request of the controller's has this id.
 
 
-class Follower:
+class Worker:
     def __init__(self, engine: Engine, link: Link) -> None:
         self._engine = engine
         self._link = link
         self._inbox: queue.SimpleQueue[Commands | Exception] = queue.SimpleQueue()
         self._outbox = Outbox(engine.ranks.size)
-        self._adapters: dict[bytes, ServedAdapter] = {}  # By the coordinator's key.
+        self._adapters: dict[bytes, ServedAdapter] = {}  # By the controller's key.
         self._reading = threading.Lock()  # Of an adapter.
         self._taken = 0  # Commands.
         self._failure: str | None = None
@@ -39,8 +39,8 @@ class Follower:
         self._device_bytes = 0
 
     def run(self) -> None:
-        """Return when the coordinator shuts down. An error ends the job."""
-        # The coordinator speaks for every group, so it must never wait for this one's step to end.
+        """Return when the controller shuts down. An error ends the job."""
+        # The controller speaks for every group, so it must never wait for this one's step to end.
         threading.Thread(target=self._listen, name="commands", daemon=True).start()
         with closing(self._link):
             try:
@@ -135,7 +135,7 @@ class Follower:
         return all(taken == self._taken for (taken,) in self._engine.group.all_numbers(self._taken))
 
     def _report(self, updates: list[Update], is_asleep: bool) -> None:
-        """The next step does not wait for a coordinator that is slow to read."""
+        """The next step does not wait for a controller that is slow to read."""
         self._reported_at = time.monotonic()
         if self._reported_at - self._measured_at >= _SECONDS_BETWEEN_MEASUREMENTS:
             self._measured_at, self._device_bytes = self._reported_at, memory.bytes_in_use()

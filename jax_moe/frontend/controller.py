@@ -20,7 +20,7 @@ from jax_moe.sampling_params import SamplingParams
 
 @dataclass
 class _Rank:
-    """What the coordinator knows of one."""
+    """What the controller knows of one."""
 
     link: Link | AsyncLink
     status: RankStatus = field(default_factory=RankStatus)
@@ -35,8 +35,8 @@ class _Rank:
         self.silent_since = self.silent_since or time.monotonic()
 
 
-class Coordinator:
-    """Add no request before `all_sleep` has once been true: each rank's first report says that it is ready."""
+class Controller:
+    """Add no request before `all_idle` has once been true: each rank's first report says that it is ready."""
 
     def __init__(self, info: EngineInfo, links: Sequence[Link | AsyncLink]) -> None:
         self._info = info
@@ -53,7 +53,7 @@ class Coordinator:
         return [rank.status for rank in self._ranks]
 
     @property
-    def all_sleep(self) -> bool:
+    def all_idle(self) -> bool:
         return not self._groups_to_tell and all(rank.silent_since is None for rank in self._ranks)
 
     def stalled_ranks(self, seconds: float) -> list[int]:
@@ -108,7 +108,7 @@ class Coordinator:
         """Note the report of the rank with this number, and return its updates."""
         rank = self._ranks[number]
         rank.status = report.status
-        rank.silent_since = None if report.asleep_after == rank.sent else time.monotonic()
+        rank.silent_since = None if report.idle_after == rank.sent else time.monotonic()
 
         # A rank may have sent an update before it heard of an abort.
         updates = [update for update in report.updates if update.request_id in self.balancer]

@@ -1,14 +1,14 @@
 """The sampling fields that all generation routes share."""
 
-from jax_moe.sampling_params import COLUMNS, SamplingParams
-from jax_moe.server.fields import Fields
+from jax_moe.sampling_params import DEVICE_PARAMETERS, SamplingParams
+from jax_moe.server.parsing.fields import Fields
 from jax_moe.text.records import FieldError
 from jax_moe.textfile import JsonValue
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
-_KINDS = {name: column.kind for name, column in COLUMNS.items()} | {
+_KINDS = {name: parameter.kind for name, parameter in DEVICE_PARAMETERS.items()} | {
     "logit_bias": dict,
     "seed": int,
     "ignore_eos": bool,

@@ -40,7 +40,7 @@ def default_group_size() -> int:
     return size
 
 
-def joined_unless(mesh: Mesh, fits: Callable[[int], bool]) -> Mesh:
+def single_group_unless(mesh: Mesh, fits: Callable[[int], bool]) -> Mesh:
     """Return the mesh as it is if the model `fits` the ranks of each group, and otherwise as one group."""
     size = meshes.group_size(mesh)
     if size == mesh.size:

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from jax_moe.server.errors import ApiError
-from jax_moe.server.guard import CLIENT
+from jax_moe.server.http.middleware import CLIENT
 from jax_moe.server.options import RUNTIME_LORA_VARIABLE
 from jax_moe.server.service import Service
 

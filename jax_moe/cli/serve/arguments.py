@@ -5,7 +5,8 @@ import json
 import os
 import re
 
-from jax_moe.cli import flags, launcher, listening, vllm_flags
+from jax_moe.cli import flags, launcher, listening
+from jax_moe.cli.serve import vllm_flags
 from jax_moe.engine.options import EngineOptions
 from jax_moe.server.options import FLAG_FIELDS, ServerOptions, flag_of
 from jax_moe.text.encoder import read_chat_template

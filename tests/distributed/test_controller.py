@@ -1,4 +1,4 @@
-"""The coordinator and two groups of two followers, as threads with stand-in devices, so that a test can hold one up."""
+"""The controller and two groups of two workers, as threads with stand-in devices, so that a test can hold one up."""
 
 import random
 import threading
@@ -65,26 +65,26 @@ def four_ranks(model):
 def test_groups_sleep_and_wake_together_however_late_their_commands_are(narrow_model):
     chance, wanted, got = random.Random(0), {}, Counter()
 
-    def drive(coordinator):
+    def drive(controller):
         for _ in range(200):
             length = chance.randint(1, 4)
-            request_id = coordinator.add([1, 2], SamplingParams(max_tokens=length))
+            request_id = controller.add([1, 2], SamplingParams(max_tokens=length))
             wanted[request_id] = length
             if chance.random() < 0.2:
-                coordinator.abort(request_id)
+                controller.abort(request_id)
                 del wanted[request_id]
             for _ in range(chance.randint(1, 4)):
-                got.update({update.request_id: len(update.token_ids) for update in coordinator.step()})
-        while not coordinator.idle:
-            got.update({update.request_id: len(update.token_ids) for update in coordinator.step()})
+                got.update({update.request_id: len(update.token_ids) for update in controller.step()})
+        while not controller.idle:
+            got.update({update.request_id: len(update.token_ids) for update in controller.step()})
 
     engines = four_ranks(narrow_model)
     with following(engines, LateLink) as connections:
-        coordinator = AllRanks(engines[0], connections)
-        started(lambda: drive(coordinator)).result(2 * PATIENCE)
-        started(coordinator.shutdown).result(PATIENCE)
+        controller = AllRanks(engines[0], connections)
+        started(lambda: drive(controller)).result(2 * PATIENCE)
+        started(controller.shutdown).result(PATIENCE)
     assert got == wanted
-    assert coordinator.status[:3] == (0, 0, 0)
+    assert controller.status[:3] == (0, 0, 0)
 
 
 @pytest.mark.parametrize("held", [0, 1])

@@ -1,6 +1,6 @@
 """The fields of OpenAI's and vLLM's requests for which we have no feature."""
 
-from jax_moe.server.fields import Fields
+from jax_moe.server.parsing.fields import Fields
 from jax_moe.text.records import LABELS, check_supported
 from jax_moe.validation import Lacking
 

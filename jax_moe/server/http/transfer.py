@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Iterable
 from aiohttp import web
 
 from jax_moe.server.errors import ApiError
-from jax_moe.server.fields import parsed_bytes
 from jax_moe.server.memory import Account
+from jax_moe.server.parsing.fields import parsed_bytes
 from jax_moe.textfile import JsonObject
 
 MAX_BODY = 8 << 20

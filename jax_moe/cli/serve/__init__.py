@@ -10,7 +10,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from jax_moe.cli import flags, launcher, listening, process, serve_flags, vllm_flags
+from jax_moe.cli import flags, launcher, listening, process
+from jax_moe.cli.serve import arguments, vllm_flags
 from jax_moe.server.options import RUNTIME_LORA_VARIABLE, ServerOptions
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _GRAMMAR_SECONDS = 0.2  # Of one step, for which every client's stream waits.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    serve_flags.add(parser)
+    arguments.add(parser)
 
 
 def _bind(args: argparse.Namespace) -> socket.socket:
@@ -85,7 +86,7 @@ def _lead(args: argparse.Namespace, options: ServerOptions, mesh: "Mesh | None")
     process.allow_many_connections()
     other_ranks = [] if mesh is None else list(_connect_ranks().values())
     with front_ends.started(_bind(args), other_ranks) as front_end:
-        from jax_moe.frontend.follower import Follower
+        from jax_moe.frontend.worker import Worker
 
         engine = _load_engine(args, mesh)
         front_end.link.send(front_ends.Setup(options, engine.info))
@@ -97,31 +98,31 @@ def _lead(args: argparse.Namespace, options: ServerOptions, mesh: "Mesh | None")
 
         for number in _SIGNALS:
             signal.signal(number, drain)
-        Follower(engine, front_end.link).run()
+        Worker(engine, front_end.link).run()
 
 
 def _follow(args: argparse.Namespace, mesh: "Mesh | None") -> None:
-    from jax_moe.frontend.follower import Follower
     from jax_moe.frontend.link import Link
+    from jax_moe.frontend.worker import Worker
     from jax_moe.server.process import PEER
 
     link = Link(_connect_ranks()[0], PEER)
     engine = _load_engine(args, mesh)
     _warm_up(engine)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The front end ends the job, once its requests have finished.
-    Follower(engine, link).run()
+    Worker(engine, link).run()
 
 
 def _connect_ranks() -> dict[int, socket.socket]:
-    from jax_moe.distributed import links
+    from jax_moe.distributed import sockets
 
-    return links.connect()
+    return sockets.connect()
 
 
 def run(args: argparse.Namespace) -> None:
-    serve_flags.resolve(args)
+    arguments.resolve(args)
     options = dataclasses.replace(
-        serve_flags.server_options(args), adapters=args.lora_modules, updates_adapters=_updates_adapters(args)
+        arguments.server_options(args), adapters=args.lora_modules, updates_adapters=_updates_adapters(args)
     )
 
     local_ranks = launcher.local_ranks(args)

@@ -12,8 +12,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from jax_moe.server.errors import ApiError
+from jax_moe.server.http.transfer import ResponseWriter
 from jax_moe.server.service import Client, Service
-from jax_moe.server.transfer import ResponseWriter
 
 logger = logging.getLogger(__name__)
 
