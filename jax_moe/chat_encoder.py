@@ -14,12 +14,12 @@ import numpy as np
 from jax_moe.config import ModelConfig
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.encoder import PromptEncoder, read_chat_template
-from jax_moe.text.episode import Episodes
 from jax_moe.text.harmony import HarmonyReply, speaks_harmony
 from jax_moe.text.openai_chat import read_request
 from jax_moe.text.reply import Reply, message_of
 from jax_moe.text.tokenizer import Tokenizer
-from jax_moe.text.training import EncodedChat, Messages, encode_example
+from jax_moe.text.training.episodes import Episodes
+from jax_moe.text.training.examples import EncodedChat, Messages, encode_example
 from jax_moe.textfile import JsonObject, JsonValue
 from jax_moe.validation import is_integer
 

@@ -145,7 +145,7 @@ def harmony_server(harmony_model):
 
 @pytest.fixture(scope="session")
 def harmony_grammars(harmony_model):
-    from jax_moe.text.matcher import Grammars
+    from jax_moe.text.grammar.matcher import Grammars
 
     return Grammars(harmony_model.tokenizer, harmony_model.config.vocab_size)
 

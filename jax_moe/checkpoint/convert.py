@@ -7,14 +7,15 @@ from typing import Literal
 
 import numpy as np
 
-from jax_moe.checkpoint import orbax, peft, shards, writing
+from jax_moe.checkpoint import writing
 from jax_moe.checkpoint.architectures import layout_of
 from jax_moe.checkpoint.architectures.base import Architecture, Layout
 from jax_moe.checkpoint.canonical import TensorSpec, in_groups
 from jax_moe.checkpoint.config_file import ConfigFile
+from jax_moe.checkpoint.formats import orbax, peft, shards
 from jax_moe.checkpoint.reader import GENERATION_CONFIG, Checkpoint
 from jax_moe.checkpoint.rewriting import RewrittenWeights
-from jax_moe.checkpoint.staging import Stage, staged
+from jax_moe.checkpoint.storage.staging import Stage, staged
 from jax_moe.distributed.ranks import SingleRank
 
 logger = logging.getLogger(__name__)

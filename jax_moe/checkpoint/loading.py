@@ -23,7 +23,7 @@ from bridge.kernels import resolve_backend
 from jax_moe.checkpoint import parameters
 from jax_moe.checkpoint.agreement import check_same_weights
 from jax_moe.checkpoint.canonical import EXPERTS_PATH, TensorSpec, tensor_specs
-from jax_moe.checkpoint.peft import Contents
+from jax_moe.checkpoint.formats.peft import Contents
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.checkpoint.weights import Weights
 from jax_moe.config import ModelConfig

@@ -7,15 +7,15 @@ import math
 import os
 from collections.abc import Collection
 
-from jax_moe.checkpoint import orbax
 from jax_moe.checkpoint.architectures import layout_of
 from jax_moe.checkpoint.architectures.base import Architecture
+from jax_moe.checkpoint.architectures.recipe import Recipe
 from jax_moe.checkpoint.canonical import TensorSpec, tensor_specs
 from jax_moe.checkpoint.config_file import ADAPTER_CONFIG, CONFIG, ConfigFile
-from jax_moe.checkpoint.peft import Contents, StoredAdapter
-from jax_moe.checkpoint.recipe import Recipe
-from jax_moe.checkpoint.shards import Safetensors, shards_of
-from jax_moe.checkpoint.source import Source, locate
+from jax_moe.checkpoint.formats import orbax
+from jax_moe.checkpoint.formats.peft import Contents, StoredAdapter
+from jax_moe.checkpoint.formats.shards import Safetensors, shards_of
+from jax_moe.checkpoint.storage.source import Source, locate
 from jax_moe.checkpoint.weights import Weights
 from jax_moe.model.lora import HEAD
 from jax_moe.model.low_rank import Base

@@ -6,8 +6,8 @@ from jax.typing import DTypeLike
 
 from bridge.experts import unpacked
 from jax_moe.checkpoint.canonical import tensor_specs
+from jax_moe.checkpoint.formats.peft import Contents
 from jax_moe.checkpoint.parameters import Parameter
-from jax_moe.checkpoint.peft import Contents
 from jax_moe.checkpoint.updates import Updates
 from jax_moe.checkpoint.weights import Weights
 from jax_moe.config import ModelConfig

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jax_moe.checkpoint import orbax, parameters, peft, writing
+from jax_moe.checkpoint import parameters, writing
 from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import ADAPTER_CONFIG
+from jax_moe.checkpoint.formats import orbax, peft
+from jax_moe.checkpoint.formats.peft.contents import module_of
 from jax_moe.checkpoint.merging import MergedModel, check_nothing_added, held_at
 from jax_moe.checkpoint.parameters import Parameter
-from jax_moe.checkpoint.peft.contents import module_of
-from jax_moe.checkpoint.staging import Stage, staged
+from jax_moe.checkpoint.storage.staging import Stage, staged
 from jax_moe.distributed.ranks import Ranks, group_of, ranks_of
 from jax_moe.model import Model, lora, sharding
 from jax_moe.model.constant import Constant

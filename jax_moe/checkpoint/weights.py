@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_moe.checkpoint.architectures.recipe import Recipe
 from jax_moe.checkpoint.canonical import TensorSpec
-from jax_moe.checkpoint.recipe import Recipe
-from jax_moe.checkpoint.tensors import Tensors
+from jax_moe.checkpoint.formats.tensors import Tensors
 from jax_moe.model.constant import Constant
 
 

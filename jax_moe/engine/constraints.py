@@ -11,7 +11,7 @@ from jax_moe.engine.scheduling.request import Request
 from jax_moe.engine.scheduling.results import Failure
 from jax_moe.ops.sampling.edits import ALL_TOKENS, set_words, token_set
 from jax_moe.sampling_params import StructuredOutputsParams
-from jax_moe.text.matcher import Grammars, Matcher
+from jax_moe.text.grammar.matcher import Grammars, Matcher
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -27,7 +27,7 @@ from jax_moe.engine.speculation.policy import DraftPolicy
 from jax_moe.engine.workload import ANY_WORKLOAD, Workload
 from jax_moe.model import Model, lora, merging
 from jax_moe.sampling_params import SamplerVariant, SamplingParams
-from jax_moe.text.matcher import Grammars
+from jax_moe.text.grammar.matcher import Grammars
 
 
 class _InFlight(NamedTuple):

@@ -11,7 +11,7 @@ from jax_moe.frontend.multi_rank import AnyEngine
 from jax_moe.outputs import CompletionOutput, RequestOutput
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.encoder import Prompt
-from jax_moe.text.matcher import check_compiled
+from jax_moe.text.grammar.matcher import check_compiled
 from jax_moe.text.reply import Part, joined_text
 from jax_moe.text.tokenizer import Tokenizer
 

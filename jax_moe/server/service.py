@@ -17,7 +17,7 @@ from jax_moe.server.options import ServerOptions
 from jax_moe.server.store import ResponseStore
 from jax_moe.text.chat import ChatRequest
 from jax_moe.text.encoder import Prompt, PromptEncoder
-from jax_moe.text.matcher import Grammars, check_compiled
+from jax_moe.text.grammar.matcher import Grammars, check_compiled
 from jax_moe.text.reply import Reply
 
 

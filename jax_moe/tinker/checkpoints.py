@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.staging import staged
+from jax_moe.checkpoint.storage.staging import staged
 from jax_moe.distributed.ranks import ranks_of
 from jax_moe.textfile import JsonObject
 from jax_moe.tinker.sizes import AdapterShape

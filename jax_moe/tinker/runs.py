@@ -5,7 +5,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from jax_moe.checkpoint import orbax, saving
+from jax_moe.checkpoint import saving
+from jax_moe.checkpoint.formats import orbax
 from jax_moe.model import lora
 from jax_moe.tinker.checkpoints import Checkpoint, Checkpoints, Kind, Record, RunInfo
 from jax_moe.tinker.trainer import Trainer

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import jax_moe
-from jax_moe.checkpoint import tensors
+from jax_moe.checkpoint.formats import tensors
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.tools.weights import seeded
 from tests.support.checkpoints import copy, edit_json, logits_of, tokens

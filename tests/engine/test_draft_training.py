@@ -8,7 +8,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import jax_moe
-from jax_moe.checkpoint import draft_head
+from jax_moe.checkpoint.formats import draft_head
 from jax_moe.model.eagle3 import Eagle3Head
 from jax_moe.ops.attention.batch import Batch
 from tests.support.checkpoints import copy, tokens, write_gpt_oss

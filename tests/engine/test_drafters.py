@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from jax_moe import LLM
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.draft_head import load_head, read_config
+from jax_moe.checkpoint.formats.draft_head import load_head, read_config
 from jax_moe.engine.messages import NewRequest
 from jax_moe.engine.scheduling.request import Request
 from jax_moe.engine.speculation import config as speculative_config

@@ -11,7 +11,7 @@ from jax_moe.engine import sizing
 from jax_moe.engine.device.programs import Flat
 from jax_moe.engine.workload import ANY_WORKLOAD
 from jax_moe.sampling_params import SamplerTier, SamplerVariant
-from jax_moe.text.matcher import Matcher
+from jax_moe.text.grammar.matcher import Matcher
 from tests.support.adapters import EVERYWHERE, write_adapter
 from tests.support.checkpoints import SMALL, tokens
 from tests.support.drafts import FicklePolicy, ToldDrafter, ngram

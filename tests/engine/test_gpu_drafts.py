@@ -7,7 +7,7 @@ import pytest
 
 import jax_moe
 from jax_moe import LLM, SamplingParams
-from jax_moe.checkpoint.draft_head import load_head
+from jax_moe.checkpoint.formats.draft_head import load_head
 from jax_moe.engine.speculation.policy import DraftPolicy
 from jax_moe.ops.attention.batch import Batch, PageTables
 from jax_moe.ops.attention.cache import empty_pool

@@ -12,7 +12,7 @@ from jax_moe.engine import sizing
 from jax_moe.engine.messages import NewRequest
 from jax_moe.frontend import offline
 from jax_moe.text.encoder import Prompt
-from jax_moe.text.grammar_trial import Trials
+from jax_moe.text.grammar.trial import Trials
 from tests.support.checkpoints import RETURN, SMALL, logits_of
 from tests.support.engines import GREEDY, PAGE_BYTES, PROMPTS, WINDOW_BYTES, drain, engine_of, like, run
 from tests.support.servers import sent

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file
 
-from jax_moe.checkpoint.draft_head import load_head
+from jax_moe.checkpoint.formats.draft_head import load_head
 from jax_moe.ops.attention.batch import Batch, PageTables
 from jax_moe.ops.attention.cache import empty_pool
 from tests.support.draft_heads import (

@@ -10,7 +10,7 @@ import pytest
 
 import jax_moe
 from jax_moe import SamplingParams, StructuredOutputsParams
-from jax_moe.text.grammar_trial import Trials
+from jax_moe.text.grammar.trial import Trials
 from jax_moe.text.harmony.tokens import CALL, END
 from tests.support import checkpoints
 from tests.support.requests import CHAT, GOOD, MESSAGES, RESPONSES, TEXT

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save_file
 
-from jax_moe.checkpoint import draft_head
 from jax_moe.checkpoint.config_file import ConfigFile
+from jax_moe.checkpoint.formats import draft_head
 from jax_moe.engine.speculation.config import SpeculativeConfig
 from jax_moe.engine.speculation.drafters import NgramDrafter
 from jax_moe.engine.speculation.policy import DraftPolicy, StepCosts

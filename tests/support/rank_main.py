@@ -25,7 +25,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import bridge
 import jax_moe
 from jax_moe import LLM, SamplingParams, StructuredOutputsParams
-from jax_moe.checkpoint.shards import Safetensors
+from jax_moe.checkpoint.formats.shards import Safetensors
 from jax_moe.distributed.ranks import everyone
 from jax_moe.engine import sizing
 from jax_moe.model import sharding

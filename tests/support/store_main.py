@@ -17,7 +17,7 @@ from flax import nnx
 
 import jax_moe
 from jax_moe.checkpoint.reader import Checkpoint
-from jax_moe.checkpoint.stores import StoreFolder
+from jax_moe.checkpoint.storage.stores import StoreFolder
 from jax_moe.cli import main
 from tests.support.processes import ROOT
 

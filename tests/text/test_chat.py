@@ -11,8 +11,8 @@ from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.cli import main
 from jax_moe.engine.messages import Update
 from jax_moe.frontend.completion import Completion
+from jax_moe.text.detokenizer import TextOffsets
 from jax_moe.text.encoder import PromptEncoder
-from jax_moe.text.offsets import TextOffsets
 from jax_moe.text.openai_chat import read_request
 from jax_moe.text.prompts import PromptTooLongError
 from jax_moe.text.reply import Reply

@@ -12,7 +12,7 @@ import pytest
 
 from jax_moe import StructuredOutputsParams
 from jax_moe.checkpoint.reader import Checkpoint
-from jax_moe.text.matcher import Grammars, check_compiled
+from jax_moe.text.grammar.matcher import Grammars, check_compiled
 from tests.support.checkpoints import RETURN
 from tests.support.odd_requests import gbnf_chain, nested_terminals
 
@@ -171,8 +171,8 @@ def test_only_the_grammar_whose_masks_are_slow_is_refused(grammars, monkeypatch)
 
     monkeypatch.setattr(grammars, "_fill", on_the_clock)
     monkeypatch.setattr(grammars.time, "limit", 0.25)
-    monkeypatch.setattr("jax_moe.text.matcher.time", SimpleNamespace(monotonic=now))
-    monkeypatch.setattr("jax_moe.text.grammar_time.time", SimpleNamespace(thread_time=now))
+    monkeypatch.setattr("jax_moe.text.grammar.matcher.time", SimpleNamespace(monotonic=now))
+    monkeypatch.setattr("jax_moe.text.grammar.time_limit.time", SimpleNamespace(thread_time=now))
 
     matchers = {row: grammars.matcher(quick if row % 2 else slow) for row in range(500)}
     for _ in range(2):
@@ -189,7 +189,7 @@ def test_taking_a_token_counts_towards_a_grammars_time_in_a_step(grammars, monke
     a, b = grammars.tokenizer.encode("ab", whole_prompt=False)
     clock = itertools.count(step=0.1)  # Each piece of work takes a tenth of a second.
     monkeypatch.setattr(grammars.time, "limit", 0.25)
-    monkeypatch.setattr("jax_moe.text.grammar_time.time", SimpleNamespace(thread_time=lambda: next(clock)))
+    monkeypatch.setattr("jax_moe.text.grammar.time_limit.time", SimpleNamespace(thread_time=lambda: next(clock)))
 
     matchers = {row: grammars.matcher(grammar) for row in range(10)}
     for matcher in matchers.values():

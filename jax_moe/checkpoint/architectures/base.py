@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import ClassVar
 
 from jax_moe.checkpoint.architectures import common
+from jax_moe.checkpoint.architectures.recipe import Recipe
 from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.recipe import Recipe
 from jax_moe.config import InconsistentConfigError, ModelConfig
 from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.textfile import JsonObject

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
+from jax_moe.checkpoint.architectures.recipe import Recipe
 from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.recipe import Recipe
 from jax_moe.config import ModelConfig, Yarn
 from jax_moe.textfile import JsonObject
 

@@ -2,9 +2,9 @@
 
 from jax_moe.checkpoint.architectures import common
 from jax_moe.checkpoint.architectures.base import Architecture
+from jax_moe.checkpoint.architectures.recipe import Recipe, constant
 from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import MAX_LAYERS
-from jax_moe.checkpoint.recipe import Recipe, constant
 from jax_moe.config import ModelConfig
 from jax_moe.text import harmony
 from jax_moe.text.tokenizer import Tokenizer

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from jax_moe.checkpoint.architectures import gpt_oss
 from jax_moe.checkpoint.architectures.base import Layout
+from jax_moe.checkpoint.architectures.recipe import Recipe
 from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import MAX_LAYERS, ConfigFile
-from jax_moe.checkpoint.recipe import Recipe
 from jax_moe.config import ModelConfig, Yarn
 from jax_moe.text.tokenizer import Tokenizer
 

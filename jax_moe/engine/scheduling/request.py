@@ -12,7 +12,7 @@ from jax_moe.sampling_params import SamplerVariant
 if TYPE_CHECKING:
     import numpy as np
 
-    from jax_moe.text.matcher import Matcher
+    from jax_moe.text.grammar.matcher import Matcher
 
 NO_ADAPTER = -1
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from bridge.interop import nbytes
-from jax_moe.checkpoint.draft_head import load_head
+from jax_moe.checkpoint.formats.draft_head import load_head
 from jax_moe.engine.speculation.config import SpeculativeConfig
 from jax_moe.model import Model
 from jax_moe.model.eagle3 import Eagle3Head

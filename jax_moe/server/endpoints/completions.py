@@ -14,8 +14,8 @@ from jax_moe.server.parsing.fields import Fields
 from jax_moe.server.parsing.sampling import read_sampling_params
 from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.service import Client, Service
+from jax_moe.text.detokenizer import TextOffsets
 from jax_moe.text.encoder import Prompt
-from jax_moe.text.offsets import TextOffsets
 from jax_moe.text.records import FieldError, Record, check_supported
 from jax_moe.textfile import JsonObject, JsonValue
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_moe.text.chat import ChatRequest
+from jax_moe.text.harmony.grammar import turn_grammar
 from jax_moe.text.harmony.header import CHANNELS
 from jax_moe.text.harmony.history import without_empty_turns
 from jax_moe.text.harmony.reply import HarmonyReply
 from jax_moe.text.harmony.tokens import CALL, CHANNEL, START
-from jax_moe.text.harmony.turn import turn_grammar
 from jax_moe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

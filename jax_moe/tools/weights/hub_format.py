@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
-from jax_moe.checkpoint import shards
 from jax_moe.checkpoint.architectures.gpt_oss import GptOss
 from jax_moe.checkpoint.canonical import TensorSpec, in_groups, tensor_specs
 from jax_moe.checkpoint.config_file import CONFIG
+from jax_moe.checkpoint.formats import shards
 
 logger = logging.getLogger(__name__)
 

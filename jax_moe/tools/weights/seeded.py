@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge.spec import MXFP4_GROUP
-from jax_moe.checkpoint import draft_head, shards
 from jax_moe.checkpoint.architectures.gpt_oss import GptOss, alternating_layer_types
 from jax_moe.checkpoint.canonical import Shape, TensorSpec
 from jax_moe.checkpoint.config_file import CONFIG, ConfigFile
+from jax_moe.checkpoint.formats import draft_head, shards
 from jax_moe.checkpoint.reader import SEEDED_MARK
 from jax_moe.config import ModelConfig
 from jax_moe.tools.weights import hub_format

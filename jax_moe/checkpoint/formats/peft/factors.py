@@ -6,11 +6,11 @@ import re
 import numpy as np
 
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.peft import expert_layout
-from jax_moe.checkpoint.peft.contents import target_of, their_columns
-from jax_moe.checkpoint.peft.expert_layout import site_sizes
-from jax_moe.checkpoint.peft.names import Pair
-from jax_moe.checkpoint.tensors import Tensors
+from jax_moe.checkpoint.formats.peft import expert_layout
+from jax_moe.checkpoint.formats.peft.contents import target_of, their_columns
+from jax_moe.checkpoint.formats.peft.expert_layout import site_sizes
+from jax_moe.checkpoint.formats.peft.names import Pair
+from jax_moe.checkpoint.formats.tensors import Tensors
 from jax_moe.config import ModelConfig
 from jax_moe.model import lora
 from jax_moe.model.lora import HostAdapter, Site

@@ -19,9 +19,9 @@ import numpy as np
 import tensorstore
 from flax import traverse_util
 
+from jax_moe.checkpoint.architectures.recipe import Array
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.recipe import Array
-from jax_moe.checkpoint.tensors import DTYPES, StoredTensor, Tensors
+from jax_moe.checkpoint.formats.tensors import DTYPES, StoredTensor, Tensors
 
 VERSION = 1
 MANIFEST = "jax_moe.json"

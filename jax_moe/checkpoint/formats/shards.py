@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.tensors import DTYPES, StoredTensor, Tensors
+from jax_moe.checkpoint.formats.tensors import DTYPES, StoredTensor, Tensors
 from jax_moe.textfile import JsonObject, refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"

@@ -1,9 +1,9 @@
 """The grammar of a whole reply. One for the answer alone would forbid the reasoning and the control tokens."""
 
 from jax_moe.sampling_params import StructuredOutputsParams
-from jax_moe.text import grammar
 from jax_moe.text.chat import ChatRequest, Tool
-from jax_moe.text.grammar import Part
+from jax_moe.text.grammar import lark
+from jax_moe.text.grammar.lark import Part
 from jax_moe.text.harmony.names import builtin_tools
 
 _BUILTIN_RECIPIENTS = {"browser": ("browser.search", "browser.open", "browser.find"), "python": ("python",)}
@@ -18,7 +18,7 @@ final: <|channel|> "final" json_type? <|message|> answer <|return|>
 side_channel: <|channel|> ("commentary" | "analysis")
 json_type: " "? <|constrain|> ("json" | "JSON") | " json"
 call_type: json_type | " "? <|constrain|> "code" | " code"
-text: {grammar.ANY_TEXT}
+text: {lark.ANY_TEXT}
 """
 
 
@@ -36,7 +36,7 @@ def turn_grammar(request: ChatRequest) -> StructuredOutputsParams | None:
     else:
         rules.append("answer: text")
     if request.continue_final_message:
-        return grammar.composed("\n".join(["start: answer <|return|>", *rules]), parts)
+        return lark.composed("\n".join(["start: answer <|return|>", *rules]), parts)
 
     endings = [] if choice.mode == "required" else ["final"]
     for number, (recipient, body) in enumerate(_call_bodies(request).items()):
@@ -49,7 +49,7 @@ def turn_grammar(request: ChatRequest) -> StructuredOutputsParams | None:
     opening = "" if request.begins_reply else "new_message"
     repeats = f"{{0,{_MOST_BEFORE_REQUIRED_CALL}}}" if choice.mode == "required" else "*"
     start = f"start: {opening} earlier_message{repeats} ({' | '.join(endings)})"
-    return grammar.composed("\n".join([start, *rules]), parts)
+    return lark.composed("\n".join([start, *rules]), parts)
 
 
 def _call_bodies(request: ChatRequest) -> dict[str, Part | str]:
@@ -73,5 +73,5 @@ def _arguments(tool: Tool, is_required: bool) -> Part | str:
 
 
 def _call_header(recipient: str) -> str:
-    to = grammar.literal(f" to={recipient}")
+    to = lark.literal(f" to={recipient}")
     return f"({to} side_channel | side_channel {to}) call_type?"

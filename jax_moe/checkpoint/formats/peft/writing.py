@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_moe.checkpoint import shards, writing
+from jax_moe.checkpoint import writing
 from jax_moe.checkpoint.config_file import ADAPTER_CONFIG
-from jax_moe.checkpoint.peft.contents import (
+from jax_moe.checkpoint.formats import shards
+from jax_moe.checkpoint.formats.peft.contents import (
     BASE_HEAD,
     FACTORS,
     PREFIX,

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from jax_moe.checkpoint.config_file import ADAPTER_CONFIG, ConfigFile
+from jax_moe.checkpoint.formats.peft.contents import BASE_HEAD, FACTORS, PREFIX, WEIGHTS, Contents
+from jax_moe.checkpoint.formats.peft.factors import FactorReader, read_tensor
+from jax_moe.checkpoint.formats.peft.names import stored_pairs
+from jax_moe.checkpoint.formats.shards import Safetensors
 from jax_moe.checkpoint.parameters import Parameter, is_loaded_head, savable_parameters
-from jax_moe.checkpoint.peft.contents import BASE_HEAD, FACTORS, PREFIX, WEIGHTS, Contents
-from jax_moe.checkpoint.peft.factors import FactorReader, read_tensor
-from jax_moe.checkpoint.peft.names import stored_pairs
-from jax_moe.checkpoint.shards import Safetensors
-from jax_moe.checkpoint.source import Source
+from jax_moe.checkpoint.storage.source import Source
 from jax_moe.config import ModelConfig
 from jax_moe.model import lora
 from jax_moe.model.lora import HostAdapter, Site

@@ -10,9 +10,9 @@ from safetensors import safe_open
 
 from jax_moe.checkpoint.canonical import Shape
 from jax_moe.checkpoint.config_file import CONFIG, ConfigFile
-from jax_moe.checkpoint.draft_head.settings import read_config
-from jax_moe.checkpoint.shards import Safetensors, shards_of
-from jax_moe.checkpoint.source import locate
+from jax_moe.checkpoint.formats.draft_head.settings import read_config
+from jax_moe.checkpoint.formats.shards import Safetensors, shards_of
+from jax_moe.checkpoint.storage.source import locate
 from jax_moe.model import Model
 from jax_moe.model.eagle3 import Eagle3Config, Eagle3Head, Eagle3Weights
 from jax_moe.model.linear import Linear, RMSNorm

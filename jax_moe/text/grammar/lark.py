@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from jax_moe.sampling_params import StructuredOutputsParams
-from jax_moe.text.schema_numbers import with_exact_numbers
+from jax_moe.text.grammar.schema_numbers import with_exact_numbers
 from jax_moe.textfile import JsonObject, JsonValue
 
 ANY_TEXT = "/(?s:.*)/"

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 
 from jax_moe.checkpoint.architectures import ARCHITECTURES
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.peft.contents import THEIR_NAMES
-from jax_moe.checkpoint.tensors import StoredTensor
+from jax_moe.checkpoint.formats.peft.contents import THEIR_NAMES
+from jax_moe.checkpoint.formats.tensors import StoredTensor
 from jax_moe.config import ModelConfig
 from jax_moe.model.lora import Site
 

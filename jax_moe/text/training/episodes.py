@@ -13,11 +13,11 @@ from typing import NamedTuple, NoReturn
 from jax_moe.outputs import FunctionCall, ToolCall
 from jax_moe.text.chat import ChatRequest, Message
 from jax_moe.text.harmony import speaks_harmony
-from jax_moe.text.harmony.calls import answered_calls, open_calls
 from jax_moe.text.harmony.names import BUILTIN_TOOLS, MAX_NAME_LENGTH, builtin_tools
 from jax_moe.text.harmony.tokens import END, START
 from jax_moe.text.reply import Part
 from jax_moe.text.tokenizer import Tokenizer
+from jax_moe.text.training.calls import answered_calls, open_calls
 
 _QUESTION = Message("user", "a")
 _LONGER_PAST = (Message("user", "b"), Message("assistant", "c"), Message("user", "d"))

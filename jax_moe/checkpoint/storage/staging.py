@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from jax_moe.checkpoint import stores
 from jax_moe.checkpoint.config_file import CONFIG
+from jax_moe.checkpoint.storage import stores
 from jax_moe.distributed.ranks import Ranks
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 from jax_moe.sampling_params import StructuredOutputsParams
-from jax_moe.text import grammar
+from jax_moe.text.grammar import lark
 from jax_moe.textfile import JsonObject
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def _run_trial(connection: socket.socket, vocabulary: "LLTokenizer") -> None:
 
 def _verdict(structured: StructuredOutputsParams, vocabulary: "LLTokenizer", loosens: bool = False) -> JsonObject:
     try:
-        source = grammar.source(structured, loosens)
+        source = lark.source(structured, loosens)
         compile_lark(vocabulary, source)
     except ValueError as error:
         if structured._composed and not loosens:  # Only such a grammar can have lenient parts.

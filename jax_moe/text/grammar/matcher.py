@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jax_moe.sampling_params import StructuredOutputsParams
-from jax_moe.text.grammar_time import GrammarTime
-from jax_moe.text.grammar_trial import Trials, Vocabulary, compile_lark
+from jax_moe.text.grammar.time_limit import GrammarTime
+from jax_moe.text.grammar.trial import Trials, Vocabulary, compile_lark
 from jax_moe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

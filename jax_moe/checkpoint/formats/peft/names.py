@@ -11,9 +11,9 @@ import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_moe.checkpoint.peft.contents import PREFIX, THEIR_NAMES, factor_names, module_of
-from jax_moe.checkpoint.peft.expert_layout import site_sizes
-from jax_moe.checkpoint.tensors import Tensors
+from jax_moe.checkpoint.formats.peft.contents import PREFIX, THEIR_NAMES, factor_names, module_of
+from jax_moe.checkpoint.formats.peft.expert_layout import site_sizes
+from jax_moe.checkpoint.formats.tensors import Tensors
 from jax_moe.config import ModelConfig
 from jax_moe.model import lora
 from jax_moe.model.lora import Site

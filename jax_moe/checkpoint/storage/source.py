@@ -10,9 +10,10 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from jax_moe.checkpoint import orbax, shards, stores
 from jax_moe.checkpoint.config_file import ADAPTER_CONFIG, CONFIG
-from jax_moe.checkpoint.staging import UNFINISHED
+from jax_moe.checkpoint.formats import orbax, shards
+from jax_moe.checkpoint.storage import stores
+from jax_moe.checkpoint.storage.staging import UNFINISHED
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SUBFOLDERS = "*/*"  # In a hub repository, they hold the same weights again, in other layouts.

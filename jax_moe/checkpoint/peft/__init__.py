@@ -1,7 +1,0 @@
-"""PEFT's folder for a LoRA adapter."""
-
-from jax_moe.checkpoint.peft.contents import Contents
-from jax_moe.checkpoint.peft.reading import StoredAdapter
-from jax_moe.checkpoint.peft.writing import write
-
-__all__ = ["Contents", "StoredAdapter", "write"]

@@ -1,0 +1,1 @@
+"""Where checkpoints are kept: local folders, the Hugging Face hub and object stores."""
