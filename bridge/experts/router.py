@@ -74,7 +74,7 @@ def result_shapes(
 @functools.cache
 def _warm_kernel(eps: float, results: PyTree, operands: tuple[jax.ShapeDtypeStruct, ...]) -> Body:
     # Imported late, because most machines without a GPU have no Triton.
-    from bridge.kernels.top_k import route
+    from bridge.kernels.router import route
 
     body = functools.partial(route, eps=eps)
     run_on_zeros(body, results, *operands)

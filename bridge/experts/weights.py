@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from bridge.interop.custom_call import custom_call
-from bridge.kernels import select, unpacking
+from bridge.kernels import select
+from bridge.kernels.mxfp4 import unpacking
 from bridge.spec import MXFP4_GROUP, MXFP4_GROUP_BYTES, Adapters, Layout, Projection
 
 

@@ -7,9 +7,13 @@ import torch
 
 from bridge.interop.custom_call import run_on_zeros
 from bridge.interop.trees import nbytes
-from bridge.kernels import backward, large_batch, low_rank, small_batch, tuning
+from bridge.kernels import tuning
+from bridge.kernels.backward import gradients
 from bridge.kernels.family import GpuFamily
-from bridge.kernels.ogs_layout import OgsLayout
+from bridge.kernels.large import forward as large_batch
+from bridge.kernels.large.adapter import MAX_RANK
+from bridge.kernels.mxfp4.layout import OgsLayout
+from bridge.kernels.small import forward as small_batch
 from bridge.spec import NO_EXPERT, Backward, MoeSpec, Routed, Scratch, Weights
 
 # A larger call takes the GPU far longer than its Python takes the host, so a graph would gain nothing.
@@ -32,8 +36,8 @@ class OgsKernel:
             raise ValueError(
                 f'the ogs backend multiplies MXFP4 weights by bfloat16, not {spec.dtype}: use backend="torch"'
             )
-        if spec.adapter_rank > low_rank.MAX_RANK:
-            raise ValueError(f"the ogs backend takes adapters up to rank {low_rank.MAX_RANK}, not {spec.adapter_rank}")
+        if spec.adapter_rank > MAX_RANK:
+            raise ValueError(f"the ogs backend takes adapters up to rank {MAX_RANK}, not {spec.adapter_rank}")
 
         if tuning.is_small_batch(spec, self.family):
             return small_batch.scratch(spec)
@@ -54,7 +58,7 @@ class OgsKernel:
             large_batch.run(spec, self.layout, tokens, weights, out, scratch)
 
     def backward_scratch(self, spec: MoeSpec) -> Scratch:
-        return backward.scratch(spec, self.family)
+        return gradients.scratch(spec, self.family)
 
     def backward(
         self,
@@ -64,7 +68,7 @@ class OgsKernel:
         d_out: torch.Tensor,
         scratch: Scratch,
     ) -> Backward:
-        return backward.GroupedBackward(spec, self.layout, tokens, weights, d_out, scratch)
+        return gradients.GroupedBackward(spec, self.layout, tokens, weights, d_out, scratch)
 
     def warm_up(self, spec: MoeSpec, weights: Weights[jax.ShapeDtypeStruct]) -> None:
         if spec in self._warm:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from bridge.interop.device import card, torch_device
 from bridge.kernels.family import family_of
 from bridge.kernels.install import check_triton_kernels
-from bridge.kernels.reference import ReferenceKernel
+from bridge.kernels.reference.kernel import ReferenceKernel
 from bridge.spec import Kernel
 
 if TYPE_CHECKING:

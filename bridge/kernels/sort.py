@@ -14,6 +14,8 @@ import triton.language as tl
 
 from bridge.spec import Array
 
+SMALLEST_SIDE = tl.constexpr(16)  # Of a product on tensor cores.
+
 _MOST_PAIRS_FOR_SMALL_BLOCKS = 2048
 
 
@@ -39,6 +41,13 @@ class Tiles(NamedTuple):
     order: Sorted[torch.Tensor]
     table: torch.Tensor
     height: int
+
+
+class Rows(NamedTuple):
+    """An operand with a row for each pair."""
+
+    values: torch.Tensor  # Contiguous.
+    top_k: int | None = None  # If given, `values` has a row for each token, which its pairs share.
 
 
 def sorted_shapes(pairs: int, experts: int, heights: tuple[int, ...]) -> Sorted[jax.ShapeDtypeStruct]:
@@ -167,6 +176,12 @@ def read_tile(entry, first_row, HEIGHT: tl.constexpr):
     """The expert of a tile that is not idle, the tile's first row, and the end of that expert's rows."""
     expert = (entry & 0xFFFF).to(tl.int64)
     return expert, tl.load(first_row + expert) + (entry >> 16) * HEIGHT, tl.load(first_row + expert + 1)
+
+
+@triton.jit
+def index_of(rows, pair_of_row, TOP_K: tl.constexpr):
+    """Where `rows` are in the values of a `Rows`."""
+    return rows if TOP_K is None else (tl.load(pair_of_row + rows) // TOP_K).to(tl.int64)
 
 
 @triton.jit

@@ -10,15 +10,15 @@ import triton
 from bridge.kernels.family import GpuFamily
 from bridge.spec import MoeSpec
 
-FITTED_TILE = 96  # The most rows in a tile of `fitted`. With 128, it would run out of registers.
+FITTED_TILE = 96  # The most rows in a tile of `large.product`. With 128, it would run out of registers.
 
-_MOST_SMALL_BATCH_PAIRS = 256  # Up to here, the kernels of `small_batch` are faster than `matmul_ogs`.
+_MOST_SMALL_BATCH_PAIRS = 256  # Up to here, the kernels of `small` are faster than `matmul_ogs`.
 _MOST_SMALL_BATCH_ROWS = 8  # And beyond, while the mean expert of a lone rank has up to this many.
 _SHORTEST_TILE = 16
 _TALLEST_TILE = 128
 _TALLEST_TRANSPOSED_TILE = 64  # Up to here, Blackwell's kernel multiplies the weights by the rows.
 _ROOM_ABOVE_MEAN = 1.5
-_FITTED_ROWS = (44, 84)  # Of the mean expert. In this range, `fitted` is faster than `matmul_ogs`.
+_FITTED_ROWS = (44, 84)  # Of the mean expert. In this range, `large.product` is faster than `matmul_ogs`.
 _FEWEST_ROWS_TO_UNPACK = 512  # Of the mean expert. From here on, unpacking it once pays for writing it out.
 _MOST_PAIRS_FOR_SHORT_TILES = 2**15 * _SHORTEST_TILE  # A tile's index within its expert has 15 bits.
 
@@ -82,7 +82,7 @@ def for_small_batch(spec: MoeSpec) -> SmallBatchTuning:
 
 
 def fits_tiles(spec: MoeSpec, family: GpuFamily) -> bool:
-    """Whether a large batch takes the kernel of `fitted`, which takes no adapter."""
+    """Whether a large batch takes the kernel of `large.product`, which takes no adapter."""
     fewest, most = _FITTED_ROWS
     return _has_hopper_layout(spec, family) and not spec.adapter_rank and fewest <= _mean_rows(spec) <= most
 

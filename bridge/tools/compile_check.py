@@ -106,7 +106,7 @@ def _projection(kernel: "OgsKernel", layer: MoeSpec, outputs: int, inputs: int, 
 
 
 def _launch_router(kernel: "OgsKernel", layer: MoeSpec, count: int) -> None:
-    from bridge.kernels.top_k import route
+    from bridge.kernels.router import route
 
     x = jax.ShapeDtypeStruct((count, layer.hidden), layer.dtype)
     if not router.runs_on(kernel.family, x):

@@ -73,7 +73,7 @@ def test_one_size_of_each_of_our_kernels_compiles_for_hopper(triton, monkeypatch
 @with_triton_kernels
 def test_the_stand_ins_have_the_shapes_of_hoppers_layout():
     from bridge.kernels.family import GpuFamily
-    from bridge.kernels.ogs_layout import OgsLayout
+    from bridge.kernels.mxfp4.layout import OgsLayout
     from tests.support.without_triton_kernels import hopper_shapes
 
     for sizes in [(32, 5760, 2880), (32, 2880, 2880)]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import bridge
-from bridge.kernels import unpacking
+from bridge.kernels.mxfp4 import unpacking
 from tests.support.reference import Layer, worst_row_error
 
 pytestmark = pytest.mark.any_device

@@ -12,7 +12,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-import bridge.kernels
+import bridge.kernels.mxfp4
 
 _MODULES = (
     "matmul_ogs",
@@ -43,7 +43,7 @@ def _to_bfloat16(codes, exponents, mx_axis: tl.constexpr):
 
 
 def hopper_shapes(experts, outputs, inputs):
-    """The shapes of swizzled values and scales, as `bridge.kernels.mxfp4` reads them."""
+    """The shapes of swizzled values and scales, as `bridge.kernels.mxfp4.hopper` reads them."""
     values = (experts, outputs // 4, 2 * inputs)
     scales = (experts, 4 * triton.cdiv(outputs, 128), 256 * triton.cdiv(inputs, 256))
     return jax.ShapeDtypeStruct(values, np.uint8), jax.ShapeDtypeStruct(scales, np.uint8)
@@ -60,9 +60,10 @@ def stand_ins():
     try:
         with (
             mock.patch.dict(vars(bridge.kernels)),
+            mock.patch.dict(vars(bridge.kernels.mxfp4)),
             mock.patch("bridge.tools.compile_check.check_triton_kernels"),
-            mock.patch("bridge.kernels.large_batch._matmul"),
-            mock.patch("bridge.kernels.ogs_layout.OgsLayout.shapes", staticmethod(hopper_shapes)),
+            mock.patch("bridge.kernels.large.forward._matmul"),
+            mock.patch("bridge.kernels.mxfp4.layout.OgsLayout.shapes", staticmethod(hopper_shapes)),
         ):
             yield
     finally:

@@ -8,8 +8,9 @@ import pytest
 import bridge.interop
 from bridge.interop import device
 from bridge.interop.device import Card
-from bridge.kernels import install, reference
+from bridge.kernels import install
 from bridge.kernels.family import family_of
+from bridge.kernels.reference import kernel as reference
 from jax_moe.checkpoint import loading
 from jax_moe.cli import main
 from jax_moe.tools.doctor import machine

@@ -25,7 +25,7 @@ def exact(trained):
 
 @pytest.fixture
 def matmul_ogs():
-    from bridge.kernels import large_batch
+    from bridge.kernels.large import forward as large_batch
 
     with mock.patch.object(large_batch, "matmul_ogs", wraps=large_batch.matmul_ogs) as watched:
         yield watched

@@ -12,9 +12,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton_kernels.swiglu import swiglu_fn
 
-from bridge.kernels.groups import ENTRY_SIZE, FINISHED_FIELD, read_entry
-from bridge.kernels.mxfp4 import SHRINK_EXPONENT, TILE_ROWS, WARPS, load_tile, shrunk_weights
-from bridge.kernels.narrow import widened
+from bridge.kernels.mxfp4.hopper import SHRINK_EXPONENT, TILE_ROWS, WARPS, load_tile, shrunk_weights
+from bridge.kernels.small.adapter import widened
+from bridge.kernels.small.groups import ENTRY_SIZE, FINISHED_FIELD, read_entry
 from bridge.kernels.tuning import ProductTuning
 from bridge.spec import Projection
 
@@ -45,7 +45,7 @@ def product(
         table: The one that `groups.fill` has just filled. A group's second product starts as soon as its first is
             done. Without a table there is one token, and each of its pairs is a group.
         projection: In Hopper's layout.
-        narrow: If the projection has an adapter, what `narrow.fill` has just filled.
+        narrow: If the projection has an adapter, what `adapter.fill` has just filled.
         out: [pairs, outputs / 2] for the first product. [pairs, parts, outputs] for the second, whose parts add up.
         tuning: The tiles.
         swiglu: Given for the first product only.

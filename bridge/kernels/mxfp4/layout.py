@@ -16,8 +16,8 @@ import torch
 from triton_kernels.tensor import FP4, Storage, Tensor, convert_layout, wrap_torch_tensor
 from triton_kernels.tensor_details import layout as layouts
 
-from bridge.kernels import mxfp4, unpacking
 from bridge.kernels.family import GpuFamily
+from bridge.kernels.mxfp4 import hopper, unpacking
 from bridge.spec import MXFP4_GROUP, MXFP4_GROUP_BYTES, Array
 
 _SIDE_MULTIPLE = 64  # Hopper's swizzle mixes this many inputs, so the kernel cannot mask a part of them.
@@ -76,7 +76,7 @@ class OgsLayout:
     def unpack(self, out: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> None:
         """Write swizzled `values` and `scales` to `out` [experts, outputs, inputs]."""
         if self.family is GpuFamily.HOPPER:
-            mxfp4.unpack(values, scales, out)
+            hopper.unpack(values, scales, out)
             return
 
         _, outputs, inputs = out.shape
@@ -105,7 +105,7 @@ def _swizzle(family: GpuFamily, blocks: torch.Tensor, scales: torch.Tensor) -> P
     if family is GpuFamily.HOPPER:
         return Packed(
             convert_layout(values, _HopperValueLayout, mx_axis=1),
-            convert_layout(padded_scales, layouts.HopperMXScaleLayout, mx_axis=1, num_warps=mxfp4.WARPS),
+            convert_layout(padded_scales, layouts.HopperMXScaleLayout, mx_axis=1, num_warps=hopper.WARPS),
         )
     if family is GpuFamily.BLACKWELL:
         return Packed(

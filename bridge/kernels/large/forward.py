@@ -13,11 +13,13 @@ from triton_kernels.routing import ExptData, GatherIndx, RoutingData
 from triton_kernels.swiglu import swiglu_fn
 
 from bridge.interop.streams import forked
-from bridge.kernels import fitted, low_rank, sort, tuning
+from bridge.kernels import sort, tuning
 from bridge.kernels.family import GpuFamily
-from bridge.kernels.grouped import Rows
-from bridge.kernels.ogs_layout import OgsLayout
-from bridge.kernels.product import Swiglu
+from bridge.kernels.large.adapter import adapt
+from bridge.kernels.large.product import product
+from bridge.kernels.mxfp4.layout import OgsLayout
+from bridge.kernels.small.product import Swiglu
+from bridge.kernels.sort import Rows
 from bridge.kernels.sum_pairs import sum_pairs
 from bridge.spec import Array, MoeSpec, Projection, Routed, Weights
 
@@ -62,8 +64,8 @@ def run(
 
     if tuning.fits_tiles(spec, layout.family):
         tiles = sort.Tiles(order, order.tall_tiles, heights[0])
-        fitted.product(tiles, Rows(tokens.x, spec.top_k), weights.gate_up, activations, Swiglu(spec.alpha, spec.limit))
-        fitted.product(tiles, Rows(activations), weights.down, results[:, 0])
+        product(tiles, Rows(tokens.x, spec.top_k), weights.gate_up, activations, Swiglu(spec.alpha, spec.limit))
+        product(tiles, Rows(activations), weights.down, results[:, 0])
     else:
         _multiply_with_ogs(spec, layout, tokens, weights, scratch)
 
@@ -90,12 +92,12 @@ def _multiply_with_ogs(
         else:
             assert gate_up is not None
             _matmul(tokens.x, weights.gate_up, layout, routing, gate_up, gather)
-            low_rank.adapt(spec, tiles, tokens.x, weights.gate_up.adapter, tokens.adapter_mask, activations, gate_up)
+            adapt(spec, tiles, tokens.x, weights.gate_up.adapter, tokens.adapter_mask, activations, gate_up)
 
     def second_product(tiles: sort.Tiles) -> None:
         _matmul(activations, weights.down, layout, routing, results[:, 0])
         if weights.down.adapter is not None:
-            low_rank.adapt(spec, tiles, activations, weights.down.adapter, tokens.adapter_mask, results[:, 1])
+            adapt(spec, tiles, activations, weights.down.adapter, tokens.adapter_mask, results[:, 1])
 
     # A row has the same tile in both products, so the heights can run side by side. Each fills the others' gaps.
     with forked(len(heights)) as streams:

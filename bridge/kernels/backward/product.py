@@ -9,18 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-from bridge.kernels.mxfp4 import finish_products, square_tile
-from bridge.kernels.sort import Tiles, read_tile
+from bridge.kernels.mxfp4.hopper import finish_products, square_tile
+from bridge.kernels.sort import SMALLEST_SIDE, Rows, Tiles, index_of, read_tile
 from bridge.kernels.tuning import GroupedTuning
-
-SMALLEST_SIDE = tl.constexpr(16)  # Of a product on tensor cores.
-
-
-class Rows(NamedTuple):
-    """An operand with a row for each pair."""
-
-    values: torch.Tensor  # Contiguous.
-    top_k: int | None = None  # If given, `values` has a row for each token, which its pairs share.
 
 
 class Matrices(NamedTuple):
@@ -143,12 +134,6 @@ def _multiply(
         is_up = outputs % 2 == 1  # A gate is clipped only from above.
         total = tl.where(tl.where(is_up, tl.abs(total), total) > LIMIT, 2 * total, total)
     tl.store(out + rows * OUTPUTS + outputs, total, mask=(rows <= last_row) & (outputs < OUTPUTS))
-
-
-@triton.jit
-def index_of(rows, pair_of_row, TOP_K: tl.constexpr):
-    """Where `rows` are in the values of a `Rows`."""
-    return rows if TOP_K is None else (tl.load(pair_of_row + rows) // TOP_K).to(tl.int64)
 
 
 @triton.jit

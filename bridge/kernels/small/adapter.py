@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from bridge.kernels.groups import ENTRY_SIZE, GROUP_SIZE, read_entry
+from bridge.kernels.small.groups import ENTRY_SIZE, GROUP_SIZE, read_entry
 from bridge.spec import MoeSpec, Routed
 
 _PARTS = 4

@@ -2,8 +2,8 @@
 
 import torch
 
-from bridge.kernels.by_expert import ByExpert
-from bridge.kernels.unpacking import unpack
+from bridge.kernels.mxfp4.unpacking import unpack
+from bridge.kernels.reference.by_expert import ByExpert
 from bridge.spec import LowRank, Projection, Routed
 
 

@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from triton_kernels.swiglu import swiglu_fn
 
-from bridge.kernels.grouped import SMALLEST_SIDE
-from bridge.kernels.sort import Tiles, read_tile
+from bridge.kernels.sort import SMALLEST_SIDE, Tiles, read_tile
 from bridge.spec import LowRank, MoeSpec
 
 MAX_RANK = 256

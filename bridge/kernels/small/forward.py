@@ -10,8 +10,9 @@ import jax
 import numpy as np
 import torch
 
-from bridge.kernels import groups, narrow, tuning
-from bridge.kernels.product import Swiglu, product
+from bridge.kernels import tuning
+from bridge.kernels.small import adapter, groups
+from bridge.kernels.small.product import Swiglu, product
 from bridge.kernels.sum_pairs import sum_pairs
 from bridge.spec import Array, MoeSpec, Projection, Routed, Weights
 
@@ -20,7 +21,7 @@ class Scratch(NamedTuple, Generic[Array]):
     activations: Array  # [pairs, intermediate]
     results: Array  # float32 [pairs, parts, hidden]
     table: Array | None  # Of the groups.
-    gate_up_narrow: Array | None  # For an adapter: see `narrow`.
+    gate_up_narrow: Array | None  # For an adapter: see `adapter`.
     down_narrow: Array | None
 
 
@@ -31,8 +32,8 @@ def scratch(spec: MoeSpec) -> Scratch[jax.ShapeDtypeStruct]:
         results=jax.ShapeDtypeStruct((spec.pairs, parts, spec.hidden), np.float32),
         # One token's experts all finish together, so a table would only cost a launch.
         table=None if tuning.is_one_token(spec) else groups.table_shape(spec.pairs, spec.experts),
-        gate_up_narrow=narrow.shape(spec, spec.gate_up_rank) if spec.gate_up_rank else None,
-        down_narrow=narrow.shape(spec, spec.down_rank) if spec.down_rank else None,
+        gate_up_narrow=adapter.shape(spec, spec.gate_up_rank) if spec.gate_up_rank else None,
+        down_narrow=adapter.shape(spec, spec.down_rank) if spec.down_rank else None,
     )
 
 
@@ -50,7 +51,7 @@ def run(
     def begin_adapter(projection: Projection[torch.Tensor], x: torch.Tensor, between: torch.Tensor | None) -> None:
         if projection.adapter is not None:
             assert between is not None and table is not None
-            narrow.fill(between, x, projection.adapter.a, tokens, table)
+            adapter.fill(between, x, projection.adapter.a, tokens, table)
 
     if table is not None:
         groups.fill(table, tokens.ids, spec.experts)

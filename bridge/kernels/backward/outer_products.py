@@ -4,8 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from bridge.kernels.grouped import SMALLEST_SIDE, Rows, index_of
-from bridge.kernels.sort import Sorted
+from bridge.kernels.sort import SMALLEST_SIDE, Rows, Sorted, index_of
 
 _LARGEST_SIDE = 128
 _STEP_BYTES = 128  # Of one column's rows, at a time.
@@ -74,7 +73,7 @@ def _outer_products(
         rows = tl.minimum(places, end - 1).to(tl.int64)  # Rows past the end repeat the last, and weigh nothing.
         gate = tl.load(gates + tl.load(pair_of_row + rows), mask=places < end, other=0.0)
 
-        # The gate goes on the right: a left operand that is computed would need `mxfp4.finish_products`.
+        # The gate goes on the right: a left operand that is computed would need `finish_products`.
         if right is None:
             gated = gate.broadcast_to(STEP, BLOCK_WIDTH)
         else:

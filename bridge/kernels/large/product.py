@@ -9,10 +9,9 @@ import triton
 import triton.language as tl
 from triton_kernels.swiglu import swiglu_fn
 
-from bridge.kernels.grouped import Rows, index_of
-from bridge.kernels.mxfp4 import SHRINK_EXPONENT, TILE_ROWS, WARPS, finish_products, load_tile, shrunk_weights
-from bridge.kernels.product import Swiglu
-from bridge.kernels.sort import Tiles, read_tile
+from bridge.kernels.mxfp4.hopper import SHRINK_EXPONENT, TILE_ROWS, WARPS, finish_products, load_tile, shrunk_weights
+from bridge.kernels.small.product import Swiglu
+from bridge.kernels.sort import Rows, Tiles, index_of, read_tile
 from bridge.kernels.tuning import FITTED_TILE
 from bridge.spec import Projection
 

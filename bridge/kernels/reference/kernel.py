@@ -3,8 +3,8 @@
 import jax
 import torch
 
-from bridge.kernels.by_expert import ByExpert
-from bridge.kernels.grouped_linear import GroupedLinear
+from bridge.kernels.reference.by_expert import ByExpert
+from bridge.kernels.reference.grouped_linear import GroupedLinear
 from bridge.spec import Adapters, MoeSpec, Routed, Scratch, Weights
 
 

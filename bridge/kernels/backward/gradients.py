@@ -11,13 +11,14 @@ import jax
 import numpy as np
 import torch
 
-from bridge.kernels import grouped, sort, tuning
+from bridge.kernels import sort, tuning
+from bridge.kernels.backward.outer_products import outer_products
+from bridge.kernels.backward.product import Change, Matrices, multiply
+from bridge.kernels.backward.swiglu_gradients import swiglu_gradients
 from bridge.kernels.family import GpuFamily
-from bridge.kernels.grouped import Change, Matrices, Rows
-from bridge.kernels.ogs_layout import OgsLayout
-from bridge.kernels.outer_products import outer_products
+from bridge.kernels.mxfp4.layout import OgsLayout
+from bridge.kernels.sort import Rows
 from bridge.kernels.sum_pairs import sum_pairs
-from bridge.kernels.swiglu_gradients import swiglu_gradients
 from bridge.spec import Adapters, Array, LowRank, MoeSpec, Projection, Routed, Weights
 
 
@@ -51,7 +52,7 @@ def scratch(spec: MoeSpec, family: GpuFamily) -> Scratch[jax.ShapeDtypeStruct]:
 
 
 class GroupedBackward:
-    """Back from `d_out` to the input of SwiGLU, as `reference.ReferenceBackward` goes."""
+    """Back from `d_out` to the input of SwiGLU, as `ReferenceBackward` goes."""
 
     def __init__(
         self,
@@ -127,14 +128,14 @@ class GroupedBackward:
         _, _, bias, adapter = self._weights.gate_up
         change = Change(self._narrow(self._x, adapter.a), adapter.b) if adapter else None
         out = self._scratch.gate_up
-        grouped.multiply(self._tiles, self._tuning, self._x, self._gate_up, out, bias, change, self._spec.limit)
+        multiply(self._tiles, self._tuning, self._x, self._gate_up, out, bias, change, self._spec.limit)
 
     def _back_through(
         self, projection: Projection[torch.Tensor], matrices: Matrices, d_outputs: Rows, d_inputs: torch.Tensor
     ) -> None:
         adapter = projection.adapter
         change = Change(self._narrow(d_outputs, adapter.b.mT), adapter.a.mT) if adapter else None
-        grouped.multiply(self._tiles, self._tuning, d_outputs, matrices.transposed(), d_inputs, change=change)
+        multiply(self._tiles, self._tuning, d_outputs, matrices.transposed(), d_inputs, change=change)
 
     def _to_projection(self, d_projection: Projection[torch.Tensor], inputs: Rows, d_outputs: Rows) -> None:
         self._sum_rows(d_outputs, None, d_projection.bias[..., None])
@@ -151,7 +152,7 @@ class GroupedBackward:
         """[rows, rank], which holds until the next call."""
         assert self._scratch.narrow is not None
         narrow = _first(self._scratch.narrow, self._spec.pairs, matrices.shape[2])
-        grouped.multiply(self._tiles, tuning.for_adapter(self._spec), rows, Matrices(matrices), narrow)
+        multiply(self._tiles, tuning.for_adapter(self._spec), rows, Matrices(matrices), narrow)
         return narrow
 
     def _sum_rows(self, left: Rows, right: Rows | None, out: torch.Tensor) -> None:

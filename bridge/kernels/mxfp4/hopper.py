@@ -61,7 +61,7 @@ def _load_exponents(scales, block, step, INPUTS: tl.constexpr, WIDTH: tl.constex
     half of those outputs, and then 32 for the upper half.
     """
     RUN: tl.constexpr = STEP // (TILE_ROWS // WIDTH)
-    LINE_LENGTH: tl.constexpr = triton.cdiv(INPUTS, 256) * 256  # As `ogs_layout` pads it.
+    LINE_LENGTH: tl.constexpr = triton.cdiv(INPUTS, 256) * 256  # As `layout` pads it.
 
     columns = tl.arange(0, RUN)
     if WIDTH == 64:

@@ -1,0 +1,1 @@
+"""The forward pass of a large batch, over rows that are sorted by expert."""
