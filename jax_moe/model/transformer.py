@@ -1,7 +1,6 @@
 """The whole model: an embedding, the blocks, a norm and the head."""
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -378,8 +377,6 @@ def _score_rows(model: Model, batch: _Rows, wanted: _Wanted) -> Scores:
 
 
 def _step(model: Model, tokens: jax.Array, lengths: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-    # A cache that was made under the same `jit` would let XLA compute RoPE's sines on the host, with other last bits.
-    cache = dataclasses.replace(cache, lengths=jax.lax.optimization_barrier(cache.lengths))
     count = jnp.minimum(lengths, cache.max_length - cache.lengths)
     batch, kv_cache = cache.open(model.config, tokens.shape[1], count)
     output = forward(model, tokens.reshape(-1), batch, kv_cache)

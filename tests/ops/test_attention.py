@@ -16,6 +16,7 @@ from jax_moe.ops import attention
 from jax_moe.ops.attention.batch import Batch, PageTables
 from jax_moe.ops.attention.cache import empty_pool
 from jax_moe.ops.attention.reference import Reference
+from jax_moe.ops.attention.sharing import shared_prefixes
 from jax_moe.ops.attention.tiles import Tile, part_starts, tiles_of
 from jax_moe.tools.weights import seeded
 
@@ -266,9 +267,67 @@ def test_only_the_queries_with_most_of_the_keys_are_split_and_always_at_the_same
     tiles = tiles_of(Batch.of_rows(1, jnp.ones(32, jnp.int32), lengths - 1, pages), 8, None, part_starts(2**17))
 
     used = [Tile(*row) for row in tiles.table.tolist() if row[0]]
-    spans = [(tile.source, tile.key_start, tile.key_end, tile.part) for tile in used]
+    spans = [(tile.source, tile.key_start, tile.key_end, tile.part_row) for tile in used]
     assert spans[:4] == [(0, 512, 600, 2), (0, 256, 512, 1), (0, 0, 256, 0), (1, 0, 5, -1)]
     assert spans[4:] == [(request, 0, 300, -1) for request in range(2, 32)]
+
+
+def test_neighbouring_decodes_are_grouped_by_their_common_pages():
+    table = np.arange(9 * 40, dtype=np.int32).reshape(9, 40)
+    table[:, :2] = table[0, :2]  # A system prompt, too short beside these requests' own keys.
+    table[1:6, :12] = table[1, :12]
+    table[3, 10:] = -table[3, 10:]
+    table[7:] = table[6]  # Past position 1,100, these are left over from earlier requests.
+    positions, counts = jnp.array([2000] * 6 + [1100] * 3), jnp.array([1] * 8 + [2])
+    batch = Batch.of(10, jnp.arange(9), counts, positions, PageTables(table, table, jnp.arange(9)))
+
+    shared = shared_prefixes(jax.tree.map(jnp.asarray, batch), 128, most=3)
+    assert shared.leader.tolist() == [0, 1, 1, 1, 4, 4, 6, 6, 8]
+    assert shared.length.tolist() == [0, 1280, 1280, 1280, 1536, 1536, 1024, 1024, 0]
+
+
+SHARED = [
+    # Page size, and each group's common keys and requests.
+    (16, [(290, 3), (0, 1), (530, 2)]),
+    *(
+        pytest.param(*case, marks=pytest.mark.skipif(not ON_GPU, reason="the interpreter is slow"))
+        for case in [(128, [(1500, 19), (0, 2), (400, 8)]), (128, [(300, 9)] * 40), (256, [(2500, 5)])]
+    ),
+]
+
+
+@pytest.mark.parametrize(("page_size", "groups"), SHARED)
+def test_decodes_that_share_pages_read_them_in_one_tile(page_size, groups):
+    """One step of decodes, over a pool that the reference has filled. All that is unused holds NaN."""
+    backend = attention.backend_for(DTYPE, 64) if ON_GPU else Kernels(Interpreter(90))
+    generator = np.random.default_rng(0)
+    sinks, width = random_sinks(generator, CONFIG), 3072 // page_size
+    sequences, rows = [], []
+    for common, count in groups:
+        prefix, first = random_qkv(generator, common, CONFIG), len(rows) * width
+        for own in generator.integers(1, 300, count):
+            sequences.append(np.concatenate([prefix, random_qkv(generator, own, CONFIG)]))
+            rows.append(np.arange(width) + np.where(np.arange(width) < common // page_size, first, len(rows) * width))
+    table, positions = jnp.array(rows), jnp.array([len(each) - 1 for each in sequences])
+
+    @functools.partial(jax.jit, donate_argnames="pool")
+    def fill(pool, qkv, slot):
+        batch = Batch.of_rows(len(qkv), positions[slot], pages=PageTables(table, table, slot))
+        return Reference().store(qkv, pool, attention.prepare(Reference(), CONFIG, None, batch, page_size))[1]
+
+    pool = empty_pool(CONFIG, DTYPE, table.size, page_size) + jnp.nan
+    for slot, qkv in enumerate(sequences):
+        pool = fill(pool, np.pad(qkv, ((0, 3072 - len(qkv)), (0, 0))), np.int32([slot]))
+
+    batch = Batch.of_rows(1, jnp.ones_like(positions), positions, PageTables(table, table, jnp.arange(len(table))))
+    out, _ = cached(backend, CONFIG, None, batch, np.stack([each[-1] for each in sequences]), sinks, pool)
+    for index in generator.permutation(len(sequences))[:12]:
+        assert worst_error(out[index], written_out(sequences[index], sinks, CONFIG, None)[-1]) < TOLERANCE
+    assert np.isfinite(np.float32(out)).all()
+
+    tiles = Tile(*np.asarray(jax.jit(backend.tiles, static_argnums=(1, 2, 3))(batch, CONFIG, None, page_size).table).T)
+    keys = (tiles.key_end - tiles.key_start)[tiles.query_count > 0]
+    assert keys.sum() < 0.75 * sum(map(len, sequences))
 
 
 @pytest.mark.gpu

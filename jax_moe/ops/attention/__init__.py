@@ -73,11 +73,11 @@ def prepare(
     if page_size:
         index = batch.page_of_tokens(page_size, window) * page_size + batch.positions % page_size
     # If it knew the positions, XLA would compute their sines on the host, with other last bits.
-    positions = jax.lax.optimization_barrier(batch.positions) if page_size is None else batch.positions
+    positions = jax.lax.optimization_barrier(batch.positions)
     return AttentionStep(
         rotation=rotation(config, positions),
         write_index=jnp.where(batch.valid, index, NOT_WRITTEN),
-        tiles=backend.tiles(needed or batch, config, window),
+        tiles=backend.tiles(needed or batch, config, window, page_size),
         page_table=batch.page_table(window) if page_size else None,
         first_keys=None if page_size else batch.first_keys(window),
         window=window,

@@ -2,6 +2,7 @@
 
 A few queries with many keys would leave most of a GPU idle. Their keys are then split into parts, each of which is a
 tile of its own. Parts begin at fixed positions, so that they do not depend on the rest of the batch.
+A prefix that several decodes share is such a part too, with all their queries in one tile.
 """
 
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe.ops.attention.batch import Batch, run_of_each
+from jax_moe.ops.attention.sharing import SharedPrefixes
 from jax_moe.validation import ceil_div
 
 NOT_SPLIT = -1
@@ -29,7 +31,7 @@ class Tile(NamedTuple):
     key_start: jax.Array  # A position.
     key_end: jax.Array
     source: jax.Array  # The request's row of the page table, or the index of its first token if nothing is cached.
-    part: jax.Array  # The index of its partial result, or NOT_SPLIT.
+    part_row: jax.Array  # Where its first query's partial result goes, or NOT_SPLIT.
 
 
 class Split(NamedTuple):
@@ -37,8 +39,12 @@ class Split(NamedTuple):
 
     query_count: jax.Array
     query_start: jax.Array
-    first_part: jax.Array
+    first_row: jax.Array  # Each part has a row for each query.
     part_count: jax.Array
+    # The same for a decode's shared prefix, whose parts have a row for each request of its group.
+    first_shared_row: jax.Array
+    shared_count: jax.Array
+    group_size: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -46,7 +52,7 @@ class Split(NamedTuple):
 class Tiles:
     table: jax.Array  # [tiles, fields]
     splits: jax.Array | None = None  # [splits, fields]
-    parts_each: int = field(default=0, metadata={"static": True})  # The most that a split can have.
+    part_rows: int = field(default=0, metadata={"static": True})  # The most partial results that there can be.
 
 
 def part_starts(context: int, fixed_size: int | None = None) -> np.ndarray:
@@ -61,15 +67,43 @@ def part_starts(context: int, fixed_size: int | None = None) -> np.ndarray:
     return np.array(starts, np.int32)
 
 
-def tiles_of(batch: Batch, height: int, window: int | None, starts: np.ndarray | None = None) -> Tiles:
+def tiles_of(
+    batch: Batch,
+    height: int,
+    window: int | None,
+    starts: np.ndarray | None = None,
+    shared: SharedPrefixes | None = None,
+) -> Tiles:
     """Make tiles of up to `height` queries. With the `starts` of parts, some may be split."""
-    tile = _whole_tiles(batch, height, window)
+    whole, request = _whole_tiles(batch, height, window)
     if starts is None or len(starts) == 1:
-        return Tiles(jnp.stack(tile, axis=1, dtype=jnp.int32))
-    return _split_longest(tile, starts)
+        return Tiles(_as_table(whole))
+
+    most_split = min(len(request), _MOST_SPLIT)
+    if shared is None:
+        tiles, parts = _split_longest(whole, starts, most_split, is_partial=jnp.zeros_like(request, bool))
+        no_prefix = (jnp.zeros_like(request),) * 3
+        splits = Split(whole.query_count, whole.query_start, *parts, *no_prefix)
+        return Tiles(
+            _as_table(tiles), _merged(splits, most_split), most_split * len(starts) * min(height, batch.tokens)
+        )
+
+    # The prefixes' tiles go first, since they are the longest.
+    own = whole._replace(key_start=shared.length[request])
+    both = Tile(*map(jnp.concatenate, zip(_prefix_tiles(batch, shared), own, strict=True)))
+    is_partial = jnp.concatenate([shared.length, own.key_start]) > 0
+    tiles, parts = _split_longest(both, starts, _MOST_SPLIT, is_partial)
+
+    leader = shared.leader[request]
+    prefix = (parts.first_row[leader] + request - leader, parts.count[leader], shared.size[request])
+    splits = Split(own.query_count, own.query_start, *(each[batch.requests :] for each in parts), *prefix)
+    # A decode may have two rows for each part, and two even if neither of its tiles is split.
+    rows = min(_MOST_SPLIT * height, 2 * batch.tokens) * len(starts) + 2 * batch.requests
+    return Tiles(_as_table(tiles), _merged(splits, most_split + batch.requests), rows)
 
 
-def _whole_tiles(batch: Batch, height: int, window: int | None) -> Tile:
+def _whole_tiles(batch: Batch, height: int, window: int | None) -> tuple[Tile, jax.Array]:
+    """Return tiles that have all their keys, and the request of each."""
     most = (batch.tokens + batch.requests * (height - 1)) // height
     most = min(most, batch.requests * ceil_div(batch.row_width, height))
     counts = ceil_div(batch.query_count, height)
@@ -79,43 +113,77 @@ def _whole_tiles(batch: Batch, height: int, window: int | None) -> Tile:
     offset = (counts[request] - 1 - index) * height
     query_count = jnp.where(offset >= 0, jnp.minimum(batch.query_count[request] - offset, height), 0)
     position = batch.first_position[request] + offset
-    return Tile(
+    tiles = Tile(
         query_count=query_count,
         query_start=batch.query_start[request] + offset,
         first_position=position,
         key_start=jnp.maximum(position - window + 1, 0) if window else jnp.zeros_like(position),
         key_end=position + query_count,
         source=(batch.pages.slot if batch.pages else batch.query_start)[request],
-        part=jnp.full_like(position, NOT_SPLIT),
+        part_row=jnp.full_like(position, NOT_SPLIT),
+    )
+    return tiles, request
+
+
+def _prefix_tiles(batch: Batch, shared: SharedPrefixes) -> Tile:
+    """Return a tile for each request. Only that of a group's leader has queries."""
+    assert batch.pages is not None
+    leads = (shared.leader == jnp.arange(batch.requests)) & (shared.length > 0)
+    return Tile(
+        query_count=jnp.where(leads, shared.size, 0),
+        query_start=batch.query_start,
+        first_position=shared.length,  # So that every query sees every key.
+        key_start=jnp.zeros_like(shared.length),
+        key_end=shared.length,
+        source=batch.pages.slot,
+        part_row=jnp.full_like(shared.length, NOT_SPLIT),
     )
 
 
-def _split_longest(whole: Tile, starts: np.ndarray) -> Tiles:
-    keys = jnp.where(whole.query_count > 0, whole.key_end - whole.key_start, 0)
+class _Parts(NamedTuple):
+    """The partial results of each tile before it was split."""
+
+    first_row: jax.Array
+    count: jax.Array  # Zero for a tile that writes its final result.
+
+
+def _split_longest(whole: Tile, starts: np.ndarray, most_split: int, is_partial: jax.Array) -> tuple[Tile, _Parts]:
+    """Split the tiles that have the most keys. One that `is_partial` has a partial result even if it is not split."""
+    has_queries = whole.query_count > 0
+    keys = jnp.where(has_queries, whole.key_end - whole.key_start, 0)
     first, last = ((starts <= key[:, None]).sum(axis=1) - 1 for key in (whole.key_start, whole.key_end - 1))
     is_split = (keys > keys.astype(jnp.float32).sum() / _MOST_SPLIT) & (last > first)
-    part_count = jnp.where(is_split, last - first + 1, 0)
-    first_part = jnp.cumsum(part_count) - part_count
+    counts = jnp.where(is_split, last - first + 1, has_queries)
+    part_count = jnp.where(is_split | is_partial, counts, 0)
+    rows = part_count * whole.query_count
+    first_row = jnp.cumsum(rows) - rows
 
-    most_split = min(len(keys), _MOST_SPLIT)
-    counts = jnp.where(is_split, part_count, whole.query_count > 0)
     owner, index = _expand(counts, len(keys) + most_split * (len(starts) - 1))
     tile = Tile(*(column[owner] for column in whole))
 
-    number = last[owner] - index  # Later parts are longer, so they go first.
+    from_start = counts[owner] - 1 - index  # Later parts are longer, so they go first.
+    number = first[owner] + from_start
     bounds = jnp.asarray(np.array([*starts, np.iinfo(np.int32).max], np.int32))
     is_part = is_split[owner]
     tile = tile._replace(
         query_count=jnp.where(index < counts[owner], tile.query_count, 0),
         key_start=jnp.where(is_part, jnp.maximum(tile.key_start, bounds[number]), tile.key_start),
         key_end=jnp.where(is_part, jnp.minimum(tile.key_end, bounds[number + 1]), tile.key_end),
-        part=jnp.where(is_part, first_part[owner] + number - first[owner], NOT_SPLIT),
+        part_row=jnp.where(part_count[owner] > 0, first_row[owner] + from_start * tile.query_count, NOT_SPLIT),
     )
+    return tile, _Parts(first_row, part_count)
 
-    owner, index = _expand(is_split.astype(jnp.int32), most_split)
-    query_count = jnp.where(is_split[owner] & (index == 0), whole.query_count[owner], 0)
-    splits = Split(query_count, whole.query_start[owner], first_part[owner], part_count[owner])
-    return Tiles(jnp.stack(tile, axis=1, dtype=jnp.int32), jnp.stack(splits, axis=1, dtype=jnp.int32), len(starts))
+
+def _merged(splits: Split, most: int) -> jax.Array:
+    """Return a table of those that have parts. Rows without queries come last."""
+    has_parts = splits.part_count > 0
+    owner, index = _expand(has_parts.astype(jnp.int32), min(most, len(has_parts)))
+    kept = Split(*(column[owner] for column in splits))
+    return _as_table(kept._replace(query_count=jnp.where(has_parts[owner] & (index == 0), kept.query_count, 0)))
+
+
+def _as_table(columns: Tile | Split) -> jax.Array:
+    return jnp.stack(columns, axis=1, dtype=jnp.int32)
 
 
 def _expand(counts: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:

@@ -10,7 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_moe.config import ModelConfig
 from jax_moe.ops.attention.batch import Batch
-from jax_moe.ops.attention.kernels import backward, forward, store, tuning
+from jax_moe.ops.attention.kernels import backward, forward, merge, store, tuning
+from jax_moe.ops.attention.sharing import shared_prefixes
 from jax_moe.ops.attention.step import FULL_ATTENTION, AttentionStep
 from jax_moe.ops.attention.tiles import Tiles, part_starts, tiles_of
 from jax_moe.ops.launch import Launcher
@@ -25,12 +26,15 @@ class Kernels:
         choose = tuning.for_invariant_forward if self.batch_invariant else tuning.for_forward
         return choose(self.launch.capability, tokens, head_dim, window)
 
-    def tiles(self, batch: Batch, config: ModelConfig, window: int | None) -> Tiles:
+    def tiles(self, batch: Batch, config: ModelConfig, window: int | None, page_size: int | None) -> Tiles:
         sizes = self.sizes(batch.tokens, config.head_dim, window)
         height = sizes.height(config.num_heads // config.num_kv_heads)
-        if batch.pages is None or not tuning.splits_keys(window, self.batch_invariant):
+        if page_size is None or not tuning.splits_keys(window, self.batch_invariant):
             return tiles_of(batch, height, window)
-        return tiles_of(batch, height, window, part_starts(config.context_length, sizes.part))
+
+        shares = tuning.shares_prefixes(batch.requests, height, window, self.batch_invariant)
+        shared = shared_prefixes(batch, page_size, height) if shares else None
+        return tiles_of(batch, height, window, part_starts(config.context_length, sizes.part), shared)
 
     def store(self, qkv: jax.Array, pool: jax.Array, step: AttentionStep) -> tuple[jax.Array, jax.Array]:
         queries, pool = self.launch(store.call(qkv, step.rotation, step.write_index, pool))
@@ -50,7 +54,7 @@ def _attend(queries: jax.Array, pool: jax.Array, sinks: jax.Array, step: Attenti
     sizes = step.backend.sizes(len(queries), step.heads.dim, step.window)
     out, lse, parts, part_lse = launch(forward.call(queries, pool, step.page_table, tiles, sinks, step.window, sizes))
     if tiles.splits is not None:
-        (out,) = launch(forward.merge_call(out, parts, part_lse, tiles, sizes))
+        (out,) = launch(merge.call(out, parts, part_lse, tiles.splits, one_by_one=sizes.part is not None))
     return out, lse
 
 

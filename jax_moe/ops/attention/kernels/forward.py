@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jax_moe.ops.attention.tiles import Split, Tile, Tiles
+from jax_moe.ops.attention.tiles import Tile, Tiles
 from jax_moe.ops.launch import Blocks, KernelCall
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_LOGIT = tl.constexpr(-1e30)  # Finite, so that a difference of two is not NaN.
 _TILE_FIELDS = tl.constexpr(len(Tile._fields))
-_SPLIT_FIELDS = tl.constexpr(len(Split._fields))
 # Programs beyond one for each full tile, for requests that do not fill their last, and for parts.
 # If there are yet more tiles, each program takes several.
 _SPARE_PROGRAMS = 160
@@ -50,8 +49,6 @@ def call(
     tokens, heads = len(queries), len(sinks)
     group = heads // kv_heads
     height = tuning.height(group)
-    part_height = min(height, tokens)
-    parts = 0 if tiles.splits is None else len(tiles.splits) * tiles.parts_each
     peels = tuning.peels and window is None
     has_blocks = peels and (page_table is None or page_size >= tuning.keys)
     table = tiles.table if page_table is None else page_table
@@ -70,13 +67,12 @@ def call(
             len(tiles.table),
             table.shape[1],
             page_size,
-            part_height,
         ],
         outputs=[
             jax.ShapeDtypeStruct(queries.shape, queries.dtype),
             jax.ShapeDtypeStruct((tokens if page_table is None else 1, heads), jnp.float32),
-            jax.ShapeDtypeStruct((max(parts * part_height, 1), heads, dim), jnp.float32),
-            jax.ShapeDtypeStruct((max(parts * part_height, 1), heads), jnp.float32),
+            jax.ShapeDtypeStruct((max(tiles.part_rows, 1), heads, dim), jnp.float32),
+            jax.ShapeDtypeStruct((max(tiles.part_rows, 1), heads), jnp.float32),
         ],
         aliases={0: 0},
         grid=(min(programs, len(tiles.table)), kv_heads),
@@ -94,29 +90,8 @@ def call(
             "PART": tuning.part or 0,
             "PEELS": peels,
             "HAS_BLOCKS": has_blocks,
-            "HAS_PARTS": parts > 0,
+            "HAS_PARTS": tiles.part_rows > 0,
             "SCALE": dim**-0.5 * LOG2_E.value,
-        },
-    )
-
-
-def merge_call(out: jax.Array, parts: jax.Array, part_lse: jax.Array, tiles: Tiles, tuning: Tuning) -> KernelCall:
-    """Its output is `out`, with the rows of the split queries filled in."""
-    _, heads, dim = parts.shape
-    splits, parts_each = tiles.splits, tiles.parts_each
-    assert splits is not None
-    part_height = len(parts) // (len(splits) * parts_each)
-    return KernelCall(
-        kernel=merge_parts,
-        inputs=[out, parts, part_lse, splits, part_height],
-        outputs=[jax.ShapeDtypeStruct(out.shape, out.dtype)],
-        aliases={0: 0},
-        grid=(len(splits), heads),
-        constants={
-            "HEADS": heads,
-            "DIM": dim,
-            "PARTS": max(triton.next_power_of_2(parts_each), 64),
-            "ONE_BY_ONE": tuning.part is not None,
         },
     )
 
@@ -132,7 +107,6 @@ def attend_tiles(
     tile_count,
     table_width,
     page_size,
-    part_height,
     out,
     lse,
     parts,
@@ -166,7 +140,7 @@ def attend_tiles(
         key_start = tl.load(tile + 3)
         key_end = tl.load(tile + 4)
         source = tl.load(tile + 5)
-        part = tl.load(tile + 6)
+        first_part_row = tl.load(tile + 6)
 
         is_query = offset < query_count
         row = (query_start + offset).to(tl.int64) * HEADS + head
@@ -180,13 +154,13 @@ def attend_tiles(
             for start in tl.range(key_start, key_end, PART, disable_licm=True):
                 keys = (pool, blocks, pages, kv_head, page_size, start, tl.minimum(start + PART, key_end))
                 own, own_lse = _attend(rows, keys, KV_HEADS, KEYS, PAGE, WINDOW, PEELS, HAS_BLOCKS, SCALE)
-                result, log_total = _add_part(result, log_total, own, own_lse)
+                result, log_total = add_part(result, log_total, own, own_lse)
         else:
             keys = (pool, blocks, pages, kv_head, page_size, key_start, key_end)
             result, log_total = _attend(rows, keys, KV_HEADS, KEYS, PAGE, WINDOW, PEELS, HAS_BLOCKS, SCALE)
 
-        if HAS_PARTS and part >= 0:
-            part_row = (part * part_height + offset) * HEADS + head
+        if HAS_PARTS and first_part_row >= 0:
+            part_row = (first_part_row + offset) * HEADS + head
             tl.store(parts + part_row[:, None] * DIM + lanes, result, is_query[:, None])
             tl.store(part_lse + part_row, log_total, is_query)
         else:
@@ -243,7 +217,7 @@ def _attend(
 
 
 @triton.jit
-def _add_part(result, lse, part, part_lse):
+def add_part(result, lse, part, part_lse):
     """Weigh the result so far and the next part by their log-sum-exp. If one has no keys, the other keeps its bits."""
     higher = tl.maximum(lse, part_lse)
     weight = tl.exp2(lse - higher)
@@ -306,45 +280,3 @@ def _load_masked(keys, start, KV_HEADS: tl.constexpr, DIM: tl.constexpr, KEYS: t
         pointers = pool + first + (tl.arange(0, KEYS)[:, None] * DIM + tl.arange(0, DIM))
     values = pointers + (PAGE if PAGE else page_size) * DIM
     return tl.load(pointers, is_used[:, None], other=0.0), tl.load(values, is_used[:, None], other=0.0)
-
-
-@triton.jit
-def merge_parts(
-    _out_before,
-    parts,
-    part_lse,
-    splits,
-    part_height,
-    out,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PARTS: tl.constexpr,
-    ONE_BY_ONE: tl.constexpr,
-):
-    """Each program weighs the parts of one head by their log-sum-exp, always in the same order."""
-    split = splits + tl.program_id(0) * _SPLIT_FIELDS
-    query_start = tl.load(split + 1)
-    first_part = tl.load(split + 2)
-    part_count = tl.load(split + 3)
-    head = tl.program_id(1)
-    lanes = tl.arange(0, DIM)
-
-    for offset in range(tl.load(split)):
-        if ONE_BY_ONE:  # As a tile that is not split does it.
-            so_far = tl.zeros([1, DIM], tl.float32)
-            lse = tl.full([1], NO_LOGIT, tl.float32)
-            for part in tl.range(first_part, first_part + part_count, loop_unroll_factor=4):
-                row = (part * part_height + offset) * HEADS + head + tl.arange(0, 1)
-                so_far, lse = _add_part(
-                    so_far, lse, tl.load(parts + row[:, None] * DIM + lanes), tl.load(part_lse + row)
-                )
-            merged = so_far.reshape(DIM)
-        else:
-            is_part = tl.arange(0, PARTS) < part_count
-            row = ((first_part + tl.arange(0, PARTS)) * part_height + offset) * HEADS + head
-            lse = tl.load(part_lse + row, is_part, other=float("-inf"))
-            results = tl.load(parts + row[:, None] * DIM + lanes, is_part[:, None], other=0.0)
-            weights = tl.exp2(lse - tl.max(lse))
-            merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-        target = out + ((query_start + offset).to(tl.int64) * HEADS + head) * DIM + lanes
-        tl.store(target, merged.to(out.dtype.element_ty))

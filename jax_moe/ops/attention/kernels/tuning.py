@@ -5,6 +5,7 @@ from jax_moe.ops.attention.kernels import backward, forward
 _HOPPER = 90
 _MOST_TOKENS_FOR_SMALL_TILES = 2
 _MOST_DECODES = 1024  # Up to here, a step may be all decodes, which need more loads in flight than a prompt does.
+_FEWEST_SHARING = 4  # Requests in a step. Fewer would gain less than looking for a common prefix costs.
 _SHORTEST_SPLIT_WINDOW = 1024
 _INVARIANT_PART = 2048  # A prompt pays for each part, and a lone decode for a long one.
 
@@ -33,6 +34,11 @@ def for_invariant_forward(capability: int, tokens: int, head_dim: int, window: i
 
 def splits_keys(window: int | None, batch_invariant: bool) -> bool:
     return window is None or (window >= _SHORTEST_SPLIT_WINDOW and not batch_invariant)
+
+
+def shares_prefixes(requests: int, height: int, window: int | None, batch_invariant: bool) -> bool:
+    """Return whether decodes read a common prefix together. Where that prefix ends depends on the batch."""
+    return requests >= _FEWEST_SHARING and height > 1 and window is None and not batch_invariant
 
 
 def for_backward(capability: int, head_dim: int, window: int | None) -> tuple[backward.Tuning, backward.Tuning]:
