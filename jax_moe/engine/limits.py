@@ -54,6 +54,7 @@ class Limits:
     caches_prefixes: bool = False
     multi_step: int = 1  # The steps that a few requests take in one launch.
     multi_step_requests: int = 1  # How few.
+    ranks: int = 1  # That step together.
     lora_slots: int = 0  # Adapters that one step can use.
     drafts: int = 0  # The most that a request can have in one step.
     token_ladder: Ladder = COARSE_LADDER
@@ -98,6 +99,9 @@ class Limits:
     def bucket(self, tokens: int, requests: int, has_drafts: bool = False, steps: int = 1) -> Bucket:
         """Return the smallest bucket that holds a step."""
         tokens = self.padded_tokens(tokens)
+        if steps > 1 and has_drafts:  # Every length of drafts shares one program, since these compile slowly.
+            requests = min(self.padded_tokens(requests), self.slots)
+            return Bucket(self.padded_tokens(requests * (1 + self.drafts)), requests, self.drafts, steps)
         if steps > 1:  # One program then does all the work, so the sampler needs no sizes of its own.
             return Bucket(tokens, min(tokens, self.slots), steps=steps)
         if has_drafts:  # Each request has several draws, so these are padded less.
@@ -119,7 +123,9 @@ class Limits:
 
     def multi_step_buckets(self, requests: int) -> list[Bucket]:
         counts = range(1, min(requests, self.multi_step_requests, self.slots) + 1) if self.multi_step > 1 else ()
-        return sorted({self.bucket(count, count, steps=self.multi_step) for count in counts})
+        plain = {self.bucket(count, count, steps=self.multi_step) for count in counts}
+        drafting = filter(self.allows_drafts, counts) if self.ranks == 1 else ()
+        return sorted(plain | {self.bucket(count, count, True, self.multi_step) for count in drafting})
 
 
 def _round_up(count: int, sizes: list[int]) -> int:

@@ -139,6 +139,7 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: Defaults) -> 
         caches_prefixes=options.enable_prefix_caching,
         multi_step=1 if options.enforce_eager else defaults.multi_step,
         multi_step_requests=defaults.multi_step_requests,
+        ranks=meshes.group_size(model.mesh),
         lora_slots=options.lora_slots,
         drafts=options.speculative_config.num_speculative_tokens if options.speculative_config else 0,
         token_ladder=defaults.token_ladder,

@@ -272,8 +272,8 @@ def test_drafts_come_back_when_they_pay_again():
     assert speed > 1.5
 
 
-@pytest.mark.parametrize(("steps_in_a_launch", "steps_without_drafts"), [(1, 52), (4, 252)])
-def test_going_back_to_several_steps_a_launch_costs_two_steps_once(steps_in_a_launch, steps_without_drafts):
+@pytest.mark.parametrize("steps_in_a_launch", [1, 4])
+def test_plain_steps_pay_back_what_drafts_lost(steps_in_a_launch):
     """A rejected draft loses 1.505 steps here. Three leave the balance at -0.515, and each plain step adds 0.01."""
     costs = StepCosts(fixed=1, experts=0, asleep=0, per_token=0, per_key=0, drafting=1.505)
     policy = DraftPolicy(SpeculativeConfig.of(ngram(1)), costs)
@@ -281,7 +281,7 @@ def test_going_back_to_several_steps_a_launch_costs_two_steps_once(steps_in_a_la
     while policy.wants_drafts:
         policy.note_drafts([Outcome(request, drafted=1, accepted=0)])
 
-    for _ in range(0, steps_without_drafts, steps_in_a_launch):
+    for _ in range(0, 52, steps_in_a_launch):
         assert not policy.wants_drafts
         policy.note_plain_steps(steps_in_a_launch)
     assert policy.wants_drafts

@@ -1,6 +1,7 @@
 """Drafts change no answer. The oracle is an engine without them, which runs one request at a time."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -110,7 +111,11 @@ def assert_same(got, want):
 
 
 @pytest.mark.parametrize("rounds", [2, pytest.param(60, marks=pytest.mark.slow)])
-def test_random_requests_with_drafts_that_are_right_wrong_or_partly_right(plain, drafting, adapter, rounds):
+def test_random_requests_with_drafts_that_are_right_wrong_or_partly_right(
+    plain, drafting, adapter, rounds, monkeypatch
+):
+    launches = mock.Mock(wraps=drafting.runner.forward)
+    monkeypatch.setattr(drafting.runner, "forward", launches)
     rng = random.Random(0)
     accepted = dict.fromkeys([0, 0.3, 1], 0)
     cached = []
@@ -128,6 +133,7 @@ def test_random_requests_with_drafts_that_are_right_wrong_or_partly_right(plain,
     assert accepted[0] > accepted[0.3] > 20 * accepted[1]
     assert drafting.status.preemptions and any(cached)
     assert not drafting.status.used_pages
+    assert {(1, DRAFTS), (3, DRAFTS)} <= {(call.args[1].steps, call.args[1].drafts) for call in launches.call_args_list}
 
 
 @pytest.mark.parametrize("share", [0, 1], ids=["multi-step", "drafts"])

@@ -82,13 +82,14 @@ class Device:
         return results
 
     def decode(self, row, plan):
-        start = self.lengths[row.slot]
-        self.write(row.slot, start, [-1] * row.query_count)  # Rejected drafts are written too.
-        count = self.random.choice([row.query_count, self.random.randint(1, row.query_count)]) * plan.steps
         sampled = []
-        for position in range(start, start + count):
-            self.write(row.slot, position, [self.next_tokens[row.slot]])
-            sampled.append(self.sample(row.slot))
+        for _ in range(plan.steps):
+            start = self.lengths[row.slot]
+            self.write(row.slot, start, [-1] * row.query_count)  # Rejected drafts are written too.
+            count = self.random.choice([row.query_count, self.random.randint(1, row.query_count)])
+            for position in range(start, start + count):
+                self.write(row.slot, position, [self.next_tokens[row.slot]])
+                sampled.append(self.sample(row.slot))
         return sampled
 
     def write(self, slot, start, tokens):

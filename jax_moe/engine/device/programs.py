@@ -183,14 +183,19 @@ def draft_program(eager: bool) -> Wrapped:
 def _multi_step(
     bucket: Bucket, sampler: Sampler, weights: Weights, inputs: Inputs[jax.Array], state: LoopState
 ) -> LoopState:
+    """Run several decode steps. Each drafts, verifies and accepts, with no word from the host."""
+
     def step(index: jax.Array, state: LoopState) -> LoopState:
+        drafter = weights.drafter.module()
+        if drafter and bucket.drafts:
+            state = state._replace(sampler=sample.draft(bucket.requests, drafter, inputs, state.sampler))
         memory = Memory(state.cache, state.sampler.drafter_memory)
         hidden, memory = _run_model(bucket.tokens, weights, inputs, state.sampler.slots, memory)
         if state.output.expert_ids is None:
             hidden = hidden._replace(expert_ids=None)
 
         # A decode leaves the drafter's memory as it was until its token is drawn.
-        head, drafter = weights.adapted_model().adapted_head, weights.drafter.module()
+        head = weights.adapted_model().adapted_head
         output, sampler_state = sample.sample(sampler, head, drafter, inputs, hidden, None, state.sampler)
 
         def insert(steps: jax.Array, new: jax.Array) -> jax.Array:

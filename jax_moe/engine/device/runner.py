@@ -1,5 +1,6 @@
 """Launches steps on the device without waiting for them: `forward`, then `sample`, and later `collect`."""
 
+import functools
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
@@ -105,7 +106,7 @@ class Runner:
         for bucket in sorted(buckets, reverse=True):
             if bucket.steps == 1:
                 slow["forward", bucket.tokens] = self._forward_call(bucket)
-            if bucket.drafts:
+            if bucket.drafts and bucket.steps == 1:
                 quick["draft", bucket.requests] = self._draft_call(bucket)
             for variant in variants:
                 self.buffers.prepare(bucket, variant)
@@ -152,9 +153,9 @@ class Runner:
             if start is not None and max_tokens and token_options.are_set(request):
                 buffers.upload_token_options(request)
 
-        if bucket.drafts:
-            buffers.set_state(self._draft_call(bucket).launch())
         if bucket.steps == 1:
+            if bucket.drafts:
+                buffers.set_state(self._draft_call(bucket).launch())
             buffers.hidden, (buffers.cache, drafter_memory) = self._forward_call(bucket).launch()
             buffers.state = buffers.state._replace(drafter_memory=drafter_memory)
         else:
@@ -201,16 +202,18 @@ class Runner:
         """Wait for the device."""
         (summary, logprobs, expert_ids), prompt_logprobs, prompt_expert_ids = jax.tree.map(np.array, step)
 
-        def by_request(array: np.ndarray) -> np.ndarray:
-            """Join the steps of [steps, requests, draws, ...]. Only one of the two counts is above 1."""
-            return array[0] if len(array) == 1 else array[:, :, 0].swapaxes(0, 1)
-
         counts, finite_counts, drafted = np.moveaxis(summary[..., :SUMMARY_FIELDS], -1, 0)
+        by_request = functools.partial(_join_steps, counts)
+        # The first step with logits that are not finite decides.
+        before_fault = np.where(
+            finite_counts < counts, counts.cumsum(axis=0) - counts + finite_counts, counts.sum(axis=0)
+        )
         return Results(
             token_ids=by_request(summary[..., SUMMARY_FIELDS:]),
             counts=counts.sum(axis=0),
-            finite_counts=(finite_counts * (finite_counts > 0).cumprod(axis=0)).sum(axis=0),
-            drafted=drafted[0],
+            finite_counts=before_fault.min(axis=0),
+            drafted=drafted,
+            accepted=counts - 1,
             logprobs=Logprobs(*map(by_request, logprobs)) if logprobs else None,
             expert_ids=None if expert_ids is None else by_request(expert_ids),
             prompt_logprobs=Logprobs(*prompt_logprobs) if prompt_logprobs else None,
@@ -265,6 +268,16 @@ class Runner:
 
     def _routing_call(self) -> Call:
         return Call(programs.copy, (self.buffers.hidden.expert_ids, self.buffers.prompt_expert_ids))
+
+
+def _join_steps(counts: np.ndarray, array: np.ndarray) -> np.ndarray:
+    """Turn [steps, requests, draws, ...] into [requests, all draws, ...], in which those that count come first."""
+    steps, requests, draws = array.shape[:3]
+    if steps == 1:
+        return array[0]
+    is_rejected = np.arange(draws) >= counts.T[:, :, None]
+    step, draw = divmod(np.argsort(is_rejected.reshape(requests, -1), kind="stable"), draws)
+    return array[step, np.arange(requests)[:, None], draw]
 
 
 def _adapter_ranks(model: Model) -> dict[lora.Site, int]:

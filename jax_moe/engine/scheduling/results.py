@@ -38,7 +38,8 @@ class Results(NamedTuple):
     token_ids: np.ndarray  # By draw.
     counts: np.ndarray  # [requests]: the draws that count. The others follow a rejected draft.
     finite_counts: np.ndarray  # [requests]: the draws before the first whose logits are NaN or infinite.
-    drafted: np.ndarray  # [requests]
+    drafted: np.ndarray  # [steps, requests]
+    accepted: np.ndarray  # [steps, requests]: of those drafts.
     logprobs: Logprobs | None = None  # By draw.
     expert_ids: np.ndarray | None = None  # By draw.
     prompt_logprobs: Logprobs | None = None  # By token.
@@ -86,7 +87,8 @@ def process_results(
 def _tell_policy(policy: DraftPolicy, plan: Plan, results: Results) -> None:
     if plan.has_drafts:
         requests = [each.request for each in plan.scheduled]
-        policy.note_drafts(list(map(Outcome, requests, results.drafted.tolist(), (results.counts - 1).tolist())))
+        for drafted, accepted in zip(results.drafted.tolist(), results.accepted.tolist(), strict=True):
+            policy.note_drafts(list(map(Outcome, requests, drafted, accepted)))
     else:
         policy.note_plain_steps(plan.steps)
 

@@ -67,23 +67,30 @@ class Scheduler:
             for request in self.running:
                 self.allocator.release_behind_window(request)
 
-        steps = budget.steps if budget else self.decode_steps_available()
-        if steps > 1:
-            requests = self.running if self._reserve_multi_step() else []
-            return Plan([self._decode(request, 1, steps) for request in requests], steps)
+        if budget is None:
+            plan = self._multi_step_plan(self._wants_drafts())
+        elif budget.steps > 1:  # Ranks cannot agree on a program that holds each one's drafts.
+            plan = self._multi_step_plan(has_drafts=False) or Plan(steps=budget.steps)
+        else:
+            plan = None
+        if plan:
+            return plan
 
         decoding = [request for request in list(self.running) if self._reserve_decode(request)]
+        # Attention reads a common prefix once for neighbours in the batch.
+        decoding.sort(key=lambda request: request.pages.full[0])
         tokens = budget.tokens if budget else self.limits.step_tokens
         prompts = self._schedule_prompts(min(tokens - len(decoding), self.limits.prompt_tokens))
         if decoding and not prompts and self._wants_drafts():
             return Plan(self._decodes_with_drafts(decoding), has_drafts=True)
-        return Plan([self._decode(request, 1, 1) for request in decoding] + prompts)
+        return Plan([self._decode(request, 1) for request in decoding] + prompts)
 
     def decode_steps_available(self) -> int:
-        """Return how many steps the next launch can run, unless a request comes or ends before it; or 0 when idle."""
+        """Return how many steps a group's next launch can run, unless a request comes or ends; or 0 when idle."""
         if not self.running and not self.waiting:
             return 0
-        return self.limits.multi_step if self._reserve_multi_step() and not self._wants_drafts() else 1
+        has_room = self._allows_multi_step() and all(self._reserve_steps(request, 1) for request in self.running)
+        return self.limits.multi_step if has_room and not self._wants_drafts() else 1
 
     def backlog(self) -> int:
         """Return about how many prompt tokens could run now: those of the prompt begun, and of those that have room."""
@@ -146,18 +153,27 @@ class Scheduler:
             return False
         return policy.wants_drafts and policy.expects_drafts(self.running)
 
-    def _reserve_multi_step(self) -> bool:
-        """Take pages for several steps, if there are only a few requests and each has that far to go."""
+    def _multi_step_plan(self, has_drafts: bool) -> Plan | None:
+        """Plan several steps in one launch, if there are only a few requests and each has that far to go."""
+        if not self._allows_multi_step():
+            return None
+        drafts = self.draft_policy.lengths(self.running) if self.draft_policy and has_drafts else itertools.repeat(0)
+        counts = {request: 1 + count for request, count in zip(self.running, drafts, strict=False)}
+        if not all(itertools.starmap(self._reserve_steps, counts.items())):
+            return None
+
+        steps = self.limits.multi_step
+        return Plan([self._decode(request, count, steps) for request, count in counts.items()], steps, has_drafts)
+
+    def _allows_multi_step(self) -> bool:
         limits = self.limits
-        if limits.multi_step == 1 or self.waiting or len(self.running) > limits.multi_step_requests:
+        if limits.multi_step == 1 or self.waiting or not 0 < len(self.running) <= limits.multi_step_requests:
             return False
-        for request in self.running:
-            end = request.computed + limits.multi_step
-            if request.is_masked or not request.decoding or end >= request.max_length:
-                return False
-            if self.allocator.grow(request, end) < end:
-                return False
-        return True
+        return all(request.decoding and not request.is_masked for request in self.running)
+
+    def _reserve_steps(self, request: Request, tokens_per_step: int) -> bool:
+        end = request.computed + self.limits.multi_step * tokens_per_step
+        return end < request.max_length and self.allocator.grow(request, end) == end
 
     def _reserve_decode(self, request: Request) -> bool:
         """Find a page for the request's next token, if it has one to come. That may preempt the request itself."""
@@ -177,10 +193,11 @@ class Scheduler:
         decodes = []
         for request, drafts in zip(requests, self.draft_policy.lengths(requests), strict=True):
             end = self.allocator.grow(request, min(request.computed + 1 + drafts, request.max_length - 1))
-            decodes.append(self._decode(request, end - request.computed, end - request.computed))
+            decodes.append(self._decode(request, end - request.computed))
         return decodes
 
-    def _decode(self, request: Request, count: int, max_tokens: int) -> Scheduled:
+    def _decode(self, request: Request, count: int, steps: int = 1) -> Scheduled:
+        max_tokens = count * steps
         request.computed += max_tokens
         request.pending += max_tokens
         return Scheduled(request, count, None, max_tokens, request.pages.full)

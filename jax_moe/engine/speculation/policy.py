@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 _FIRST_CREDIT = 4.0
 _MOST_CREDIT = 16.0
 _CREDIT_PER_STEP = 0.01
-_SWITCH_COST = 2.0  # Of going back from drafts to several steps a launch, since the device waits for the host then.
 _DECAY = 0.95  # Of a request's record, with each step that verifies drafts of it.
 _PRIOR_ACCEPTED = 2.0  # With these added to its record, a new request gets long drafts.
 _PRIOR_REJECTED = 0.5
@@ -57,7 +56,6 @@ class DraftPolicy:
         self._config = config
         self._costs = costs
         self._credit = _FIRST_CREDIT
-        self._owes_switch = False
         self._watches_head = config.model is not None
 
         self.drafts = 0  # Runs of them: one for each request and step.
@@ -95,10 +93,6 @@ class DraftPolicy:
         return [length(request) for request in requests]
 
     def note_plain_steps(self, steps: int) -> None:
-        """Of one launch."""
-        if steps > 1 and self._owes_switch:
-            self._owes_switch = False
-            self._pay_in(-_SWITCH_COST)
         self._pay_in(steps * _CREDIT_PER_STEP)
 
     def note_drafts(self, outcomes: Sequence[Outcome]) -> None:
@@ -110,7 +104,6 @@ class DraftPolicy:
         context = _mean_context([outcome.request for outcome in outcomes])
         cost = (self._costs.of(rows + drafted, context) + self._costs.drafting) / self._costs.of(rows, context)
         self._pay_in(1 + accepted / rows - cost)
-        self._owes_switch = True
 
         for outcome in outcomes:
             if outcome.drafted:
