@@ -24,6 +24,10 @@ def length(word: str) -> int | None:
     return None if word.lower() in ("auto", "-1") else size(word)
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=("auto", "bfloat16", "float32"), default="auto", help="auto: by device")
 
@@ -51,7 +55,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, **defaults: str) -> None:
     for option in dataclasses.fields(EngineOptions):
         if "help" not in option.metadata:
             continue
-        flag = "--" + option.name.replace("_", "-")
+        flag = flag_of(option.name)
         settings = {"default": defaults.get(option.name, option.default), **option.metadata}
         if option.type is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, **settings)

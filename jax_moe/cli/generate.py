@@ -18,6 +18,7 @@ from jax_moe.text import prompts
 from jax_moe.text.encoder import Prompt, PromptEncoder, read_chat_template
 from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.textfile import JsonObject
+from jax_moe.tools.lossy import lossy_settings
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -162,10 +163,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _settings(args: argparse.Namespace, checkpoint: "Checkpoint") -> JsonObject:
-    """What `--resume` compares, by flag. The engine's flags are left free, so that a run can go on with less memory."""
+    """Return what `--resume` compares. Only lossy flags of the engine count, so a run can go on with less memory."""
     template = read_chat_template(args.chat_template)
     digests = {"model": checkpoint.fingerprint(), "chat_template": template and inputs.digest_of(template)}
-    return digests | {name: getattr(args, name) for name in _FLAGS_OF_A_RESULT}
+    return (
+        digests
+        | {name: getattr(args, name) for name in _FLAGS_OF_A_RESULT}
+        | lossy_settings(flags.engine_options(args))
+    )
 
 
 def _answer(

@@ -5,7 +5,9 @@ import itertools
 import random
 from typing import TYPE_CHECKING
 
-from jax_moe.cli import flags
+from jax_moe.cli import flags, process
+from jax_moe.engine.options import EngineOptions
+from jax_moe.tools.lossy import LOSSY_OPTIONS, lossy_settings
 
 if TYPE_CHECKING:
     from jax_moe.checkpoint.reader import Checkpoint
@@ -24,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference", help="the Hugging Face checkpoint that transformers runs; default: --model")
     parser.add_argument("--tokens", type=int, default=300, metavar="N", help="default: 300, more than two windows")
     parser.add_argument("--tolerance", type=float, help="of a layer's error; default: 0.001, or 0.05 in bfloat16")
-    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto", help="also report what fp8 costs")
+    for name in LOSSY_OPTIONS:
+        parser.add_argument(flags.flag_of(name), choices=("auto", "fp8"), default="auto", help="also report fp8's KL")
     flags.add_model_flags(parser)
 
 
@@ -32,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     from bridge.tools import oracle
     from jax_moe.checkpoint import loading
     from jax_moe.checkpoint.reader import Checkpoint
-    from jax_moe.engine.sizing import cache_dtype
+    from jax_moe.ops.select import kernels_for
     from jax_moe.tools import parity
 
     checkpoint = Checkpoint(args.model)
@@ -41,6 +44,11 @@ def run(args: argparse.Namespace) -> None:
     if not 1 <= args.tokens <= checkpoint.config.context_length:
         raise ValueError(f"--tokens must be from 1 to {checkpoint.config.context_length}")
     tokens = _sample_tokens(reference, args.tokens)
+
+    options = flags.engine_options(args)
+    options.invariance_for(args.batch_invariant)
+    if not process.expects_gpu():  # Loading would refuse --batch-invariant too, but only after the slow reference pass.
+        kernels_for(args.batch_invariant, loading.compute_dtype(args.dtype), checkpoint.config.head_dim, args.backend)
 
     reference.weights()  # Fetches them, and names what is wrong with them.
     # Theirs first, while JAX has not yet taken the device's memory.
@@ -51,11 +59,12 @@ def run(args: argparse.Namespace) -> None:
     if args.tolerance is not None:
         tolerance = tolerance._replace(error=args.tolerance)
     parts = list(parity.compare_parts(model, tokens, theirs))
-    logits = parity.compare_logits(model, tokens, theirs)
+    logits = parity.compare_logits(model([tokens])[0], theirs)
     _print_report(parts, logits, tolerance, model.dtype.name)
-    if args.kv_cache_dtype == "fp8":
-        lossy = parity.compare_logits(model, tokens, theirs, cache_dtype(model, flags.engine_options(args)))
-        print(f"with an FP8 cache, which no tolerance judges: KL {lossy.kl:.2e}, top-1 agreement {lossy.top_1:.1%}")
+    for name, value in lossy_settings(options).items():
+        lossy = parity.compare_logits(parity.lossy_logits(model, tokens, EngineOptions.among({name: value})), theirs)
+        figures = f"KL {lossy.kl:.2e}, top-1 agreement {lossy.top_1:.1%}"
+        print(f"with {flags.flag_of(name)} {value}, which no tolerance judges: {figures}")
 
     for part in parts:
         if not part.within(tolerance):

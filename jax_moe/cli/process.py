@@ -10,16 +10,20 @@ _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 _USUAL_THRESHOLDS = gc.get_threshold()
 
 
-def keep_compiled_code() -> None:
-    """Turn on JAX's persistent cache for GPUs, unless the user has set it up. It does not start JAX's backend."""
+def expects_gpu() -> bool:
+    """Tell whether JAX will use a GPU. This does not start JAX's backend, which would take the GPU's memory."""
     import jax
 
     from bridge.interop import gpu_count
 
-    settings = jax.config.values
-    if settings["jax_compilation_cache_dir"] is not None:
-        return
-    if settings["jax_platforms"] == "cpu" or gpu_count() == 0:
+    return jax.config.values["jax_platforms"] != "cpu" and gpu_count() > 0
+
+
+def keep_compiled_code() -> None:
+    """Turn on JAX's persistent cache for GPUs, unless the user has set it up."""
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is not None or not expects_gpu():
         return
 
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

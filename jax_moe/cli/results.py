@@ -12,10 +12,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from jax_moe.cli.flags import flag_of
 from jax_moe.cli.inputs import Input
 from jax_moe.cli.result import Result, from_version_1, is_result
 from jax_moe.text.tokenizer import Tokenizer
-from jax_moe.textfile import JsonObject, JsonValue, Line, json_lines, parse_object
+from jax_moe.textfile import JsonObject, Line, json_lines, parse_object
+from jax_moe.tools.lossy import LOSSY_OPTIONS
 from jax_moe.validation import is_integer
 
 logger = logging.getLogger(__name__)
@@ -142,20 +144,23 @@ class ResultFile:
         index = record.get("index")
         if version not in (1, VERSION) or not is_integer(index) or not is_result(record):
             raise ValueError(f"{where}: not a result of jax-moe generate")
-        if "settings" in record:
-            self._check_settings(record["settings"], where)
+        self._check_settings(record, where)
         if not 0 <= index < len(self._inputs) or record.get("input_digest") != self._inputs[index].digest:
             raise ValueError(f"{where}: this result is for another input; resume with the same one")
         return index
 
-    def _check_settings(self, saved: JsonValue, where: str) -> None:
+    def _check_settings(self, record: JsonObject, where: str) -> None:
+        saved = record.get("settings", {})
         if not isinstance(saved, dict):
             raise ValueError(f"{where}: not a result of jax-moe generate")
 
+        # A lossy option is stored only when it is on. The oldest lines have no settings, and are all exact.
+        exact = dict.fromkeys(LOSSY_OPTIONS, "auto")
+        before, now = exact | saved, exact | self._settings()
         differences = [
-            f"--{name.replace('_', '-')} was {saved.get(name)} and is now {value}"
-            for name, value in self._settings().items()
-            if saved.get(name) != value
+            f"{flag_of(name)} was {before.get(name)} and is now {now[name]}"
+            for name in (now if "settings" in record else exact)
+            if before.get(name) != now[name]
         ]
         if differences:
             raise ValueError(f"{where}: {'; '.join(differences)}: resume with the same, or choose another --output")

@@ -1,4 +1,4 @@
-"""Our model against a trace of `transformers`.
+"""Compares our model with a trace of `transformers`.
 
 Each layer gets their input and their choice of experts, so an error shows in the layer that makes it and in no other.
 """
@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge.tools.oracle import Trace
+from jax_moe.engine.options import EngineOptions
+from jax_moe.engine.sizing import cache_dtype
 from jax_moe.model import Model
 from jax_moe.model.decode_cache import Cache
 from jax_moe.model.layers import Block
@@ -32,7 +34,7 @@ _TINY = 1e-30  # In place of a norm of zero.
 
 
 class PartError(NamedTuple):
-    """Of the embedding, one layer, or the head."""
+    """The error of the embedding, one layer, or the head."""
 
     name: str
     error: float
@@ -44,7 +46,7 @@ class PartError(NamedTuple):
 
 
 class LogitsError(NamedTuple):
-    """Of the whole model, on its own routing."""
+    """The error of the whole model, on its own routing."""
 
     largest_error: float
     kl: float
@@ -77,20 +79,21 @@ def compare_parts(model: Model, tokens: list[int], theirs: Trace) -> Iterator[Pa
 
 
 def _error(name: str, ours: jax.Array, theirs: np.ndarray, residual: np.ndarray | float = 0) -> PartError:
-    """`ours` and `theirs` are [tokens, width]. The error is relative to what the part adds to `residual`."""
+    """Compare two arrays [tokens, width]. The error is relative to what the part adds to `residual`."""
     difference = np.asarray(ours, np.float32) - theirs
     contribution = np.linalg.norm(theirs - residual, axis=1)
     relative = np.linalg.norm(difference, axis=1) / np.maximum(contribution, _TINY)
     return PartError(name, error=float(relative.mean()), largest_error=float(np.abs(difference).max()))
 
 
-def compare_logits(model: Model, tokens: list[int], theirs: Trace, cache_dtype: jnp.dtype | None = None) -> LogitsError:
-    """With `cache_dtype`, our keys and values pass through such a cache."""
-    ids = np.array([tokens])
-    if cache_dtype is None:
-        (our_logits,) = model(ids)
-    else:
-        (our_logits,), _ = model.step(ids, Cache.empty(model.config, cache_dtype, 1, len(tokens), device=None))
+def lossy_logits(model: Model, tokens: list[int], options: EngineOptions) -> jax.Array:
+    """Return the logits [tokens, vocab] through a cache, as an engine with these lossy options computes them."""
+    cache = Cache.empty(model.config, cache_dtype(model, options), 1, len(tokens), device=None)
+    (logits,), _ = model.step(np.array([tokens]), cache)
+    return logits
+
+
+def compare_logits(our_logits: jax.Array, theirs: Trace) -> LogitsError:
     our_logprobs = jax.nn.log_softmax(our_logits)
     their_logprobs = jax.nn.log_softmax(theirs.logits)
 

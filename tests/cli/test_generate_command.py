@@ -265,9 +265,21 @@ def test_resume_names_the_flags_that_differ(generate, tmp_path):
         (["--seed", 0], "--seed was None"),
         (["--chat-template", "{{ messages }}"], "--chat-template was None"),
         (["--parse-special-tokens"], "--parse-special-tokens was False"),
+        (["--kv-cache-dtype", "fp8"], "--kv-cache-dtype was auto and is now fp8"),
     ]:
         assert message in generate("--output", out, "--resume", *flags, text=jsonl(LINES), status=1)
         assert out.read_text() == saved
+
+
+def test_resume_never_mixes_lossy_results_with_exact_ones(generate, tmp_path):
+    out = tmp_path / "out.jsonl"
+    generate("--output", out, "--kv-cache-dtype=fp8", text=jsonl(LINES[:1]))
+    resume = "--output", out, "--resume", "--input", tmp_path / "in.jsonl"
+    assert "--kv-cache-dtype was fp8 and is now auto" in generate(*resume, status=1)
+    generate(*resume, "--kv-cache-dtype=fp8_e4m3")
+
+    out.write_text(RELEASED_LINE)
+    assert "--kv-cache-dtype was auto and is now fp8" in generate(*resume, "--kv-cache-dtype=fp8", status=1)
 
 
 def test_resume_knows_a_model_by_its_contents(generate, narrow, tmp_path):

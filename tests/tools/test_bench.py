@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 import jax_moe
 from bridge.tools import kernel_trace
@@ -18,6 +19,7 @@ from jax_moe.tools.bench.engine.cases import CASES, Case
 from jax_moe.tools.bench.hardware import Ceilings
 from jax_moe.tools.bench.profile import engine_step, parts
 from jax_moe.tools.weights import seeded
+from tests.support.checkpoints import copy
 from tests.support.reference import Layer, worst_row_error
 
 # Each kernel's name and microseconds. The GPU is idle for one more after each.
@@ -165,6 +167,38 @@ def test_the_speculative_cases_get_the_acceptance_that_they_set(capsys, monkeypa
     assert [row["acceptance_length"] for row in rows] == pytest.approx([2.65, 8, 1], abs=0.15)
 
 
+def test_the_code_cases_draft_from_held_out_text_with_a_real_acceptance(
+    paper_device, narrow, tmp_path, capsys, monkeypatch
+):
+    for name in ("code-1", "code-1-ngram"):
+        monkeypatch.setitem(CASES, name, CASES[name]._replace(prompt=20, new_tokens=40, batches=2))
+    generate, replies = jax_moe.LLM.generate, []
+
+    def noted(*arguments, **options):
+        (result,) = generate(*arguments, **options)
+        replies.append((result.prompt_token_ids, result.outputs[0].token_ids))
+        return [result]
+
+    monkeypatch.setattr(jax_moe.LLM, "generate", noted)
+    folder = copy(narrow.mxfp4, tmp_path / "model")
+    command = ["bench", "engine", "--cases", "code-1", "code-1-ngram", f"--model={folder}", "--json", *SIZES]
+    assert main(command) == 1
+    assert "held-out.txt is missing" in printed_rows(capsys)[-1]["error"]
+
+    # A head of zeros always picks token 0, so a reply repeats itself from its sixth token on.
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors["lm_head.weight"] *= 0
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "held-out.txt").write_text("def first(): return 1\n\ndef last(): return 20")
+    assert main(command) == 0
+    _, plain, drafted = printed_rows(capsys)
+    assert "acceptance" not in plain and drafted["acceptance"] == "real" and drafted["acceptance_length"] > 2
+
+    decode = jax_moe.load(folder).tokenizer.library.decode
+    assert [decode(prompt) for prompt, _ in replies[-2:]] == ["def first(): return ", "ef last(): return 20"]
+    assert [reply for _, reply in replies[-2:]] == [[0] * 40] * 2
+
+
 def test_a_case_that_fails_loses_no_other_row(paper_device, capsys, monkeypatch):
     def peer_that_dies(argv):
         assert "--only-peer" in argv
@@ -290,5 +324,15 @@ def test_the_floor_of_a_decode_step_on_paper(narrow):
     dense = 2 * 128 * (512 + 256 + 8) + 261 * 128
     experts = 2 * 4 * 3 * 128 * 64 * 17 / 32
     cache = (6 + 100) * 2 * 128
-    seconds = floor.pass_seconds(jax_moe.load(narrow.mxfp4), Ceilings("", False, 1.0, 1e30), np.array([99]), 1, 4)
+    seconds = floor.pass_seconds(jax_moe.load(narrow.mxfp4), Ceilings("", False, 1.0, 1e30), 4, np.array([99]), 1, 4)
     assert seconds == pytest.approx(4 * (dense + cache) + experts)
+
+
+def test_the_floor_reads_a_groups_prompt_once_and_an_fp8_cache_in_bytes(narrow):
+    def step_bytes(group_size, cache_itemsize):
+        case = Case(8, 1000, 2, cached=True, group_size=group_size)
+        return 8e15 / floor.tokens_per_second(model, Ceilings("", False, 1e15, 1e30), case, cache_itemsize)
+
+    model = jax_moe.load(narrow.mxfp4)  # One of its layers sees every key, and the other six.
+    assert step_bytes(1, 4) - step_bytes(4, 4) == pytest.approx(6 * 1000 * 2 * 128 * 4)
+    assert step_bytes(1, 4) - step_bytes(1, 1) == pytest.approx(8 * (1002 + 6) * 2 * 128 * 3)

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -36,6 +37,11 @@ class PaperLLM:
 
     def collective_rpc(self, method):
         self.calls.append(method)
+
+    def get_metrics(self):
+        """In each call, two runs of drafts have three tokens accepted."""
+        counts = {"drafts": 2, "accepted_tokens": 3}
+        return [SimpleNamespace(name=f"vllm:spec_decode_num_{n}", value=c * len(self.calls)) for n, c in counts.items()]
 
     def generate(self, inputs, params, use_tqdm):
         prompts = [each["prompt_token_ids"] for each in inputs]
@@ -109,6 +115,21 @@ def test_rollouts_are_groups_on_one_prompt_with_a_long_tail_of_lengths(llm):
     assert case.context == 9 + max(lengths)
 
 
+def test_the_rollouts_and_their_baseline_differ_only_in_their_sharing(llm):
+    for name, distinct in {"rollouts-512": 32, "rollouts-512-unshared": 512}.items():
+        driver = Driver(PaperLLM(), SimpleNamespace, vocab_size=1000)
+        run = driver.run(CASES[name]._replace(prompt=9), "timed")
+        ((prompts, _),) = driver.llm.calls
+        assert (len(np.unique(prompts, axis=0)), run.tokens) == (distinct, 512 * 224)
+
+
+def test_batches_of_source_code_are_evenly_spaced_and_their_times_add_up(llm):
+    driver = Driver(llm, SimpleNamespace, vocab_size=1000, source_code=range(33))
+    run = driver.run(Case(2, 3, 5, source_code=True, batches=2), "timed")
+    assert [prompts for prompts, _ in llm.calls] == [[[0, 1, 2], [20, 21, 22]], [[10, 11, 12], [30, 31, 32]]]
+    assert (run.tokens, run.seconds) == (20, pytest.approx(2 * (0.006 + 0.05)))
+
+
 def test_a_sweep_computes_each_prompt_once(llm):
     for case in cases.chosen(["sweep"], [2, 7], None).values():
         speed_of(llm, case)
@@ -125,7 +146,10 @@ def test_the_conversations_fill_four_fifths_of_the_cache():
     assert cases.filling_cache(CASES["conversations"], seeded.config("20b"), 2, 100 * each).requests == 80
 
 
-def test_the_peer_gets_our_limits_and_the_same_calls(llm, monkeypatch, capsys, narrow):
+@pytest.fixture
+def run_peer(llm, monkeypatch, capsys, narrow):
+    """Return a function that runs a short case on a paper vLLM, and returns its row."""
+
     def start(checkpoint, **arguments):
         llm.__init__(checkpoint, **arguments)
         return llm
@@ -134,11 +158,35 @@ def test_the_peer_gets_our_limits_and_the_same_calls(llm, monkeypatch, capsys, n
     monkeypatch.setitem(sys.modules, "vllm", vllm)
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(launcher, "reserve_stdout_for_results", lambda: None)
-    monkeypatch.setitem(CASES, "decode-32", Case(5, 22, 99, cached=True))
-    words = 'bench engine --cases decode-32 --peer vllm --only-peer --json --peer-arguments {"seed":3}'
-    assert main([*words.split(), f"--model={narrow.mxfp4}", "--kv-cache-bytes=4096", "--max-num-seqs=7"]) == 0
 
-    row = json.loads(capsys.readouterr().out)
+    def run(name, *flags):
+        monkeypatch.setitem(CASES, name, CASES[name]._replace(requests=5, prompt=22, new_tokens=99))
+        words = f"bench engine --cases {name} --peer vllm --only-peer --json"
+        assert main([*words.split(), f"--model={narrow.mxfp4}", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_the_peer_gets_our_fp8_cache_and_our_drafter(llm, run_peer):
+    row = run_peer("decode-32-eagle3", "--kv-cache-dtype=fp8")
+    assert (row["lossy"], row["acceptance_length"], llm.arguments["kv_cache_dtype"]) == ("kv_cache_dtype", 2.5, "fp8")
+    assert llm.arguments["speculative_config"] == {
+        "method": "eagle3",
+        "model": mock.ANY,
+        "num_speculative_tokens": 3,
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_length": 2.65,
+    }
+
+    ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
+    assert run_peer("decode-32", f"--speculative-config={json.dumps(ngram)}")["lossy"] is None
+    assert llm.arguments["speculative_config"] == ngram
+    assert 5 * 3 in llm.arguments["compilation_config"]["cudagraph_capture_sizes"]
+
+
+def test_the_peer_gets_our_limits_and_the_same_calls(llm, run_peer):
+    row = run_peer("decode-32", '--peer-arguments={"seed":3}', "--kv-cache-bytes=4096", "--max-num-seqs=7")
     assert (row["peer"], row["peer_tok_per_s"], row["peer_steady_tok_per_s"]) == ("vLLM 9", 495, 500)
     want = {"kv_cache_memory_bytes": 4096, "max_num_seqs": 7, "enable_prefix_caching": True, "seed": 3}
     assert want.items() <= llm.arguments.items()

@@ -28,6 +28,15 @@ def test_it_reports_what_an_fp8_cache_costs(narrow, capsys):
     assert abs(exact) < 1e-6 and 1e-5 < lossy < 0.5
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"), [([], "needs an NVIDIA GPU"), (["--kv-cache-dtype=fp8"], "cannot go with batch_invariant")]
+)
+def test_batch_invariance_is_refused_before_the_reference_runs(narrow, capsys, monkeypatch, flags, message):
+    monkeypatch.delattr("bridge.tools.oracle.trace")
+    assert parity("--model", narrow.mxfp4, "--batch-invariant", *flags) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_granite_and_a_layout_that_transformers_cannot_read(narrow, tmp_path, capsys):
     write_granite(tmp_path)
     assert parity("--model", tmp_path) == 0

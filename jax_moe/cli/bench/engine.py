@@ -101,9 +101,9 @@ def _run_peer(args: argparse.Namespace, chosen: Mapping[str, Case], overrides: J
     from jax_moe.checkpoint.reader import Checkpoint
 
     with shared.weights(args) as source:
-        config = Checkpoint(source).config
-        sized = _sized(args, chosen, config, itemsize=2)
-        table.show(peer.rows(source, config, sized, flags.engine_options(args), overrides), args.json)
+        checkpoint = Checkpoint(source)
+        sized = _sized(args, chosen, checkpoint.config, itemsize=2)
+        table.show(peer.rows(checkpoint, sized, flags.engine_options(args), overrides), args.json)
 
 
 def _rows(

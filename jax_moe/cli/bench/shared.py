@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jax_moe.cli import process
 from jax_moe.textfile import JsonObject, parse_object
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.rows import Row
@@ -64,13 +65,7 @@ def peer_arguments(args: argparse.Namespace) -> JsonObject:
 
 
 def shape_of(args: argparse.Namespace) -> str:
-    """Return the shape of the seeded weights. This does not start JAX, which would take the peer's memory."""
-    import jax
-
-    from bridge.interop import gpu_count
-
-    has_gpu = jax.config.values["jax_platforms"] != "cpu" and gpu_count() > 0
-    return args.shape or ("20b" if has_gpu else "tiny")
+    return args.shape or ("20b" if process.expects_gpu() else "tiny")
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from jax_moe.tools.bench.rows import Row
 
 _COLUMN_WIDTH = 10
-_WIDER_COLUMNS = {"case": 20, "profile": 20, "device": 21, "peer": 11}
+_WIDER_COLUMNS = {"case": 21, "profile": 21, "lossy": 14, "device": 21, "peer": 11}
 _LONGEST_KERNEL_NAME = 100  # The name of a C++ kernel can fill a screen.
 
 

@@ -1,5 +1,7 @@
 """The least time that the hardware needs for a case: its weights and cache read once, and its FLOPs at peak."""
 
+import functools
+
 import numpy as np
 
 from bridge.exchange import meshes
@@ -17,29 +19,42 @@ def expert_weights(config: ModelConfig) -> int:
 
 
 def evenly_routed(config: ModelConfig, tokens: float) -> float:
-    """The distinct experts that `tokens` tokens would use, if each chose at random."""
+    """Return the number of distinct experts that `tokens` tokens would use, if each chose at random."""
     return config.num_experts * (1 - (1 - config.top_k / config.num_experts) ** tokens)
 
 
-def tokens_per_second(model: Model, ceilings: Ceilings, case: Case) -> int | None:
-    """Return the most for a case whose requests are alike, if they all run at once and are routed evenly."""
+def tokens_per_second(model: Model, ceilings: Ceilings, case: Case, cache_itemsize: int) -> int | None:
+    """Return the best speed of a case whose requests are alike, if they all run at once and are routed evenly."""
     if not case.is_uniform or case.prompt_logprobs is not None:
         return None
 
-    prefill_seconds = pass_seconds(model, ceilings, np.arange(case.prompt), case.requests, model.config.num_experts)
+    config = model.config
+    seconds_of = functools.partial(pass_seconds, model, ceilings, cache_itemsize)
+    prompts = case.requests // case.group_size
+    prefill_seconds = seconds_of(np.arange(case.prompt), prompts, config.num_experts)
     if case.is_prefill:
         return round(case.requests * case.prompt / prefill_seconds)
 
     middle = np.array([case.prompt + case.new_tokens // 2])
-    step_seconds = pass_seconds(model, ceilings, middle, case.requests, evenly_routed(model.config, case.requests))
+    shared_keys = (case.requests - prompts) * case.prompt * config.windows.count(None)
+    step_seconds = seconds_of(middle, case.requests, evenly_routed(config, case.requests), shared_keys)
     seconds = case.new_tokens * step_seconds + (0 if case.cached else prefill_seconds)
     return round(case.requests * case.new_tokens / seconds)
 
 
 def pass_seconds(
-    model: Model, ceilings: Ceilings, positions: np.ndarray, requests: float, experts_used: float
+    model: Model,
+    ceilings: Ceilings,
+    cache_itemsize: int,
+    positions: np.ndarray,
+    requests: float,
+    experts_used: float,
+    shared_keys: int = 0,
 ) -> float:
-    """For one pass over `positions` of each request."""
+    """Return the least time of one pass over `positions` of each request.
+
+    `shared_keys` counts the keys, over all layers and requests, that another request of the same prompt reads anyway.
+    """
     config = model.config
     itemsize = model.dtype.itemsize
     q_size, kv_size, _ = config.qkv_sizes
@@ -55,7 +70,7 @@ def pass_seconds(
 
     bytes_read: float = itemsize * (dense + head)
     bytes_read += experts_used * one_expert * _expert_itemsize(model)
-    bytes_read += itemsize * requests * int(np.max(keys_seen)) * 2 * kv_size
+    bytes_read += cache_itemsize * (requests * int(np.max(keys_seen)) - shared_keys) * 2 * kv_size
 
     flops = 2 * requests * len(positions) * (dense + config.top_k * one_expert)
     flops += 2 * requests * head
@@ -64,7 +79,7 @@ def pass_seconds(
 
 
 def training_seconds(model: Model, ceilings: Ceilings, case: TrainingCase) -> float:
-    """For a forward and a backward pass through frozen weights. Nothing is recomputed, and the adapters are free."""
+    """Return the least time of a forward and a backward pass, if nothing is recomputed and the adapters are free."""
     config = model.config
     q_size, _, _ = config.qkv_sizes
     dense_and_head = _dense_weights(config) + config.vocab_size * config.hidden_size
@@ -80,7 +95,7 @@ def training_seconds(model: Model, ceilings: Ceilings, case: TrainingCase) -> fl
 
 
 def _dense_weights(config: ModelConfig) -> int:
-    """Of attention and the routers, in all layers."""
+    """Count the weights of attention and the routers, in all layers."""
     q_size, _, _ = config.qkv_sizes
     return config.num_layers * config.hidden_size * (sum(config.qkv_sizes) + q_size + config.num_experts)
 
@@ -90,5 +105,5 @@ def _expert_itemsize(model: Model) -> float:
 
 
 def _keys_seen(config: ModelConfig, positions: np.ndarray) -> np.ndarray:
-    """By each position, in all layers together."""
+    """Count the keys that each position attends to, in all layers together."""
     return np.sum([np.minimum(positions + 1, window or config.context_length) for window in config.windows], axis=0)

@@ -15,6 +15,7 @@ _LINES = {
     "jax_moe_us": ("jax-moe", "C0o-"),
     "pure_jax_us": ("pure JAX", "C2^-"),
 }
+_WORK_FIELDS = ("case", "requests", "experts", "lossy")  # Rows that agree in these timed the same work.
 _BAR_HEIGHT = 0.4
 _PANEL_WIDTH = 5.6  # In inches, as are the heights.
 _LAYER_HEIGHT = 3.6
@@ -85,6 +86,6 @@ def _draw_engine(axes: "Axes", rows: Sequence[JsonObject], peers: Sequence[JsonO
 
 
 def _peer_of(row: JsonObject, peers: Sequence[JsonObject]) -> JsonObject | None:
-    """The peer's fastest row for the same work."""
-    same = [peer for peer in peers if all(peer[field] == row.get(field) for field in ("case", "requests", "experts"))]
+    """Return the peer's fastest row for the same work."""
+    same = [peer for peer in peers if all(peer.get(field) == row.get(field) for field in _WORK_FIELDS)]
     return max(same, key=lambda peer: peer["peer_tok_per_s"], default=None)

@@ -32,12 +32,14 @@ class EngineRow(TypedDict):
     floor_tok_per_s: int | None
     ms: float
     cached: float | None  # Of the tokens that an earlier call had computed, the share that the cache had.
-    compiles: int  # While it was timed.
+    preemptions: int  # While it was timed. With any, the case does not fit the cache.
+    compiles: int  # In the same time.
     python_calls: int  # The MoE layers that ran Python meanwhile, instead of replaying from a CUDA graph.
     experts: int
     ranks: int
     weights_GB: float
     weights: str
+    lossy: str | None  # The names of the lossy options that were on.
     # With the routed experts.
     experts_used: NotRequired[float]  # In one layer and decode step.
     even_routing: NotRequired[float]  # What that would be if every token chose at random.
@@ -58,6 +60,8 @@ class PeerRow(TypedDict):
     peer_ms: float
     cached: float | None
     experts: int
+    lossy: str | None
+    acceptance_length: NotRequired[float]  # With speculation, in the timed run.
 
 
 class ReadyRow(TypedDict):

@@ -33,11 +33,9 @@ from jax_moe.checkpoint.loading import load
 from jax_moe.model import Model
 from jax_moe.textfile import JsonObject
 from jax_moe.tools.weights import hub_format
-from jax_moe.tools.weights.shapes import SHAPES
+from jax_moe.tools.weights.shapes import HELD_OUT, SHAPES
 
 logger = logging.getLogger(__name__)
-
-HELD_OUT = "held-out.txt"  # In the checkpoint's folder: source files that the model has not seen.
 
 _HELD_OUT_EVERY = 20  # Files.
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test"}

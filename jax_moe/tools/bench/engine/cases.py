@@ -13,15 +13,20 @@ from jax_moe.config import ModelConfig
 class Speculation(NamedTuple):
     method: str
     drafts: int
-    acceptance_length: float  # Synthetic: the tokens from a step that verifies all the drafts.
+    acceptance_length: float | None  # The synthetic tokens from a step that verifies every draft. None is real.
 
 
 class Setup(NamedTuple):
-    """What a case needs of its engine. Cases with equal setups share one."""
+    """The features that a case needs of its engine. Cases with equal setups share an engine."""
 
     routed_experts: bool = False
     adapter: bool = False  # Whether the experts have an adapter, unmerged.
     speculation: Speculation | None = None
+
+    @property
+    def is_synthetic(self) -> bool:
+        """Whether drafts are accepted by chance."""
+        return self.speculation is not None and self.speculation.acceptance_length is not None
 
 
 class Case(NamedTuple):
@@ -40,6 +45,8 @@ class Case(NamedTuple):
     reply_spread: float = 0.0
     turns: int = 1
     follow_up: int = 0  # Tokens that come after each reply, before the next turn.
+    source_code: bool = False  # Whether the prompts are excerpts of held-out source code, and not random tokens.
+    batches: int = 1  # Each has other prompts, and runs after the one before. Their times add up.
     runs: int = 1  # The median one counts.
     setup: Setup = Setup()
 
@@ -49,12 +56,12 @@ class Case(NamedTuple):
 
     @property
     def is_uniform(self) -> bool:
-        """Whether the case is one call, whose requests are all equally long."""
+        """Whether the case has one turn, and its requests are all equally long."""
         return self.turns == 1 and not self.prompt_spread and not self.reply_spread
 
     @property
     def context(self) -> int:
-        """No request has more tokens than this."""
+        """The most tokens that a request can have."""
         replies = self.turns * max(self.reply_lengths(turn=0))
         return self.system_prompt + max(self.prompt_lengths()) + replies + (self.turns - 1) * self.follow_up
 
@@ -73,7 +80,7 @@ def _lengths(count: int, mean: int, spread: float, seed: int) -> list[int]:
     return np.random.default_rng(seed).permutation(lengths).tolist()
 
 
-def _with_drafts(method: str, drafts: int, acceptance_length: float) -> Setup:
+def _with_drafts(method: str, drafts: int, acceptance_length: float | None) -> Setup:
     return Setup(speculation=Speculation(method, drafts, acceptance_length))
 
 
@@ -84,8 +91,20 @@ def _sweep(sizes: Sequence[int]) -> dict[str, Case]:
 _EAGLE3 = _with_drafts("eagle3", 3, 2.65)  # As published for 20b's head on HumanEval.
 _DECODE_1 = Case(1, 900, 512, cached=True)
 _DECODE_32 = Case(32, 900, 512, cached=True)
+_DECODE_8 = _DECODE_32._replace(requests=8)
+_DECODE_64 = _DECODE_32._replace(requests=64)
 _DECODE_256 = Case(256, 256, 192, cached=True)
 _FULL_LOAD = Case(512, 1024, 1024)
+# The replies end with a page, and are short enough that 20b's cache holds 512 different prompts in 80 GB.
+_ROLLOUTS = Case(512, 4000, 224, 1.0, cached=True, group_size=16)
+# A request stays within the 512 tokens that the trained model has learnt from.
+_CODE_1 = Case(1, 256, 256, source_code=True, batches=16)
+_CODE = {
+    "code-1": _CODE_1,
+    "code-1-sampled": _CODE_1._replace(temperature=1.0),
+    "code-32": _CODE_1._replace(requests=32, batches=4),
+}
+_CODE |= {f"{name}-ngram": case._replace(setup=_with_drafts("ngram", 7, None)) for name, case in _CODE.items()}
 _SWEEP = _sweep([1, 2, 6, 20, 32, 72, 140, 270, 530, 1000])
 _FIRST_TOKEN = {f"first-token-{length}": Case(1, length, 1, 1.0, runs=7) for length in (100, 600, 2200, 9000)}
 _TRAFFIC = {
@@ -107,6 +126,8 @@ CASES = {
     "decode-1-ngram": _DECODE_1._replace(new_tokens=1024, setup=_with_drafts("ngram", 7, 8)),
     "rejected-eagle3": _DECODE_1._replace(setup=_with_drafts("eagle3", 3, 1)),
     "rejected-ngram": _DECODE_1._replace(setup=_with_drafts("ngram", 7, 1)),
+    "decode-8": _DECODE_8,
+    "decode-8-eagle3": _DECODE_8._replace(setup=_EAGLE3),
     "decode-32": _DECODE_32,
     "decode-32-sampled": _DECODE_32._replace(temperature=1.0),
     "decode-32-top-p": _DECODE_32._replace(temperature=1.0, top_p=0.95),
@@ -114,21 +135,32 @@ CASES = {
     "decode-32-routed": _DECODE_32._replace(setup=Setup(routed_experts=True)),
     "decode-32-adapter": _DECODE_32._replace(setup=Setup(adapter=True)),
     "decode-32-eagle3": _DECODE_32._replace(setup=_EAGLE3),
+    "decode-64": _DECODE_64,
+    "decode-64-eagle3": _DECODE_64._replace(setup=_EAGLE3),
     "decode-256": _DECODE_256,
     "decode-256-sampled": _DECODE_256._replace(temperature=1.0),
     "decode-256-top-p": _DECODE_256._replace(temperature=1.0, top_p=0.95),
     "decode-long": _DECODE_1._replace(prompt=32_000),
     "single": _FULL_LOAD._replace(requests=1),
     "full-load": _FULL_LOAD._replace(requests=1536),
+    "full-load-1000": _FULL_LOAD._replace(requests=1000),
     "full-load-512": _FULL_LOAD,
     "full-load-192": _FULL_LOAD._replace(requests=192),
     "full-load-eagle3": _FULL_LOAD._replace(setup=_EAGLE3),
     "full-load-ngram": _FULL_LOAD._replace(setup=_with_drafts("ngram", 7, 1)),
+    "rollouts-512": _ROLLOUTS,
+    "rollouts-512-unshared": _ROLLOUTS._replace(group_size=1),
+    **_CODE,
     **_SWEEP,
     **_FIRST_TOKEN,
     **_TRAFFIC,
 }
-GROUPS = {"sweep": [*_SWEEP], "first-token": [*_FIRST_TOKEN], "everyday": [*_SWEEP, *_FIRST_TOKEN, *_TRAFFIC]}
+GROUPS = {
+    "code": [*_CODE],
+    "sweep": [*_SWEEP],
+    "first-token": [*_FIRST_TOKEN],
+    "everyday": [*_SWEEP, *_FIRST_TOKEN, *_TRAFFIC],
+}
 DEFAULT_CASES = ("decode-1", "decode-32", "prefill")
 
 _MOST_RUNNING = 1024  # Neither engine runs more requests at once by default.

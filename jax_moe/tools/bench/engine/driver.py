@@ -3,15 +3,25 @@
 import gc
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.tools.bench.engine.cases import Case
+from jax_moe.tools.weights.shapes import HELD_OUT
 
 _WARM_SHARE = 8  # The replies of a warm-up are this many times shorter.
 _MOST_WARM_TOKENS = 200_000  # Of a warm-up's prompts that are not cached.
+
+
+def held_out_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Return the source code that lies beside a trained model's tokenizer, as tokens."""
+    path = tokenizer.folder / HELD_OUT
+    if not path.is_file():
+        raise ValueError(f"{path} is missing: for --model, give the folder of jax-moe bench checkpoint --shape trained")
+    return tokenizer.encode(path.read_text(), whole_prompt=False)
 
 
 class Run(NamedTuple):
@@ -39,9 +49,10 @@ class Driver(NamedTuple):
     sampling_params: Callable[..., object]  # Its `SamplingParams`.
     vocab_size: int
     rank: int = 0
+    source_code: Sequence[int] = ()  # The tokens from which a case on source code takes its prompts.
 
     def warm_up(self, case: Case) -> None:
-        """Meet the shapes of the case's steps, in a shorter run. If its prompts are to be cached, cache them."""
+        """Compile the case's steps in a run with shorter replies, and cache its prompts if it asks for that."""
         short = case._replace(new_tokens=max(min(2, case.new_tokens), case.new_tokens // _WARM_SHARE))
         if case.cached:
             first_tokens = case._replace(new_tokens=1)
@@ -64,7 +75,7 @@ class Driver(NamedTuple):
         return Speed(median, round((median.tokens - case.requests) / decoding) if decoding > 0 else None)
 
     def run(self, case: Case, name: str) -> Run:
-        """Unless the case is cached, each `name` has other prompts, so that none comes from the prefix cache."""
+        """Run the case once. Unless it is cached, each `name` draws other random prompts, which no cache has."""
         # Cached cases of one length share their prompts, so that a sweep computes each only once.
         identity = case.prompt if case.cached else (case, name)
         generator = np.random.default_rng(zlib.crc32(repr((identity, self.rank)).encode()))
@@ -72,26 +83,34 @@ class Driver(NamedTuple):
         def draw(length: int) -> list[int]:
             return generator.integers(self.vocab_size, size=length).tolist()
 
-        system_prompt = draw(case.system_prompt)
-        distinct = [system_prompt + draw(length) for length in case.prompt_lengths()]
-        prompts = [prompt for prompt in distinct for _ in range(case.group_size)]
-        known = sum(map(len, prompts)) if case.cached else 0  # The tokens that the next call could find.
-
         seconds = 0.0
         tokens = found = findable = 0
-        for turn in range(case.turns):
-            elapsed, results = self._generate(case, prompts, case.reply_lengths(turn))
-            replies = [list(result.outputs[0].token_ids) for result in results]
-            seconds += elapsed
-            tokens += sum(map(len, prompts if case.is_prefill else replies))
+        for batch in range(case.batches):
+            system_prompt = draw(case.system_prompt)
+            distinct = self._excerpts(case, batch) if case.source_code else map(draw, case.prompt_lengths())
+            prompts = [system_prompt + prompt for prompt in distinct for _ in range(case.group_size)]
+            known = sum(map(len, prompts)) if case.cached else 0  # The tokens that the next call could find.
 
-            if known:
-                found += sum(result.num_cached_tokens for result in results)
-                findable += known
+            for turn in range(case.turns):
+                elapsed, results = self._generate(case, prompts, case.reply_lengths(turn))
+                replies = [list(result.outputs[0].token_ids) for result in results]
+                seconds += elapsed
+                tokens += sum(map(len, prompts if case.is_prefill else replies))
 
-            known = sum(map(len, prompts + replies)) - len(replies)  # A reply's last token never runs.
-            prompts = [prompt + reply + draw(case.follow_up) for prompt, reply in zip(prompts, replies, strict=True)]
+                if known:
+                    found += sum(result.num_cached_tokens for result in results)
+                    findable += known
+
+                known = sum(map(len, prompts + replies)) - len(replies)  # A reply's last token never runs.
+                prompts = [old + reply + draw(case.follow_up) for old, reply in zip(prompts, replies, strict=True)]
         return Run(seconds, tokens, round(found / findable, 3) if findable else None, results)
+
+    def _excerpts(self, case: Case, batch: int) -> list[list[int]]:
+        """Return one batch of evenly spaced excerpts. Drafts depend on the text, so every run gets the same."""
+        if len(self.source_code) < case.prompt:
+            raise ValueError(f"{HELD_OUT} has {len(self.source_code)} tokens, and a prompt needs {case.prompt}")
+        starts = np.linspace(0, len(self.source_code) - case.prompt, case.batches * case.requests, dtype=int)
+        return [list(self.source_code[start : start + case.prompt]) for start in starts[batch :: case.batches]]
 
     def _generate(self, case: Case, prompts: list[list[int]], lengths: list[int]) -> tuple[float, list[Any]]:
         settings = {name: getattr(case, name) for name in ("temperature", "top_p", "logprobs", "prompt_logprobs")}

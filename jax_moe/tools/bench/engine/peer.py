@@ -1,21 +1,29 @@
-"""The engine's cases through vLLM. This needs a process in which JAX has not taken the GPU's memory."""
+"""Runs the engine's cases through vLLM. This needs a process in which JAX has not taken the GPU's memory."""
 
+import dataclasses
 import functools
 import importlib.util
 import logging
+import operator
 import os
 import sys
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
+from typing import TYPE_CHECKING
 
 from jax_moe.config import ModelConfig
 from jax_moe.engine.options import EngineOptions
+from jax_moe.engine.speculation.config import SpeculativeConfig
 from jax_moe.textfile import JsonObject
 from jax_moe.tools.bench.engine.cases import Case
-from jax_moe.tools.bench.engine.driver import Driver
+from jax_moe.tools.bench.engine.driver import Driver, held_out_tokens
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.rows import PeerRow, Row
+from jax_moe.tools.lossy import lossy_settings
+
+if TYPE_CHECKING:
+    from jax_moe.checkpoint.reader import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -42,13 +50,11 @@ def check(cases: Mapping[str, Case], options: EngineOptions, dtype: str) -> None
     for name, case in cases.items():
         if case.structured or case.setup.adapter:
             raise ValueError(f"the peer runs without a tokenizer and without adapters, so it cannot run {name}")
-        if case.setup.speculation and case.setup.speculation.method == "ngram":
-            raise ValueError(f"the peer's ngram finds no drafts in random prompts, so it cannot run {name}")
+        if case.setup.speculation and case.setup.speculation.method == "ngram" and not case.source_code:
+            raise ValueError(f"the peer's ngram finds no drafts in the random prompts of {name}: choose a code case")
 
     if len({case.setup for case in cases.values()}) > 1:
         raise ValueError("the peer starts once, so its cases must agree in their speculation and their routed experts")
-    if options.speculative_config:
-        raise ValueError("the peer does not get --speculative-config: choose a speculative case")
     if dtype == "float32":
         raise ValueError("the peer runs in bfloat16, so --dtype float32 cannot be compared with it")
     if importlib.util.find_spec("vllm") is None:
@@ -73,25 +79,31 @@ def import_vllm() -> None:
 
 
 def rows(
-    checkpoint: str, config: ModelConfig, cases: Mapping[str, Case], options: EngineOptions, overrides: JsonObject
+    checkpoint: "Checkpoint", cases: Mapping[str, Case], options: EngineOptions, overrides: JsonObject
 ) -> Iterator[Row]:
-    """`overrides` go to vLLM's `LLM`, in place of the arguments that are chosen here."""
+    """Yield a row for each case. `overrides` go to vLLM's `LLM`, in place of the arguments that are chosen here."""
     import vllm
 
     from jax_moe.tools.bench.engine import speculation
 
+    config = checkpoint.config
+    source_code = held_out_tokens(checkpoint.tokenizer) if any(case.source_code for case in cases.values()) else ()
+
     start = time.perf_counter()
     (setup,) = {case.setup for case in cases.values()}
-    with redirect_stdout(sys.stderr), speculation.config_of(setup.speculation, config) as drafts:
-        speculative = {"speculative_config": drafts.for_vllm()} if drafts else {}
-        llm = vllm.LLM(checkpoint, **(arguments(cases.values(), config, options) | speculative | overrides))
+    with redirect_stdout(sys.stderr), speculation.config_of(setup.speculation, config) as own_drafter:
+        drafter = own_drafter or options.speculative_config
+        llm = vllm.LLM(checkpoint.name, **(_arguments(cases.values(), config, options, drafter) | overrides))
     logger.info("vLLM took %.0f s to start", time.perf_counter() - start)
-    driver = Driver(llm, functools.partial(vllm.SamplingParams, flat_logprobs=True), config.vocab_size)
+
+    sampling_params = functools.partial(vllm.SamplingParams, flat_logprobs=True)
+    driver = Driver(llm, sampling_params, config.vocab_size, source_code=source_code)
 
     def rows_of(name: str, case: Case) -> Iterator[PeerRow]:
         driver.warm_up(case)
+        before = _draft_counts(driver) if drafter else None
         speed = driver.measure(case)
-        yield PeerRow(
+        row = PeerRow(
             case=name,
             requests=case.requests,
             peer=f"vLLM {vllm.__version__}",
@@ -100,17 +112,23 @@ def rows(
             peer_ms=speed.milliseconds,
             cached=speed.run.cached,
             experts=config.num_experts,
+            lossy=" ".join(name for name in lossy_settings(options) if name in _SHARED_OPTIONS) or None,
         )
+        if before:
+            drafts, accepted = map(operator.sub, _draft_counts(driver), before)
+            row["acceptance_length"] = round(1 + accepted / max(drafts, 1), 2)
+        yield row
 
     yield from or_failure("warm-up, vLLM", _compile_kernels(driver))
     for name, case in cases.items():
         yield from or_failure(f"{name}, vLLM", rows_of(name, case))
 
 
-def arguments(cases: Collection[Case], config: ModelConfig, options: EngineOptions) -> JsonObject:
-    """Return those of vLLM's `LLM`."""
-    (setup,) = {case.setup for case in cases}
-    drafts = setup.speculation.drafts if setup.speculation else 0
+def _arguments(
+    cases: Collection[Case], config: ModelConfig, options: EngineOptions, drafter: SpeculativeConfig | None
+) -> JsonObject:
+    """Return the arguments of vLLM's `LLM`."""
+    drafts = drafter.num_speculative_tokens if drafter else 0
     # Near the end of its context it drafts no more.
     context = max(_WARM_LENGTHS[-1] + 1, *(case.context + 2 * drafts for case in cases))
     steady_steps = {case.requests * (1 + drafts) for case in cases if case.cached}  # These then need no padding.
@@ -121,13 +139,28 @@ def arguments(cases: Collection[Case], config: ModelConfig, options: EngineOptio
         "skip_tokenizer_init": True,
         "max_model_len": min(context, config.context_length),
         "enable_extensible_kv_cache": False,  # Its cache then has a fixed size, as ours has.
-        "enable_return_routed_experts": setup.routed_experts,
+        "enable_return_routed_experts": any(case.setup.routed_experts for case in cases),
         "compilation_config": {
             "cudagraph_capture_sizes": sorted(size for size in {*_GRAPH_SIZES, *steady_steps} if size <= _MOST_CAPTURED)
         },
         "worker_extension_cls": "bridge.tools.vllm_routing.WarmUp",
         **{name: value for name, value in shared.items() if value is not None},
+        **(_speculative_arguments(drafter) if drafter else {}),
     }
+
+
+def _speculative_arguments(drafter: SpeculativeConfig) -> JsonObject:
+    config = {name: value for name, value in dataclasses.asdict(drafter).items() if value is not None}
+    if length := config.pop("acceptance_length", None):
+        config |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": length}
+    return {"speculative_config": config, "disable_log_stats": False}  # Only its statistics count the drafts.
+
+
+def _draft_counts(driver: Driver) -> list[int]:
+    """Return how many runs of drafts vLLM has verified so far, and how many draft tokens it has accepted."""
+    metrics = driver.llm.get_metrics()
+    names = "vllm:spec_decode_num_drafts", "vllm:spec_decode_num_accepted_tokens"
+    return [sum(metric.value for metric in metrics if metric.name == name) for name in names]
 
 
 def _compile_kernels(driver: Driver) -> Iterator[Row]:

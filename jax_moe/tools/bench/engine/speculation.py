@@ -3,7 +3,6 @@
 The speed is then real, but the text is not the model's.
 """
 
-import dataclasses
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +16,6 @@ from jax_moe.config import ModelConfig
 from jax_moe.engine.speculation.config import SpeculativeConfig
 from jax_moe.engine.speculation.drafters import Eagle3Drafter, NgramDrafter, drafter_for
 from jax_moe.model import Model
-from jax_moe.textfile import JsonObject
 from jax_moe.tools.bench.engine.cases import Speculation
 from jax_moe.tools.weights import seeded
 
@@ -28,7 +26,7 @@ class SyntheticConfig(SpeculativeConfig):
 
     @property
     def lookup(self) -> tuple[int, int]:
-        """Random text matches nothing, so a match of no tokens counts too."""
+        """Allow a match of no tokens, since random text matches nothing."""
         return 0, super().lookup[1]
 
     @property
@@ -41,18 +39,13 @@ class SyntheticConfig(SpeculativeConfig):
         rates = [thousandths / 1000 for thousandths in range(1001)]
         return min(rates, key=lambda rate: abs(length_at(rate) - self.acceptance_length))
 
-    def for_vllm(self) -> JsonObject:
-        config = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
-        config["synthetic_acceptance_length"] = config.pop("acceptance_length")
-        return config | {"rejection_sample_method": "synthetic"}
-
 
 @dataclass(frozen=True, kw_only=True)
 class _ByChance:
     rate: float = field(metadata={"static": True})
 
     def adjust_draws(self, drawn: jax.Array, inputs: jax.Array, valid: jax.Array, keys: jax.Array) -> jax.Array:
-        """Where chance accepts a draft, it takes the place of the draw. Elsewhere the two never agree."""
+        """Replace a draw by its draft where chance accepts the draft, and make the two differ elsewhere."""
         drafts = jnp.roll(inputs, -1, axis=1)
         has_draft = jnp.roll(valid, -1, axis=1).at[:, -1].set(False)
         is_lucky = jax.vmap(jax.random.uniform)(keys).reshape(drawn.shape) < self.rate
@@ -80,10 +73,13 @@ def _drafter_by_chance(config: SyntheticConfig, model: Model) -> _NgramByChance 
 
 
 @contextmanager
-def config_of(speculation: Speculation | None, model: ModelConfig) -> Iterator[SyntheticConfig | None]:
+def config_of(speculation: Speculation | None, model: ModelConfig) -> Iterator[SpeculativeConfig | None]:
     """Yield a `speculative_config`. Its head, if it has one, lasts until the context ends."""
     if speculation is None:
         yield None
+        return
+    if speculation.acceptance_length is None:
+        yield SpeculativeConfig(method=speculation.method, num_speculative_tokens=speculation.drafts)
         return
 
     with tempfile.TemporaryDirectory(prefix="jax-moe-") as folder:

@@ -1,4 +1,4 @@
-"""The cases through our `LLM`, each beside its floor and its peer."""
+"""Runs the cases through our `LLM`, and reports each beside its floor and its peer."""
 
 import functools
 import gc
@@ -14,18 +14,20 @@ from jax_moe import LLM, SamplingParams
 from jax_moe.distributed.ranks import ranks_of
 from jax_moe.engine.messages import Status
 from jax_moe.engine.options import USER_OPTIONS, EngineOptions
+from jax_moe.engine.sizing import cache_dtype
 from jax_moe.model import Model, lora
 from jax_moe.outputs import RequestOutput
 from jax_moe.tools.bench import floor
 from jax_moe.tools.bench.engine import speculation, structured
 from jax_moe.tools.bench.engine.cases import Case, Setup
-from jax_moe.tools.bench.engine.driver import Driver
+from jax_moe.tools.bench.engine.driver import Driver, held_out_tokens
 from jax_moe.tools.bench.engine.events import COMPILE_EVENT, counting_events
 from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.hardware import Ceilings
 from jax_moe.tools.bench.profile import engine_step
 from jax_moe.tools.bench.rows import EngineRow, Row
 from jax_moe.tools.bench.training.cases import RANK
+from jax_moe.tools.lossy import lossy_settings
 
 _ADAPTER_GAIN = 0.1  # The size of what an adapter adds, for an input of size 1.
 _ATTEMPTS = 2  # A run that had to compile is timed once more.
@@ -42,7 +44,7 @@ class Settings:
 
 
 def rows(model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> Iterator[Row]:
-    """With a mesh, every rank runs each case on prompts of its own, and the figures are those of one rank."""
+    """Yield the cases' rows. On a mesh, each rank has prompts of its own, and the figures are one rank's."""
     suite = _Suite(model, seeded, ceilings, settings)
     setups = [case.setup for case in settings.cases.values()]
     cases = sorted(settings.cases.items(), key=lambda named: setups.index(named[1].setup))
@@ -86,29 +88,33 @@ class _Suite:
             if self._ranks.all_max(events[COMPILE_EVENT]) == (0,):
                 break
 
+        options = self._settings.options
+        during = Status(*map(operator.sub, driver.llm._engine.status, before))
+        cache_itemsize = cache_dtype(self._model, options).itemsize
         weight_bytes = sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(self._model))
         row = EngineRow(
             case=name,
             requests=case.requests,
             tok_per_s=speed.tok_per_s,
             steady_tok_per_s=speed.steady_tok_per_s,
-            floor_tok_per_s=floor.tokens_per_second(self._model, self._ceilings, case),
+            floor_tok_per_s=floor.tokens_per_second(self._model, self._ceilings, case, cache_itemsize),
             ms=speed.milliseconds,
             cached=speed.run.cached,
+            preemptions=during.preemptions,
             compiles=events[COMPILE_EVENT],
             python_calls=events[PYTHON_CALL_EVENT],
             experts=self._model.config.num_experts,
             ranks=self._ranks.size,
             weights_GB=round(weight_bytes / 1e9, 2),
             weights="seeded" if self._seeded else "trained",
+            lossy=" ".join(lossy_settings(options)) or None,
         )
 
         if case.setup.routed_experts:
             row["experts_used"] = round(experts_used(speed.run.results), 1)
             row["even_routing"] = round(floor.evenly_routed(self._model.config, case.requests), 1)
-        if case.setup.speculation or self._settings.options.speculative_config:
-            during = Status(*map(operator.sub, driver.llm._engine.status, before))
-            row["acceptance"] = "synthetic" if case.setup.speculation else "real"
+        if case.setup.speculation or options.speculative_config:
+            row["acceptance"] = "synthetic" if case.setup.is_synthetic else "real"
             row["acceptance_length"] = round(during.acceptance_length, 2)
             row["drafts"] = during.drafts
         if peer_speed := self._settings.peer_speeds.get(name):
@@ -121,6 +127,7 @@ class _Suite:
         yield from engine_step.rows(self._driver(case), name, case, layers, self._settings.lists_all_kernels)
 
     def _driver(self, case: Case) -> Driver:
+        source_code = held_out_tokens(self._model.tokenizer) if case.source_code else ()
         if case.setup not in self._llms:
             while self._llms:
                 self._llms.popitem()[1].sleep()
@@ -131,7 +138,7 @@ class _Suite:
         params = functools.partial(SamplingParams)
         if case.structured:
             params = functools.partial(params, structured_outputs=structured.RECORDS, logit_bias=self._closing_bias)
-        return Driver(self._llms[case.setup], params, self._model.config.vocab_size, self._ranks.rank)
+        return Driver(self._llms[case.setup], params, self._model.config.vocab_size, self._ranks.rank, source_code)
 
     def _start(self, setup: Setup) -> LLM:
         model = with_expert_adapter(self._model) if setup.adapter else self._model
@@ -150,7 +157,7 @@ def experts_used(results: list[RequestOutput]) -> float:
 
 
 def with_expert_adapter(model: Model) -> Model:
-    """A model that shares these weights, with a seeded adapter as after training. Zeros would multiply faster."""
+    """Return a model that shares these weights and has a seeded adapter. A new one's zeros would multiply faster."""
     model = jax.tree.map(lambda array: array, model)
     random = np.random.default_rng(0)
 
