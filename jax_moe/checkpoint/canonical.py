@@ -1,6 +1,6 @@
 """The one table of a model's tensors: the name of each, its shape, and where the model keeps it.
 
-Every layout on disk is read into these tensors, and our own format stores them under these names.
+Every checkpoint is read into these tensors, and our own format stores them under these names.
 """
 
 from collections.abc import Iterable
@@ -27,8 +27,8 @@ class TensorSpec:
         return self.role if self.layer is None else f"layers.{self.layer}.{self.role}"
 
     @property
-    def group(self) -> str:
-        """Checkpoints are written one group at a time, to bound the memory: a layer, or a tensor outside the layers."""
+    def shard(self) -> str:
+        """The name of the tensor's shard. Each layer is one shard, and so is each tensor outside the layers."""
         return self.role if self.layer is None else f"layers.{self.layer}"
 
     @property
@@ -36,9 +36,20 @@ class TensorSpec:
         """Whether its first axis counts the experts, so that each rank holds only some of its rows."""
         return self.path.startswith(EXPERTS_PATH)
 
+    @property
+    def kind(self) -> str:
+        return "bias" if self.role.endswith("_bias") else "weight"
+
+    def modules(self, config: ModelConfig) -> dict[str, Shape]:
+        """Return the tensor's shape in each module that holds it in `transformers`, which keeps q, k and v apart."""
+        module = self.role.removesuffix("_bias")
+        if module != "qkv":
+            return {module: self.shape}
+        return {letter: (rows, *self.shape[1:]) for letter, rows in zip("qkv", config.qkv_sizes, strict=True)}
+
 
 def tensor_specs(config: ModelConfig, packed: bool) -> list[TensorSpec]:
-    """All of a model's tensors. Its experts are in MXFP4 if `packed`."""
+    """Return all of a model's tensors. The experts are in MXFP4 if `packed`."""
     specs = [
         TensorSpec("embedding", "embedding", (config.vocab_size, config.hidden_size)),
         TensorSpec("norm", "norm.scale", (config.hidden_size,)),
@@ -83,8 +94,8 @@ def _layer_specs(config: ModelConfig, layer: int, packed: bool) -> list[TensorSp
     return specs
 
 
-def in_groups(specs: Iterable[TensorSpec]) -> dict[str, list[TensorSpec]]:
-    groups: dict[str, list[TensorSpec]] = {}
+def by_shard(specs: Iterable[TensorSpec]) -> dict[str, list[TensorSpec]]:
+    shards: dict[str, list[TensorSpec]] = {}
     for spec in specs:
-        groups.setdefault(spec.group, []).append(spec)
-    return groups
+        shards.setdefault(spec.shard, []).append(spec)
+    return shards

@@ -14,7 +14,7 @@ _MOST_ON_HOST = 1 << 20  # Elements. Copying a smaller tensor takes less time th
 
 
 def checksum(tensor: jax.Array, rows: slice = slice(None)) -> int:
-    """Return 32 bits that depend on every value of those rows and on its place, but not on the dtype."""
+    """Return 32 bits that depend on every value of those rows and on its position, but not on the dtype."""
     if tensor.size <= _MOST_ON_HOST:
         return zlib.crc32(np.asarray(tensor, np.float32)[rows].tobytes())
     return int(_on_device(tensor, rows.start, rows.stop))
@@ -39,8 +39,8 @@ def _on_device(tensor: jax.Array, start: int | None, stop: int | None) -> jax.Ar
     return _mixed_sum(bits, jnp.arange(bits.size, dtype=jnp.uint32))
 
 
-def _mixed_sum(bits: Bits, places: Bits) -> Bits:
-    mixed = bits + places * np.uint32(0x9E3779B1)
+def _mixed_sum(bits: Bits, positions: Bits) -> Bits:
+    mixed = bits + positions * np.uint32(0x9E3779B1)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # Without mixing, changes that are all alike could add up to nothing.
         mixed = (mixed ^ (mixed >> 15)) * np.uint32(multiplier)
     return (mixed ^ (mixed >> 15)).sum(dtype=np.uint32)

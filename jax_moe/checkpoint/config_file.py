@@ -20,7 +20,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """Each getter takes the spellings of one setting, and treats null as absent. With no default, it is required."""
+    """A JSON object from a file.
+
+    Each getter takes all the spellings of one setting, and treats null as absent. Without a default, it is required.
+    """
 
     path: Path
     values: JsonObject
@@ -67,11 +70,11 @@ class ConfigFile:
             self.refuse(f"format version {version} is newer than this release reads ({newest}): upgrade jax-moe")
 
     def section(self, *names: str) -> ConfigFile:
-        """An object inside this one, which is empty if it is absent."""
+        """Return the object under one of these names, or an empty one."""
         return ConfigFile(self.path, self.get(*names, kind=dict, default={}))
 
     def token_ids(self, name: str) -> set[int]:
-        """One id, or a list of them."""
+        """Read a setting that is one token id, or a list of them."""
         if not self.has(name):
             return set()
 

@@ -6,34 +6,26 @@ import hashlib
 import logging
 import math
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from tqdm.auto import tqdm
 
-import bridge
 from bridge.exchange import choose_exchange, meshes
-from bridge.experts import MoeBackend, dequantized
-from bridge.interop import on_gpu
+from bridge.experts import MoeBackend
 from bridge.kernels import resolve_backend
 from jax_moe.checkpoint import parameters
-from jax_moe.checkpoint.agreement import check_same_weights
-from jax_moe.checkpoint.canonical import EXPERTS_PATH, TensorSpec, tensor_specs
-from jax_moe.checkpoint.formats.peft import Contents
+from jax_moe.checkpoint.builder import ModelBuilder
+from jax_moe.checkpoint.canonical import tensor_specs
+from jax_moe.checkpoint.checksum import checksum
+from jax_moe.checkpoint.formats.peft import AdapterWeights
 from jax_moe.checkpoint.reader import Checkpoint
-from jax_moe.checkpoint.weights import Weights
+from jax_moe.checkpoint.weights import CheckpointWeights
 from jax_moe.config import ModelConfig
 from jax_moe.distributed import memory
-from jax_moe.distributed.ranks import group_of, ranks_of
+from jax_moe.distributed.ranks import Ranks, group_of, ranks_of
 from jax_moe.model import Model, lora, sharding
-from jax_moe.model.constant import Constant
-from jax_moe.model.layers import Attention, Block, MoE
-from jax_moe.model.linear import Linear, RMSNorm
-from jax_moe.ops.kernels import Kernels
 from jax_moe.ops.select import kernels_for
 
 logger = logging.getLogger(__name__)
@@ -84,7 +76,7 @@ def build(
     dequantize: bool = False,
     batch_invariant: bool | None = False,
 ) -> Model:
-    """`load`, for a checkpoint that is open already."""
+    """Do what `load` does, for a checkpoint that is open already."""
     memory.share_device()
     config = checkpoint.config
     ranks = ranks_of(mesh)
@@ -95,7 +87,7 @@ def build(
         dtype = compute_dtype(dtype)
         kernels = kernels_for(batch_invariant, dtype, config.head_dim, backend)
         meshes.check_experts_divide(config.num_experts, group.size)
-        adapter = checkpoint.adapter_contents()
+        adapter = checkpoint.adapter_weights()
         weights = _usable_weights(checkpoint, dtype, backend, group.size, dequantize)
 
     if checkpoint.seeded and ranks.rank == 0:
@@ -111,17 +103,17 @@ def build(
             choices |= {"batch_invariant": kernels.batch_invariant}
             stored = {"MXFP4": weights.packed, "scaling": checkpoint.base.factors, "adapter": _digest_of(adapter)}
             ranks.check_same("another model", dataclasses.asdict(config) | choices | stored)
-            check_same_weights(ranks, weights, dtype)
+            _check_same_weights(ranks, weights, dtype)
 
         with ranks.synchronized():
             token_exchange = choose_exchange(exchange, mesh, experts_per_rank, config.hidden_size, dtype.name)
-            builder = _ModelBuilder(
+            builder = ModelBuilder(
                 checkpoint, weights, dtype, MoeBackend(backend, token_exchange), own_experts, dequantize
             )
             model = builder.model(kernels, model_mesh, show_progress=ranks.rank == 0)
             model.base = dataclasses.replace(model.base, checksums=parameters.checksums(model))
-            adapter = adapter.without_same_head(functools.partial(parameters.is_loaded_head, config, model.base))
-            parameters.replace(model, adapter.replacements(config, checkpoint.layout.ties_embeddings))
+            adapter = adapter.without_unchanged_head(functools.partial(parameters.is_loaded_head, config, model.base))
+            parameters.replace(model, adapter.replacements(config, checkpoint.architecture.ties_embeddings))
 
     if model_mesh is not None:
         model = sharding.join(model, model_mesh)
@@ -141,7 +133,7 @@ def compute_dtype(dtype: DTypeLike | None) -> jnp.dtype:
 
 
 def weight_bytes(config: ModelConfig, dtype: jnp.dtype, packed: bool, ranks: int) -> int:
-    """On each rank of a group of `ranks`."""
+    """Return the bytes of weights that each rank holds, in an expert group of `ranks`."""
     total = 0
     for spec in tensor_specs(config, packed):
         size = math.prod(spec.shape) * (1 if spec.packed else dtype.itemsize)
@@ -149,7 +141,9 @@ def weight_bytes(config: ModelConfig, dtype: jnp.dtype, packed: bool, ranks: int
     return total
 
 
-def _usable_weights(checkpoint: Checkpoint, dtype: jnp.dtype, backend: str, ranks: int, dequantize: bool) -> Weights:
+def _usable_weights(
+    checkpoint: Checkpoint, dtype: jnp.dtype, backend: str, ranks: int, dequantize: bool
+) -> CheckpointWeights:
     # A model that does not fit even in MXFP4 is refused before it is downloaded.
     memory.check_fits(checkpoint.name, weight_bytes(checkpoint.config, dtype, packed=not dequantize, ranks=ranks))
 
@@ -161,104 +155,26 @@ def _usable_weights(checkpoint: Checkpoint, dtype: jnp.dtype, backend: str, rank
     return weights
 
 
-def _digest_of(adapter: Contents) -> str:
+def _digest_of(adapter: AdapterWeights) -> str:
     digest = hashlib.sha256()
     adapter.add_to(digest)
     return digest.hexdigest()[:16]
 
 
-@functools.partial(jax.jit, donate_argnames="into", keep_unused=True)
-def _moved(arrays: list[jax.Array], into: list[jax.Array]) -> list[jax.Array]:
-    return [jnp.copy(array) for array in arrays]
+def _check_same_weights(ranks: Ranks, weights: CheckpointWeights, dtype: jnp.dtype) -> None:
+    """Compare every tensor, unless all ranks read the very same files.
 
+    The ranks that share one copy of the files divide the reading among them.
+    """
+    copies = ranks.all_gather(weights.files_identity())
+    if all(copy == copies[0] for copy in copies):
+        return
 
-def _with_constant_biases(experts: bridge.Experts, constants: Mapping[str, Constant | None]) -> bridge.Experts:
-    for matrix in ("gate_up", "down"):
-        if bias := constants[f"{EXPERTS_PATH}{matrix}.bias"]:
-            experts = dataclasses.replace(experts, **{matrix: getattr(experts, matrix)._replace(bias=bias)})
-    return experts
+    readers = [rank for rank, copy in enumerate(copies) if copy == copies[ranks.rank]]
+    share = weights.specs[readers.index(ranks.rank) :: len(readers)]
+    with ranks.synchronized():
+        own = {spec.name: checksum(weights.for_model(spec, dtype)) for spec in share}
 
-
-@dataclasses.dataclass(frozen=True)
-class _ModelBuilder:
-    """Reads one layer at a time, so that only one is ever held in both the stored layout and the kernel's."""
-
-    checkpoint: Checkpoint
-    weights: Weights
-    dtype: jnp.dtype
-    backend: MoeBackend
-    own_experts: range
-    dequantize: bool
-
-    def model(self, kernels: Kernels, mesh: Mesh | None, show_progress: bool) -> Model:
-        config = self.checkpoint.config
-        title = f"Loading ({self.dtype}, {self.backend.kernel} backend)"
-        layers = tqdm(range(config.num_layers), title, unit="layer", disable=None if show_progress else True)
-
-        arrays = {spec.path: self._read(spec) for spec in self.weights.specs if spec.layer is None}
-        return Model(
-            config,
-            self.checkpoint.tokenizer,
-            mesh,
-            base=self.checkpoint.base,
-            kernels=kernels,
-            embedding=arrays["embedding"],
-            head=Linear(arrays["head.weight"]),
-            norm=RMSNorm(arrays["norm.scale"], config.norm_eps),
-            blocks=self._blocks(layers),
-        )
-
-    def _blocks(self, layers: Iterable[int]) -> list[Block]:
-        blocks: list[Block] = []
-        for layer in layers:
-            blocks.append(self._block_like(blocks[0], layer) if blocks and on_gpu() else self._block(layer))
-        return blocks
-
-    def _block_like(self, other: Block, layer: int) -> Block:
-        """It is moved into memory that is taken before it is read.
-
-        Among the temporaries of reading, the weights would leave gaps that are lost to the KV cache.
-        """
-        places = [jnp.zeros(array.shape, array.dtype) for array in jax.tree.leaves(other)]
-        arrays, tree = jax.tree.flatten(self._block(layer))
-        return jax.tree.unflatten(tree, jax.block_until_ready(_moved(arrays, places)))
-
-    def _block(self, layer: int) -> Block:
-        config = self.checkpoint.config
-        specs = [spec for spec in self.weights.specs if spec.layer == layer]
-        constants = {spec.path: self.weights.constant(spec, self.dtype, self.own_experts) for spec in specs}
-        arrays: dict[str, Any] = {
-            spec.path: constants[spec.path] or self._read(spec) for spec in specs if not spec.per_expert
-        }
-        experts = self._experts([spec for spec in specs if spec.per_expert])
-
-        attention = Attention(
-            config,
-            config.windows[layer],
-            norm=RMSNorm(arrays["attention.norm.scale"], config.norm_eps),
-            qkv=Linear(arrays["attention.qkv.weight"], arrays["attention.qkv.bias"]),
-            out=Linear(arrays["attention.out.weight"], arrays["attention.out.bias"]),
-            sinks=arrays["attention.sinks"],
-        )
-        moe = MoE(
-            config.top_k,
-            self.backend,
-            norm=RMSNorm(arrays["moe.norm.scale"], config.norm_eps),
-            router=Linear(arrays["moe.router.weight"], arrays["moe.router.bias"]),
-            experts=_with_constant_biases(experts, constants),
-        )
-        return Block(attention, moe)
-
-    def _experts(self, specs: list[TensorSpec]) -> bridge.Experts:
-        config = self.checkpoint.config
-        arguments: dict[str, Any] = {spec.role.removeprefix("experts."): self._read(spec) for spec in specs}
-        arguments |= {"alpha": config.swiglu_alpha, "limit": config.swiglu_limit}
-
-        if not self.weights.packed:
-            return bridge.Experts.dense(**arguments)
-        if self.dequantize:
-            return dequantized(bridge.Experts.mxfp4(**arguments, backend="torch"), self.dtype)
-        return bridge.Experts.mxfp4(**arguments, backend=self.backend.kernel)
-
-    def _read(self, spec: TensorSpec) -> jax.Array:
-        return self.weights.for_model(spec, self.dtype, self.own_experts).block_until_ready()
+    gathered = ranks.all_gather(own)
+    sums = {name: value for rank in readers for name, value in gathered[rank].items()}
+    ranks.check_same("another model", {f"checksum of {spec.name}": sums[spec.name] for spec in weights.specs})

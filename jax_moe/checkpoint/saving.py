@@ -5,22 +5,29 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from bridge.experts import in_checkpoint_order
 from jax_moe.checkpoint import parameters, writing
-from jax_moe.checkpoint.canonical import TensorSpec
+from jax_moe.checkpoint.canonical import EXPERTS_PATH, TensorSpec
 from jax_moe.checkpoint.config_file import ADAPTER_CONFIG
 from jax_moe.checkpoint.formats import orbax, peft
 from jax_moe.checkpoint.formats.peft.contents import module_of
-from jax_moe.checkpoint.merging import MergedModel, check_nothing_added, held_at
-from jax_moe.checkpoint.parameters import Parameter
+from jax_moe.checkpoint.merging import Update, Updates
+from jax_moe.checkpoint.parameters import Parameter, specs_of, variable_for
 from jax_moe.checkpoint.storage.staging import Stage, staged
 from jax_moe.distributed.ranks import Ranks, group_of, ranks_of
 from jax_moe.model import Model, lora, sharding
 from jax_moe.model.constant import Constant
+from jax_moe.model.layers import Attention, Block, MoE
+from jax_moe.model.linear import Linear, RMSNorm
 from jax_moe.model.lora import HostAdapter, Site
 from jax_moe.model.low_rank import Base, LowRank
+
+_OWN_MODULES = (Model, nnx.List, Block, Attention, MoE, Linear, RMSNorm, LowRank)
+_ADAPTER_ATTRIBUTES = {"lora", "experts_lora", "router_lora"}  # Of a block's attention and MoE.
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
@@ -35,15 +42,15 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     ranks = ranks_of(mesh)
     _check_job(model)
 
-    merged = MergedModel(model)
+    merged = _MergedModel(model)
 
     with staged(path, ranks) as stage:
-        for group, members in writing.each_group(merged.specs, show_progress=ranks.rank == 0):
-            tensors = merged.tensors(members)
+        for shard, specs in writing.each_shard(merged.specs, show_progress=ranks.rank == 0):
+            tensors = merged.tensors(specs)
             if stage.is_shared:
-                orbax.write_group(_place_of(group, stage), tensors if mesh is None else sharding.join(tensors, mesh))
+                orbax.write_shard(stage.folder, shard, tensors if mesh is None else sharding.join(tensors, mesh))
             else:
-                _write_on_rank_0(stage, group, _gathered(tensors, members, group_of(mesh)), ranks)
+                _write_on_rank_0(stage, shard, _gathered(tensors, specs, group_of(mesh)), ranks)
             del tensors  # Before the next layer's copy is made.
 
         if merged.unmerged:
@@ -52,11 +59,10 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
         if ranks.rank == 0:
             merged.updates.report_rounding()
             values = writing.config_values(model.config, model.tokenizer, merged.packed)
-            if all(
-                isinstance(held_at(merged.model, spec), Constant) for spec in merged.specs if spec.role == "out_bias"
-            ):
+            biases = [variable_for(merged.model, spec) for spec in merged.specs if spec.role == "out_bias"]
+            if all(isinstance(bias, Constant) for bias in biases):
                 values["attention_bias"] = False
-            (stage.folder / orbax.MANIFEST).write_text(orbax.MANIFEST_TEXT)
+            orbax.write_manifest(stage.folder)
             writing.finish(stage.folder, values, model.tokenizer)
 
 
@@ -77,7 +83,7 @@ def save_adapter(model: Model, path: str | os.PathLike[str]) -> None:
         raise ValueError("the model has no adapters: call add_lora first")
 
     with ranks.synchronized(), jax.set_mesh(None):
-        check_nothing_added(own_part)
+        _check_nothing_added(own_part)
         whole = _parameters_to_save(own_part)
     with staged(path, ranks, ADAPTER_CONFIG) as stage:
         write_adapter(stage.folder, own_part, adapters, whole, model.base)
@@ -104,12 +110,12 @@ def _parameters_to_save(model: Model) -> list[Parameter]:
 def write_adapter(
     folder: Path, model: Model, adapters: Mapping[Site, LowRank], whole: list[Parameter], base: Base
 ) -> None:
-    """Every rank calls this with its own part of the model and of the adapters."""
+    """Write PEFT's folder. Every rank calls this with its own part of the model and of the adapters."""
     ranks = ranks_of(model.mesh)
     low_rank = {site: _on_host(adapter, site.per_expert, group_of(model.mesh)) for site, adapter in adapters.items()}
     with ranks.synchronized(), jax.set_mesh(None):
         if ranks.rank == 0:
-            contents = peft.Contents(low_rank, {each: parameters.values_of(model, each) for each in whole})
+            contents = peft.AdapterWeights(low_rank, {each: parameters.values_of(model, each) for each in whole})
             peft.write(folder, contents, model.config, base, model.tokenizer)
 
 
@@ -126,21 +132,81 @@ def _on_host(adapter: LowRank, per_expert: bool, ranks: Ranks) -> HostAdapter:
     return HostAdapter(a, b, adapter.alpha)
 
 
-def _place_of(group: str, stage: Stage) -> Path:
-    return stage.folder / orbax.WEIGHTS / group
-
-
-def _gathered(tensors: dict[str, jax.Array], group: list[TensorSpec], ranks: Ranks) -> dict[str, np.ndarray]:
-    """On the host, with the experts of all these ranks."""
+def _gathered(tensors: dict[str, jax.Array], specs: list[TensorSpec], ranks: Ranks) -> dict[str, np.ndarray]:
+    """Copy the tensors to the host, with the experts of all these ranks."""
     whole = {}
-    for spec in group:
+    for spec in specs:
         own = np.asarray(tensors[spec.name].copy())  # JAX keeps a host copy for as long as its array lives.
         whole[spec.name] = ranks.concatenate(own) if spec.per_expert else own
     return whole
 
 
-def _write_on_rank_0(stage: Stage, group: str, tensors: dict[str, np.ndarray], ranks: Ranks) -> None:
+def _write_on_rank_0(stage: Stage, shard: str, tensors: dict[str, np.ndarray], ranks: Ranks) -> None:
     with ranks.synchronized():
         if ranks.rank == 0:
-            orbax.write_group(_place_of(group, stage), tensors, alone=True)
+            orbax.write_shard(stage.folder, shard, tensors, alone=True)
             stage.flush()
+
+
+def _check_nothing_added(model: Model) -> None:
+    """Refuse a model with a module or a variable of the user's own, which no checkpoint has a place for."""
+    for path, module in nnx.iter_modules(model):
+        if type(module) not in _OWN_MODULES:
+            raise ValueError(
+                f"the {type(module).__name__} at {_dotted(path) or 'the top'} cannot be saved: a checkpoint holds the "
+                "model's own layers, add_lora's adapters, and plain nnx.LoRA wrappers. Store nnx.state(model) instead"
+            )
+
+    known = {spec.path if spec.layer is None else f"blocks.{spec.layer}.{spec.path}" for spec in specs_of(model)}
+    for path, _ in nnx.to_flat_state(nnx.state(model)):
+        is_adapter = path[0] == "head_lora" or _ADAPTER_ATTRIBUTES & set(path[3:4])
+        if _dotted(path) not in known and not is_adapter:
+            raise ValueError(f"{_dotted(path)} is no weight of a checkpoint: store it yourself, and remove it to save")
+
+
+def _dotted(path: tuple[object, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+class _MergedModel:
+    """This rank's part of a model as canonical tensors, with its adapters merged in. The model is not changed."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = sharding.own_part(model, model.mesh)
+        self.specs = specs_of(model)
+        self.packed = any(spec.packed for spec in self.specs)
+        self.unmerged: dict[Site, LowRank] = {}  # The adapters of packed experts, since MXFP4 cannot hold the sum.
+        self.updates = Updates(model.config)
+
+        with jax.set_mesh(None):
+            self._take_off_wrappers()
+            _check_nothing_added(self.model)
+            for site, adapter in lora.adapters_of(self.model).items():
+                if site.per_expert and self.packed:
+                    self.unmerged[site] = adapter
+                else:
+                    self.updates.add_adapter(site, *adapter.arrays(jnp.float32))
+
+    def tensors(self, specs: list[TensorSpec]) -> dict[str, jax.Array]:
+        """Return one shard's tensors, by name."""
+        layer = specs[0].layer
+        with jax.set_mesh(None):
+            tensors = {spec.name: variable_for(self.model, spec)[...] for spec in specs}
+            if layer is not None:
+                experts = in_checkpoint_order(self.model.blocks[layer].moe.expert_arrays)  # Not a kernel's layout.
+                for spec in filter(lambda spec: spec.packed, specs):
+                    matrix, part = spec.path.removeprefix(EXPERTS_PATH).split(".")
+                    tensors[spec.name] = getattr(getattr(experts, matrix), part)
+            return {name: self.updates.merged(name, tensor) for name, tensor in tensors.items()}
+
+    def _take_off_wrappers(self) -> None:
+        self._unwrap(self.model, "head", "head")
+        for layer, block in enumerate(self.model.blocks):
+            for owner, name in ((block.attention, "qkv"), (block.attention, "out"), (block.moe, "router")):
+                self._unwrap(owner, name, f"layers.{layer}.{name}")
+
+    def _unwrap(self, owner: nnx.Module, attribute: str, tensor: str) -> None:
+        # A subclass may compute anything, so it stays, to be refused.
+        while type(wrapper := getattr(owner, attribute)) is nnx.LoRA and wrapper.base_module is not None:
+            self.updates.add(tensor, Update(wrapper.lora_b[...].T, wrapper.lora_a[...].T))
+            setattr(owner, attribute, wrapper.base_module)

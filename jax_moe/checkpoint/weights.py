@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_moe.checkpoint.architectures.recipe import Recipe
+from jax_moe.checkpoint.architectures.base import Recipe
 from jax_moe.checkpoint.canonical import TensorSpec
-from jax_moe.checkpoint.formats.tensors import Tensors
+from jax_moe.checkpoint.formats.tensors import TensorReader
 from jax_moe.model.constant import Constant
 
 
-class Weights:
+class CheckpointWeights:
     """Reads one tensor at a time. Every name, shape and dtype is checked before any is read."""
 
-    def __init__(self, recipes: dict[TensorSpec, Recipe], tensors: Tensors) -> None:
+    def __init__(self, recipes: dict[TensorSpec, Recipe], tensors: TensorReader) -> None:
         self.specs = list(recipes)
         self.packed = any(spec.packed for spec in recipes)
         self._recipes = recipes
@@ -29,14 +29,14 @@ class Weights:
                 tensors.check(name, shape, spec.packed)
 
     def for_model(self, spec: TensorSpec, dtype: jnp.dtype, experts: range | None = None) -> jax.Array:
-        """On the device, as a model of that dtype holds it. With `experts`, only their rows."""
+        """Read a tensor to the device, as a model of that dtype holds it. With `experts`, read only their rows."""
         recipe = self._recipes[spec]
         rows = experts if spec.per_expert else None
         dtype = _dtype_in_model(spec, dtype)
 
         parts = [self._tensors.to_device(name, dtype, rows) for name in recipe.parts]
         tensor = jnp.asarray(recipe.join(parts))
-        if not parts:  # A constant, which is made whole.
+        if not parts:  # A constant is made with the rows of all the experts.
             tensor = tensor.astype(dtype)
             if rows is not None:
                 tensor = tensor[rows.start : rows.stop]
@@ -52,7 +52,7 @@ class Weights:
 
     @functools.cached_property
     def _trained_constants(self) -> set[str]:
-        """The roles that the architecture lacks, but for which our own format holds other values, in some layer."""
+        """The roles that the architecture lacks, but for which an Orbax checkpoint has trained values in some layer."""
         return {
             spec.role
             for spec, recipe in self._recipes.items()
@@ -62,19 +62,19 @@ class Weights:
         }
 
     def as_stored(self, spec: TensorSpec) -> np.ndarray:
-        """On the host. It is rearranged, but its values are the stored ones."""
+        """Read a tensor to the host, in the canonical arrangement but with no multiplier folded in."""
         recipe = self._recipes[spec]
         parts = [self._tensors.to_host(name) for name in recipe.parts]
         return np.asarray(recipe.join(parts))
 
     def files_identity(self) -> str:
-        """Return what is equal for two processes only if they read the very same files, on any host."""
+        """Return a digest that is equal for two processes only if they read the very same files, on any host."""
         paths = sorted({tensor.path for tensor in self._tensors.stored.values()})
         statuses = [(status.st_ino, status.st_size, status.st_ctime_ns) for status in map(os.stat, paths)]
         return hashlib.sha256(repr(statuses).encode()).hexdigest()
 
     def samples(self) -> Iterator[np.ndarray]:
-        """Every stored vector, and the first row of every larger tensor."""
+        """Yield every stored vector, and the first row of every larger tensor."""
         for recipe in self._recipes.values():
             for name, shape in recipe.parts.items():
                 rows = shape[0] if len(shape) == 1 else 1
@@ -84,6 +84,6 @@ class Weights:
 def _dtype_in_model(spec: TensorSpec, dtype: jnp.dtype) -> jnp.dtype:
     if spec.packed:
         return jnp.dtype("uint8")
-    if spec.per_expert and spec.role.endswith("bias"):
+    if spec.per_expert and spec.kind == "bias":
         return jnp.dtype("float32")  # As the kernels add them.
     return dtype

@@ -48,7 +48,7 @@ class Run:
         self, name: str, ttl_seconds: int | None, user_metadata: dict[str, str] | None, overwrite: bool
     ) -> Checkpoint:
         def write(folder: Path) -> None:
-            orbax.write_group(folder / orbax.WEIGHTS / "state", self.trainer.tensors())
+            orbax.write_shard(folder, "state", self.trainer.tensors())
 
         checkpoint = self._save("weights", name, ttl_seconds, user_metadata, write, overwrite)
         self._saved_steps = self.trainer.steps

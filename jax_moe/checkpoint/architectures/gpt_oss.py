@@ -1,8 +1,7 @@
 """GPT-OSS in Hugging Face's layout, with MXFP4 or unquantised experts."""
 
-from jax_moe.checkpoint.architectures import common
-from jax_moe.checkpoint.architectures.base import Architecture
-from jax_moe.checkpoint.architectures.recipe import Recipe, constant
+from jax_moe.checkpoint.architectures import hf_config
+from jax_moe.checkpoint.architectures.base import Architecture, Recipe, constant, name_in_layer
 from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import MAX_LAYERS
 from jax_moe.config import ModelConfig
@@ -18,8 +17,6 @@ _SLIDING = "sliding_attention"
 _FULL = "full_attention"
 _NAMES = {
     "sinks": "self_attn.sinks",
-    "router": "mlp.router.weight",
-    "router_bias": "mlp.router.bias",
     "experts.gate_up": "mlp.experts.gate_up_proj",
     "experts.gate_up_blocks": "mlp.experts.gate_up_proj_blocks",
     "experts.gate_up_scales": "mlp.experts.gate_up_proj_scales",
@@ -32,30 +29,18 @@ _NAMES = {
 
 
 def alternating_layer_types(num_layers: int) -> list[str]:
-    """As in the published models."""
+    """Return the layer_types of the published models."""
     return [_SLIDING if layer % 2 == 0 else _FULL for layer in range(num_layers)]
 
 
-def harmony_stop_ids(config: ModelConfig, tokenizer: Tokenizer) -> frozenset[int]:
-    """Some copies of generation_config.json lack the token that ends a tool call."""
-    if config.vocab_size <= max(harmony.STOP_IDS):
-        return frozenset()
-
-    # Fine-tuning tools resize the vocabulary. Only the tokenizer can tell that from a model with other tokens.
-    is_resized = config.vocab_size != _PUBLISHED_VOCAB_SIZE
-    if is_resized and tokenizer.available and not harmony.speaks_harmony(tokenizer):
-        return frozenset()
-    return harmony.STOP_IDS
-
-
 class GptOss(Architecture):
-    defaults = common.Defaults(top_k=4, norm_eps=1e-5, rope_theta=150_000.0, rope=_PUBLISHED_YARN)
+    defaults = hf_config.Defaults(top_k=4, norm_eps=1e-5, rope_theta=150_000.0, rope=_PUBLISHED_YARN)
     moe_module = "mlp"
     stores_experts_inputs_first = True
     has_gate_before_up = False
 
     def _read_config(self) -> ModelConfig:
-        return common.read_config(
+        return hf_config.read_config(
             self.config_file,
             self.defaults,
             windows=self._read_windows(),
@@ -75,20 +60,28 @@ class GptOss(Architecture):
 
     def recipe(self, spec: TensorSpec) -> Recipe:
         if spec.role in _NAMES:
-            return Recipe({common.stored_name(spec, _NAMES[spec.role]): spec.shape})
+            return Recipe({name_in_layer(spec.layer, _NAMES[spec.role]): spec.shape})
 
         attention_has_bias = self.config_file.get("attention_bias", kind=bool, default=True)
         if spec.role in ("qkv_bias", "out_bias") and not attention_has_bias:
             return constant(spec.shape, 0)
 
-        return common.recipe(self.config, spec)
+        return super().recipe(spec)
 
     def stop_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
-        return harmony_stop_ids(self.config, tokenizer)
+        """Return harmony's stop tokens. Some copies of generation_config.json lack the one that ends a tool call."""
+        if self.config.vocab_size <= max(harmony.STOP_IDS):
+            return frozenset()
+
+        # Fine-tuning tools resize the vocabulary. Only the tokenizer can tell that from a model with other tokens.
+        is_resized = self.config.vocab_size != _PUBLISHED_VOCAB_SIZE
+        if is_resized and tokenizer.available and not harmony.speaks_harmony(tokenizer):
+            return frozenset()
+        return harmony.STOP_IDS
 
     @staticmethod
     def config_values(config: ModelConfig, packed: bool) -> JsonObject:
-        values = common.config_values(config) | {
+        values = hf_config.config_values(config) | {
             "architectures": ["GptOssForCausalLM"],
             "layer_types": [_SLIDING if window else _FULL for window in config.windows],
             "sliding_window": max(window or 1 for window in config.windows),

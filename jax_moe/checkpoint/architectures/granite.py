@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_moe.checkpoint.architectures import common
-from jax_moe.checkpoint.architectures.base import Architecture
-from jax_moe.checkpoint.architectures.recipe import Array, Recipe, constant
+from jax_moe.checkpoint.architectures import hf_config
+from jax_moe.checkpoint.architectures.base import Architecture, Array, Recipe, constant, name_in_layer
 from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import MAX_LAYERS
 from jax_moe.config import ModelConfig
@@ -25,7 +24,7 @@ _GATE_AND_UP_BIAS = (0.0, -1.0)  # GPT-OSS adds one to `up`, and this takes it a
 
 
 class Granite(Architecture):
-    defaults = common.Defaults(top_k=2, norm_eps=1e-6, rope_theta=10_000.0, rope={})
+    defaults = hf_config.Defaults(top_k=2, norm_eps=1e-6, rope_theta=10_000.0, rope={})
     moe_module = "block_sparse_moe"
     stores_experts_inputs_first = False
     has_gate_before_up = True
@@ -38,23 +37,23 @@ class Granite(Architecture):
             file.refuse("Granite is supported only without attention_bias")
 
         num_layers = file.count("num_hidden_layers", most=MAX_LAYERS)
-        return common.read_config(
-            file,
-            self.defaults,
-            windows=(None,) * num_layers,
-            swiglu_alpha=1.0,
-            swiglu_limit=None,
-        )
+        windows = (None,) * num_layers
+        return hf_config.read_config(file, self.defaults, windows=windows, swiglu_alpha=1.0, swiglu_limit=None)
 
     def is_packed(self, stored: Collection[str]) -> bool:
         return False
 
     def recipe(self, spec: TensorSpec) -> Recipe:
         recipe = self._unscaled_recipe(spec)
-        factor = self._factor(spec)
-        if factor is None:
+        multiplier: ArrayLike
+        if spec.role == "qkv":
+            per_module = np.array([self.multipliers()["q"], 1, 1], np.float32)
+            multiplier = np.repeat(per_module, self.config.qkv_sizes)[:, None]
+        elif spec.role in ("embedding", "head", "out", "experts.down"):
+            multiplier = self.multipliers()[spec.role.removeprefix("experts.")]
+        else:
             return recipe
-        return dataclasses.replace(recipe, fold=functools.partial(_scaled, factor))
+        return dataclasses.replace(recipe, fold=functools.partial(_scaled, multiplier))
 
     def _unscaled_recipe(self, spec: TensorSpec) -> Recipe:
         experts = self.config.num_experts
@@ -67,21 +66,21 @@ class Granite(Architecture):
             case "sinks":
                 return constant(spec.shape, _NO_SINK)
             case "router":
-                name = common.stored_name(spec, "block_sparse_moe.router.layer.weight")
+                name = name_in_layer(spec.layer, "block_sparse_moe.router.layer.weight")
                 return Recipe({name: spec.shape})
             case "experts.gate_up":
-                name = common.stored_name(spec, "block_sparse_moe.input_linear.weight")
+                name = name_in_layer(spec.layer, "block_sparse_moe.input_linear.weight")
                 return Recipe({name: (experts, 2 * intermediate, hidden)}, join=_interleaved, split=_in_halves)
             case "experts.gate_up_bias":
                 return constant(spec.shape, *_GATE_AND_UP_BIAS)
             case "experts.down":
-                name = common.stored_name(spec, "block_sparse_moe.output_linear.weight")
+                name = name_in_layer(spec.layer, "block_sparse_moe.output_linear.weight")
                 parts = {name: (experts, hidden, intermediate)}
                 return Recipe(parts, join=lambda stored: stored[0].mT, split=lambda down: [down.mT])
             case _:
-                return common.recipe(self.config, spec)
+                return super().recipe(spec)
 
-    def adapter_factors(self) -> dict[str, float]:
+    def multipliers(self) -> dict[str, float]:
         file = self.config_file
         residual = file.number("residual_multiplier", default=1)
         return {
@@ -93,20 +92,10 @@ class Granite(Architecture):
             "head": 1 / file.number("logits_scaling", default=1),
         }
 
-    def _factor(self, spec: TensorSpec) -> ArrayLike | None:
-        match spec.role:
-            case "embedding" | "head" | "out" | "experts.down":
-                return self.adapter_factors()[spec.role.removeprefix("experts.")]
-            case "qkv":
-                factors = np.array([self.adapter_factors()["q"], 1, 1], np.float32)
-                return np.repeat(factors, self.config.qkv_sizes)[:, None]
-            case _:
-                return None
-
     @staticmethod
     def config_values(config: ModelConfig, packed: bool) -> JsonObject:
-        # A loaded model's weights have the constants in them already.
-        return common.config_values(config) | {
+        # A loaded model's weights have the multipliers in them already.
+        return hf_config.config_values(config) | {
             "architectures": ["GraniteMoeForCausalLM"],
             "embedding_multiplier": 1.0,
             "residual_multiplier": 1.0,
@@ -116,13 +105,13 @@ class Granite(Architecture):
 
 
 @jax.jit
-def _scaled(factor: ArrayLike, weight: jax.Array) -> jax.Array:
-    return (weight.astype(jnp.float32) * factor).astype(weight.dtype)
+def _scaled(multiplier: ArrayLike, weight: jax.Array) -> jax.Array:
+    return (weight.astype(jnp.float32) * multiplier).astype(weight.dtype)
 
 
 @jax.jit
 def _interleaved(stored: Sequence[Array]) -> Array:
-    """From [experts, gate then up, hidden] to [experts, hidden, gate and up in turn]."""
+    """Rearrange [experts, gate then up, hidden] into [experts, hidden, gate and up interleaved]."""
     experts, _, hidden = stored[0].shape
     halves = stored[0].reshape(experts, 2, -1, hidden)
     return halves.transpose(0, 3, 2, 1).reshape(experts, hidden, -1)

@@ -3,12 +3,10 @@
 from collections.abc import Collection
 
 from jax_moe.checkpoint.architectures import gpt_oss
-from jax_moe.checkpoint.architectures.base import Layout
-from jax_moe.checkpoint.architectures.recipe import Recipe
+from jax_moe.checkpoint.architectures.base import Recipe
 from jax_moe.checkpoint.canonical import TensorSpec
-from jax_moe.checkpoint.config_file import MAX_LAYERS, ConfigFile
+from jax_moe.checkpoint.config_file import MAX_LAYERS
 from jax_moe.config import ModelConfig, Yarn
-from jax_moe.text.tokenizer import Tokenizer
 
 _NAMES = {
     "embedding": "embedding.weight",
@@ -32,12 +30,9 @@ _NAMES = {
 }
 
 
-def describes(config_file: ConfigFile) -> bool:
-    """This layout's config names no model_type."""
-    return not config_file.has("model_type") and "rope_ntk_beta" in config_file.values
+class OriginalGptOss(gpt_oss.GptOss):
+    has_transformers_names = False
 
-
-class OriginalGptOss(Layout):
     def _read_config(self) -> ModelConfig:
         file = self.config_file
         num_layers = file.count("num_hidden_layers", most=MAX_LAYERS)
@@ -75,6 +70,3 @@ class OriginalGptOss(Layout):
     def recipe(self, spec: TensorSpec) -> Recipe:
         prefix = "" if spec.layer is None else f"block.{spec.layer}."
         return Recipe({prefix + _NAMES[spec.role]: spec.shape})
-
-    def stop_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
-        return gpt_oss.harmony_stop_ids(self.config, tokenizer)

@@ -2,12 +2,10 @@
 
 jax_moe.json        the format's version
 config.json, ...    as in a Hugging Face checkpoint
-weights/GROUP/      an Orbax checkpoint (Zarr 3 in OCDBT) for each layer and table, so that writing can stream
+weights/SHARD/      an Orbax checkpoint (Zarr 3 in OCDBT) for each shard, so that writing can stream
 """
 
 import json
-import os
-import re
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -19,24 +17,25 @@ import numpy as np
 import tensorstore
 from flax import traverse_util
 
-from jax_moe.checkpoint.architectures.recipe import Array
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.formats.tensors import DTYPES, StoredTensor, Tensors
+from jax_moe.checkpoint.formats.tensors import DTYPES, StoredTensor, TensorReader, raise_if_os_error
 
 VERSION = 1
 MANIFEST = "jax_moe.json"
-MANIFEST_TEXT = json.dumps({"format": "jax-moe", "version": VERSION}) + "\n"
 WEIGHTS = "weights"
 
 _DTYPE_NAMES = {dtype.name: name for name, dtype in DTYPES.items()}
 _CHUNK_BYTES = 32 << 20  # A rank reads whole chunks.
 _WRITE_BUFFER_GB = 2
 _FAILING_SECONDS = 1
-_OS_ERROR = re.compile(r"os_error_code='(\d+)'")  # In TensorStore's messages.
+
+
+def write_manifest(folder: Path) -> None:
+    (folder / MANIFEST).write_text(json.dumps({"format": "jax-moe", "version": VERSION}) + "\n")
 
 
 def has_manifest(folder: Path) -> bool:
-    """Whether the folder is in our own format. A version that this release cannot read is refused."""
+    """Return whether the folder is in our own format. Refuse a version that this release cannot read."""
     if not (folder / MANIFEST).is_file():
         return False
 
@@ -44,19 +43,19 @@ def has_manifest(folder: Path) -> bool:
     return True
 
 
-class OrbaxTensors(Tensors):
-    """Read through TensorStore, on which Orbax is built: it can give a rank its rows without waiting for the others."""
+class OrbaxTensors(TensorReader):
+    """Reads through TensorStore, beneath Orbax, so that a rank gets its rows without waiting for the others."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._arrays: dict[str, tensorstore.TensorStore] = {}
         for path in sorted((folder / WEIGHTS).glob("*/")):
             try:
-                self._add_group(path)
+                self._add_shard(path)
             except ValueError as error:
                 raise _damaged(path, error) from None
 
-    def _add_group(self, path: Path) -> None:
+    def _add_shard(self, path: Path) -> None:
         database = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path.resolve()}/"}}
         keys = tensorstore.KvStore.open(database).result().list().result()
 
@@ -82,8 +81,8 @@ def _damaged(path: Path, error: ValueError) -> ValueError:
     return ValueError(f"{path} is damaged or cut off: {reason}")
 
 
-def write_group(path: Path, tensors: Mapping[str, Array], alone: bool = False) -> None:
-    """With global arrays, every process calls this and writes its own shards. Or rank 0 writes `alone`."""
+def write_shard(folder: Path, name: str, tensors: Mapping[str, jax.Array | np.ndarray], alone: bool = False) -> None:
+    """Write one shard into a checkpoint's folder. Every process must call this, unless rank 0 writes `alone`."""
     import orbax.checkpoint as ocp  # Slow to import, and loading does without it.
 
     tree = traverse_util.unflatten_dict(tensors, sep=".")
@@ -94,20 +93,19 @@ def write_group(path: Path, tensors: Mapping[str, Array], alone: bool = False) -
         use_zarr3=True, use_compression=False, save_concurrent_gb=_WRITE_BUFFER_GB, multiprocessing_options=writers
     )
 
+    path = folder / WEIGHTS / name
     path.parent.mkdir(exist_ok=True)
     try:
         with _plain_name(path.parent) as parent, ocp.Checkpointer(handler, multiprocessing_options=writers) as writer:
             writer.save(parent / path.name, args=ocp.args.PyTreeSave(tree, chunking))
     except ValueError as error:
-        code = _OS_ERROR.search(str(error))
-        if code is None:
-            raise
-        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+        raise_if_os_error(error, path)
+        raise
 
 
 @contextmanager
 def _plain_name(folder: Path) -> Iterator[Path]:
-    """A link to the folder. Orbax reads `[a]` in a path as a pattern, and `/s3/a` or `/hf/a` as a URL."""
+    """Yield a link to the folder. Orbax reads `[a]` in a path as a pattern, and `/s3/a` or `/hf/a` as a URL."""
     with tempfile.TemporaryDirectory() as scratch:
         if "[" in scratch:
             raise ValueError(f"Orbax cannot write by way of {scratch}: set TMPDIR to a path without brackets")
@@ -121,9 +119,10 @@ def _plain_name(folder: Path) -> Iterator[Path]:
 
 
 def _stop_writes_through(link: Path) -> None:
-    """After one write has failed, Orbax leaves the others running, and they would make their folders again.
+    """Replace the link with a plain file, under which every write fails at once.
 
-    It has no way to wait for them. Under a plain file, each fails as soon as it is tried.
+    After one write has failed, Orbax leaves the others running, and they would make their folders again.
+    It has no way to wait for them.
     """
     blocker = link.with_name("blocker")
     with suppress(OSError):  # This disk may be the full one.

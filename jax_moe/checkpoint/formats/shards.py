@@ -1,8 +1,6 @@
 """Hugging Face's safetensors files, and the index that lists them."""
 
 import json
-import os
-import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -11,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.formats.tensors import DTYPES, StoredTensor, Tensors
+from jax_moe.checkpoint.formats.tensors import DTYPES, StoredTensor, TensorReader, raise_if_os_error
 from jax_moe.textfile import JsonObject, refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
@@ -19,11 +17,10 @@ WEIGHTS_SETTING = "transformers_weights"  # With it, a config names its own file
 
 _SINGLE_FILE = "model.safetensors"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_OS_ERROR = re.compile(r"\(os error (\d+)\)")  # In the library's messages.
 _LENGTH_BYTES = 8  # A file is the length of its header, the header in JSON, and then the tensors' bytes.
 
 
-class Safetensors(Tensors):
+class Safetensors(TensorReader):
     def __init__(self, folder: Path, paths: Iterable[Path]) -> None:
         super().__init__(folder)
         self.metadata: dict[str, str] = {}
@@ -55,7 +52,7 @@ class Safetensors(Tensors):
 
 
 def _read_header(path: Path) -> tuple[JsonObject, int]:
-    """The header, and where the tensors' bytes begin."""
+    """Return the header, and the offset at which the tensors' bytes begin."""
     try:
         with safe_open(path, framework="numpy"):  # The library checks the header.
             pass
@@ -69,7 +66,7 @@ def _read_header(path: Path) -> tuple[JsonObject, int]:
 
 
 def shards_of(folder: Path, config_file: ConfigFile) -> list[Path]:
-    """In `transformers`' order of preference, since saving over a folder leaves the old files in it."""
+    """Return the files that `transformers` would load. Saving over a folder leaves older ones beside them."""
     if config_file.has(WEIGHTS_SETTING):
         path = _named_file(folder, config_file.get(WEIGHTS_SETTING, kind=str), config_file)
         return _shards_in_index(folder, path) if path.name.endswith(".index.json") else [path]
@@ -124,15 +121,13 @@ def write_shard(path: Path, tensors: dict[str, np.ndarray], **metadata: str) -> 
     try:
         save_file(tensors, path, metadata={"format": "pt"} | metadata)
     except SafetensorError as error:
-        code = _OS_ERROR.search(str(error))
-        if code is None:
-            raise
-        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+        raise_if_os_error(error, path)
+        raise
 
     if path.stat().st_mode != mode:  # Some mounts have one mode for all files, and refuse chmod.
         path.chmod(mode)
 
 
 def index_text(weight_map: dict[str, str], total_bytes: int) -> str:
-    """`weight_map` gives the shard of each tensor."""
+    """Return the contents of the index. `weight_map` gives the file of each tensor."""
     return json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2)

@@ -2,6 +2,8 @@
 
 import abc
 import math
+import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +23,13 @@ DTYPES = {
     "U8": np.dtype(np.uint8),
 }
 SLAB_SIZE = 1 << 25  # Elements read at once.
-_READERS = 8
+_READERS = 8  # Threads.
+
+
+def raise_if_os_error(error: Exception, path: Path) -> None:
+    """Raise the system's error that a message of safetensors or of TensorStore quotes, if it quotes one."""
+    if code := re.search(r"(?:\(os error |os_error_code=')(\d+)", str(error)):
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
 
 
 class StoredTensor(NamedTuple):
@@ -30,7 +38,7 @@ class StoredTensor(NamedTuple):
     dtype: str  # As safetensors names it.
 
 
-class Tensors(abc.ABC):
+class TensorReader(abc.ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.stored: dict[str, StoredTensor] = {}
@@ -53,7 +61,7 @@ class Tensors(abc.ABC):
             raise ValueError(f"{tensor.path}: tensor {name} is {tensor.dtype}, not {' or '.join(allowed)}")
 
     def to_device(self, name: str, dtype: DTypeLike, rows: range | None) -> jax.Array:
-        """Those rows of the tensor, or all of them, on the default device."""
+        """Read those rows of a tensor, or all of them, to the default device."""
 
         def upload(slab: slice) -> jax.Array:
             return jax.device_put(self.read_rows(name, slab)).block_until_ready()
@@ -64,7 +72,7 @@ class Tensors(abc.ABC):
         return jnp.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
     def to_host(self, name: str) -> np.ndarray:
-        """The whole tensor, as it is stored. The host never holds it twice."""
+        """Read a whole tensor as it is stored, without holding it twice."""
         tensor = self.stored[name]
         whole = np.empty(tensor.shape, DTYPES[tensor.dtype])
         for slab in self._slabs(name, rows=None):
@@ -72,7 +80,7 @@ class Tensors(abc.ABC):
         return whole
 
     def read_floats(self, name: str, shape: Shape) -> np.ndarray:
-        """Return a tensor on the host, if it has that shape and is not packed."""
+        """Check that a tensor has that shape and is not packed, and read it to the host."""
         self.check(name, shape, packed=False)
         return self.to_host(name)
 

@@ -27,10 +27,10 @@ _WEIGHTS = re.compile(rf"[^/]+\.safetensors|{orbax.WEIGHTS}(/\w[^/]*)+")
 
 @dataclass(frozen=True)
 class Source:
-    """A local folder."""
+    """A checkpoint's local folder. For a remote checkpoint, a subclass downloads into it."""
 
     folder: Path
-    name: str  # By which it is found again, from any working folder.
+    name: str  # The hub id, URL or absolute path that finds it again.
 
     @property
     def has_model(self) -> bool:
@@ -57,7 +57,7 @@ class _HubSource(Source):
 
 @dataclass(frozen=True)
 class _StoreSource(Source):
-    """`folder` is in the cache, and is named after the versions of the objects that it copies."""
+    """A copy of a store's folder, in a folder of the cache that is named after the objects' versions."""
 
     store: stores.StoreFolder
     objects: dict[str, stores.StoredObject]
@@ -95,7 +95,7 @@ class _StoreSource(Source):
 
 
 def locate(source: str | os.PathLike[str], revision: str | None = None) -> Source:
-    """Find a checkpoint or an adapter. Of a remote one, this fetches all but the weights, so input can be checked."""
+    """Find a checkpoint or an adapter. Fetch all but the weights of a remote one, so that input can be checked."""
     is_hub_id = isinstance(source, str) and _HUB_ID.fullmatch(source) and not Path(source).exists()
     if revision not in (None, "main") and not is_hub_id:
         raise ValueError(f"only a hub model has revisions, so {source} has no {revision!r:.80}")
@@ -110,10 +110,10 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Sourc
         raise ValueError(f"{source} is a file: give the folder that holds {CONFIG}")
 
     stores.refuse_collapsed_url(source)
-    if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
+    if not is_hub_id:
         raise FileNotFoundError(f"{source}: no such folder, and not a hub id such as openai/gpt-oss-20b")
-    snapshot = _download(source, ["*.json", "*.jinja"], ignored=[f"{_SUBFOLDERS}.json"], revision=revision)
-    return _HubSource(_folder_with_config(snapshot), source)
+    snapshot = _download(str(source), ["*.json", "*.jinja"], ignored=[f"{_SUBFOLDERS}.json"], revision=revision)
+    return _HubSource(_folder_with_config(snapshot), str(source))
 
 
 def _locate_in_store(store: stores.StoreFolder) -> Source:

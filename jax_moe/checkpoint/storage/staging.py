@@ -34,11 +34,11 @@ class Stage(abc.ABC):
 
     @abc.abstractmethod
     def flush(self) -> None:
-        """What is in `folder` is complete, and may be moved on."""
+        """Pass on the files that are in `folder`, which must be complete."""
 
     @abc.abstractmethod
     def commit(self) -> None:
-        """From here on, the target loads."""
+        """Make the target a checkpoint that loads."""
 
     @abc.abstractmethod
     def clean_up(self) -> None:
@@ -47,7 +47,10 @@ class Stage(abc.ABC):
 
 @contextmanager
 def staged(target: str | os.PathLike[str], ranks: Ranks, config: str = CONFIG) -> Iterator[Stage]:
-    """A kill leaves the stage behind, so write the file named `config` last: without it, a folder does not load."""
+    """Yield a stage for `target`, and commit it if the block succeeds.
+
+    A kill leaves the stage behind, so write the file named `config` last: without it, a folder does not load.
+    """
     token = ranks.all_gather(secrets.token_hex(4))[0]
     with ranks.synchronized():
         stage = _StoreStage(target, token, config) if stores.is_url(target) else _LocalStage(target, token)
@@ -73,7 +76,7 @@ def staged(target: str | os.PathLike[str], ranks: Ranks, config: str = CONFIG) -
 
 @contextmanager
 def _naming_the_target(stage: Stage) -> Iterator[None]:
-    """A failed write names no file, or one that the user has never heard of."""
+    """Name the target when a disk is full. The system's error names no file, or one that the user does not know."""
     try:
         yield
     except OSError as error:
@@ -128,7 +131,7 @@ class _LocalStage(Stage):
 
 
 class _StoreStage(Stage):
-    """A temporary folder, emptied into the store after each part. A store cannot rename, so the config commits."""
+    """A temporary folder that is uploaded after each shard. A store cannot rename, so uploading the config commits."""
 
     is_shared = False
 

@@ -46,7 +46,7 @@ class StoreFolder:
 
         self._root = path.rstrip("/")
         self.url = f"{scheme}://{self._root}"
-        if not _is_plain(self._root):
+        if {"", ".", ".."} & set(self._root.split("/")):
             raise ValueError(f"{url} must name a bucket, and no part of it may be empty, '.' or '..'")
 
         try:
@@ -66,7 +66,7 @@ class StoreFolder:
         return {path.removeprefix(f"{self._root}/"): StoredObject.of(listing[path]) for path in paths}
 
     def describe(self, name: str) -> StoredObject:
-        """The object as it is now."""
+        """Ask the store for an object's present size and version."""
         with self._failing_to(f"look up {name} in"):
             self._client.invalidate_cache()
             return StoredObject.of(self._client.info(f"{self.url}/{name}"))
@@ -90,7 +90,3 @@ class StoreFolder:
         except Exception as error:  # Each store's client has errors of its own.
             reason = " ".join(f"{type(error).__name__}: {error}".split())[:_MAX_REASON]
             raise OSError(f"cannot {action} {self.url}: {reason}") from error
-
-
-def _is_plain(path: str) -> bool:
-    return not {"", ".", ".."} & set(path.split("/"))

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jax_moe.checkpoint.architectures.gpt_oss import GptOss
-from jax_moe.checkpoint.canonical import TensorSpec, in_groups, tensor_specs
+from jax_moe.checkpoint.canonical import TensorSpec, by_shard, tensor_specs
 from jax_moe.checkpoint.config_file import CONFIG
 from jax_moe.checkpoint.formats import shards
 
@@ -33,7 +33,7 @@ def write(folder: Path, layout: GptOss, stored_tensors: Callable[[TensorSpec], M
     `stored_tensors` returns the tensors that store one of the model's, under their names in the checkpoint.
     """
     specs = tensor_specs(layout.config, packed="quantization_config" in layout.config_file.values)
-    groups = list(in_groups(specs).values())
+    groups = list(by_shard(specs).values())
     total_bytes = sum(math.prod(spec.shape) * (1 if spec.packed else 2) for spec in specs)
 
     folder.mkdir(parents=True, exist_ok=True)

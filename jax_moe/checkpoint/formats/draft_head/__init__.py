@@ -25,7 +25,7 @@ _OFFSETS = "d2t"
 
 
 def load_head(location: str, revision: str | None, model: Model) -> Eagle3Head:
-    """For `model`, in its dtype, on the default device."""
+    """Load a draft head for `model`, in the model's dtype, on the default device."""
     source = locate(location, revision)
     config_file = ConfigFile.read(source.folder / CONFIG)
     config = read_config(config_file, model.config)
@@ -53,7 +53,7 @@ def load_head(location: str, revision: str | None, model: Model) -> Eagle3Head:
 
 
 def tensor_shapes(config: Eagle3Config) -> dict[str, Shape]:
-    """Of the weights. The format also has two tables between the vocabularies."""
+    """Return the shape of each weight. The format also has two tables that map between the vocabularies."""
     layer = config.layer
     hidden = layer.hidden_size
     joined = len(config.taps) * hidden
@@ -82,7 +82,7 @@ def tensor_shapes(config: Eagle3Config) -> dict[str, Shape]:
 
 
 def _token_ids(tensors: Safetensors, draft_vocab: int, vocab: int) -> jax.Array:
-    """The format stores how far each id of the model's is from the head's."""
+    """Return the model's id for each of the head's tokens. The format stores the differences."""
     if _OFFSETS not in tensors.stored:
         if draft_vocab != vocab:
             raise ValueError(f"{tensors.folder}: tensor {_OFFSETS} is missing")

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_moe.checkpoint.architectures import common
+from jax_moe.checkpoint.architectures import hf_config
 from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.config import InconsistentConfigError, Llama3Scaling, ModelConfig
 from jax_moe.model.eagle3 import Eagle3Config
@@ -10,10 +10,10 @@ from jax_moe.textfile import JsonObject
 
 _FLAT_ARCHITECTURES = (["LlamaForCausalLMEagle3"], ["Eagle3LlamaForCausalLM"])
 _TAPS = "eagle_aux_hidden_state_layer_ids"
-_LLAMA = common.Defaults(top_k=1, norm_eps=1e-6, rope_theta=10_000, rope={})
+_LLAMA = hf_config.Defaults(top_k=1, norm_eps=1e-6, rope_theta=10_000, rope={})
 _ONE_EXPERT = {"num_local_experts": 1, "num_experts_per_tok": 1}
 _USUAL_DRAFT_VOCABULARY = 32_000  # What `speculators` assumes.
-# Settings that we take only with this value, or not at all.
+# Each of these settings must be absent, or have this value.
 _FIXED_SETTINGS = {
     "model_type": "llama",
     "num_hidden_layers": 1,
@@ -30,7 +30,7 @@ _FIXED_SETTINGS = {
 
 
 def read_config(config_file: ConfigFile, target: ModelConfig) -> Eagle3Config:
-    head = _as_speculators_writes_it(config_file)
+    head = _in_speculators_form(config_file)
     layer = _read_layer(head.section("transformer_layer_config"))
 
     sizes = {
@@ -58,7 +58,7 @@ def read_config(config_file: ConfigFile, target: ModelConfig) -> Eagle3Config:
     )
 
 
-def _as_speculators_writes_it(config_file: ConfigFile) -> ConfigFile:
+def _in_speculators_form(config_file: ConfigFile) -> ConfigFile:
     if config_file.has("speculators_model_type"):
         if (kind := config_file.get("speculators_model_type", kind=str)) != "eagle3":
             config_file.refuse(f"only an eagle3 draft head can be read, and this is {kind!r:.80}")
@@ -76,14 +76,15 @@ def _as_speculators_writes_it(config_file: ConfigFile) -> ConfigFile:
     translated: JsonObject = {
         "transformer_layer_config": flat,
         "draft_vocab_size": config_file.count("draft_vocab_size", "vocab_size"),
-        _TAPS: config_file.values.get(_TAPS) or _as_inputs(nested.get(_TAPS, kind=list, default=[])),
+        _TAPS: config_file.values.get(_TAPS) or _as_layer_inputs(nested.get(_TAPS, kind=list, default=[])),
     }
     return ConfigFile(config_file.path, flat | translated)
 
 
-def _as_inputs(taps: list[int]) -> list[int]:
-    """Both trainers name the layer whose output they read, but some published heads name the layer after it.
+def _as_layer_inputs(taps: list[int]) -> list[int]:
+    """Number a flat config's taps by the layer whose input they are.
 
+    Both trainers name the layer whose output they read, but some published heads name the layer after it.
     Nothing in the file says which. Like SGLang, we tell by the trainers' usual first tap, the output of layer 1.
     """
     counts_outputs = all(type(tap) is int for tap in taps) and taps[:1] in ([0], [1])
@@ -114,12 +115,12 @@ def _read_layer(section: ConfigFile) -> ModelConfig:
         section.refuse(f"a draft head's layer_types must be full_attention or sliding_attention, not {kinds!r:.80}")
     window = section.count("sliding_window") if kinds == ["sliding_attention"] else None
 
-    rope = common.rope_section(section, _LLAMA)
+    rope = hf_config.rope_section(section, _LLAMA)
     is_llama3 = rope.get("rope_type", "type", kind=str, default="default") == "llama3"
     unscaled = {"rope_scaling": rope.values | {"rope_type": "default"}} if is_llama3 else {}
     as_moe = ConfigFile(section.path, section.values | _ONE_EXPERT | unscaled)
     try:
-        layer = common.read_config(as_moe, _LLAMA, windows=(window,), swiglu_alpha=1, swiglu_limit=None)
+        layer = hf_config.read_config(as_moe, _LLAMA, windows=(window,), swiglu_alpha=1, swiglu_limit=None)
     except InconsistentConfigError as error:
         section.refuse(str(error))
     return dataclasses.replace(layer, yarn=_read_llama3_scaling(rope)) if is_llama3 else layer

@@ -1,4 +1,4 @@
-"""How a file arranges the adapters of a stack of experts. Its writers disagree in two ways that no shape need show.
+"""How a file arranges the adapters of a stack of experts. Writers disagree in two ways that shapes may not show.
 
 A is [experts * rank, width], with a run of rows for each expert, and B is [width, experts * rank].
 
@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from jax_moe.checkpoint.architectures import ARCHITECTURES
 from jax_moe.checkpoint.config_file import ConfigFile
-from jax_moe.checkpoint.formats.peft.contents import THEIR_NAMES
+from jax_moe.checkpoint.formats.peft.contents import PARAMETER_NAMES, site_sizes
 from jax_moe.checkpoint.formats.tensors import StoredTensor
 from jax_moe.config import ModelConfig
 from jax_moe.model.lora import Site
@@ -27,7 +27,7 @@ _RELEASE = re.compile(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})")
 
 def is_grouped(settings: ConfigFile, site: Site, b: StoredTensor, rank: int) -> bool:
     """Return whether each expert has a run of B's columns."""
-    layout = _declared_layout(settings, THEIR_NAMES[site.matrix])
+    layout = _declared_layout(settings, PARAMETER_NAMES[site.matrix])
     if layout not in (None, _RANK_MAJOR, _GROUPED):
         settings.refuse(f"{_B_LAYOUT} {layout!r:.80} is not supported, only {_RANK_MAJOR} and {_GROUPED}")
     if len(b.shape) == 3:  # Unsloth now stores such a B as [width, experts, rank].
@@ -44,7 +44,7 @@ def is_grouped(settings: ConfigFile, site: Site, b: StoredTensor, rank: int) -> 
 
 
 def _declared_layout(settings: ConfigFile, matrix: str) -> str | None:
-    """Unsloth records it for each matrix and for all, and keeps a copy of that record in `auto_mapping`."""
+    """Return B's layout, if Unsloth recorded it: for this matrix or for all, at the top or in `auto_mapping`."""
     for section in (settings, settings.section("auto_mapping")):
         detail = section.section(_UNSLOTH_DETAIL)
         if (a_layout := detail.get("lora_A_layout", kind=str, default=_GROUPED)) != _GROUPED:
@@ -94,9 +94,3 @@ def _swapped_by_release(settings: ConfigFile, stores_inputs_first: bool) -> bool
         f'and B. Add "{_A_SPANS}": "outputs" if it was trained with transformers 4 and PEFT 0.19.1 or later, or with '
         f'transformers 5 and PEFT 0.19.0, and otherwise "inputs"'
     )
-
-
-def site_sizes(config: ModelConfig, site: Site) -> tuple[int, int]:
-    """Return the inputs and the outputs of the adapted matrix."""
-    (*_, inputs, _), (*_, outputs) = site.shapes(config, rank=1)
-    return inputs, outputs

@@ -11,16 +11,15 @@ import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_moe.checkpoint.formats.peft.contents import PREFIX, THEIR_NAMES, factor_names, module_of
-from jax_moe.checkpoint.formats.peft.expert_layout import site_sizes
-from jax_moe.checkpoint.formats.tensors import Tensors
+from jax_moe.checkpoint.formats.peft.contents import PARAMETER_NAMES, PREFIX, module_of, pair_names, site_sizes
+from jax_moe.checkpoint.formats.tensors import TensorReader
 from jax_moe.config import ModelConfig
 from jax_moe.model import lora
 from jax_moe.model.lora import Site
 
 
-class Half(enum.IntEnum):
-    """Of an expert's first matrix. The value is its first column, since we have the two in turn."""
+class GateOrUp(enum.IntEnum):
+    """A half of an expert's first matrix. The value is its first column, since we interleave the two."""
 
     GATE = 0
     UP = 1
@@ -31,22 +30,22 @@ class Pair(NamedTuple):
 
     module: str
     expert: int | None = None  # None for all of them.
-    half: Half | None = None  # None for all the outputs.
+    half: GateOrUp | None = None  # None for all the outputs.
     is_stacked: bool = False  # Whether it has all the experts along its rank, as PEFT has.
 
     @property
     def names(self) -> tuple[str, str]:
-        return factor_names(self.module)
+        return pair_names(self.module)
 
 
 # Each part of an expert: its half, Tinker's name, and the cookbook's.
-_PARTS: dict[str, list[tuple[Half | None, str, str]]] = {
-    "gate_up": [(Half.GATE, "w1", "gate_proj"), (Half.UP, "w3", "up_proj")],
+_PARTS: dict[str, list[tuple[GateOrUp | None, str, str]]] = {
+    "gate_up": [(GateOrUp.GATE, "w1", "gate_proj"), (GateOrUp.UP, "w3", "up_proj")],
     "down": [(None, "w2", "down_proj")],
 }
 
 
-def stored_pairs(config: ModelConfig, tensors: Tensors) -> dict[Site, list[Pair]]:
+def stored_pairs(config: ModelConfig, tensors: TensorReader) -> dict[Site, list[Pair]]:
     """Return the pairs of each matrix that the file adapts."""
     found: dict[Site, list[Pair]] = {}
     for site in lora.sites(config):
@@ -81,10 +80,10 @@ def _expert_spellings(module: str, matrix: str, experts: range) -> Iterator[list
     yield [Pair(f"{module}.base_layer", is_stacked=True)]
     yield [Pair(f"{module}.{name}", half=half) for half, name, _ in _PARTS[matrix]]
     yield [Pair(f"{module}.{expert}.{name}", expert, half) for expert in experts for half, _, name in _PARTS[matrix]]
-    yield [Pair(f"{module}.{THEIR_NAMES[matrix]}s.{expert}", expert) for expert in experts]
+    yield [Pair(f"{module}.{PARAMETER_NAMES[matrix]}s.{expert}", expert) for expert in experts]
 
 
-def _is_stored(config: ModelConfig, site: Site, pair: Pair, tensors: Tensors) -> bool:
+def _is_stored(config: ModelConfig, site: Site, pair: Pair, tensors: TensorReader) -> bool:
     a, b = (tensors.stored.get(name) for name in pair.names)
     if a is None or b is None:
         return False

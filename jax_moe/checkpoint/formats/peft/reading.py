@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from jax_moe.checkpoint.config_file import ADAPTER_CONFIG, ConfigFile
-from jax_moe.checkpoint.formats.peft.contents import BASE_HEAD, FACTORS, PREFIX, WEIGHTS, Contents
-from jax_moe.checkpoint.formats.peft.factors import FactorReader, read_tensor
+from jax_moe.checkpoint.formats.peft.contents import BASE_HEAD, MULTIPLIERS, PREFIX, WEIGHTS, AdapterWeights
 from jax_moe.checkpoint.formats.peft.names import stored_pairs
+from jax_moe.checkpoint.formats.peft.pairs import PairReader, read_tensor
 from jax_moe.checkpoint.formats.shards import Safetensors
 from jax_moe.checkpoint.parameters import Parameter, is_loaded_head, savable_parameters
 from jax_moe.checkpoint.storage.source import Source
@@ -35,7 +35,7 @@ _INITIALISERS = (None, True, False, "gaussian", "eva", "orthogonal")
 
 
 class StoredAdapter:
-    """Its settings are checked at once. Its weights are not touched, or downloaded, until they are asked for."""
+    """An adapter's folder. The settings are checked at once, and the weights are fetched only when they are read."""
 
     def __init__(self, source: Source) -> None:
         self.folder = source.folder
@@ -45,14 +45,14 @@ class StoredAdapter:
 
     @property
     def base(self) -> tuple[str, str | None]:
-        """The name and the revision of the checkpoint that it adapts."""
+        """The name and the revision of the checkpoint that was adapted."""
         name = self.settings.get("base_model_name_or_path", kind=str, default="")
         if not name:
             self.settings.refuse("it names no base model: use load(base, adapter=...)")
         return name, self.settings.get("revision", kind=str, default="") or None
 
     def version(self) -> str:
-        """Differs between adapters, and whenever this one's files are written again."""
+        """Return a string that differs between adapters, and changes when this one's files are written again."""
         path = self._weights_file()
         status = path.stat()
         return repr((str(path.resolve()), status.st_size, status.st_ctime_ns, self.settings.values))
@@ -65,19 +65,19 @@ class StoredAdapter:
                 f"the adapter {self._source.name} replaces {whole[0].name} (modules_to_save), so a request cannot "
                 "choose it: load it as the model"
             )
-        contents = self.contents(config, base)
-        if contents.base_head is not None and not is_loaded_head(config, base, contents.base_head):
+        weights = self.weights(config, base)
+        if weights.base_head is not None and not is_loaded_head(config, base, weights.base_head):
             raise ValueError(
                 f"the adapter {self._source.name} holds a head that differs from that of {base.name}, so a request "
                 "cannot choose it: load it as the model"
             )
-        return contents.low_rank
+        return weights.low_rank
 
-    def contents(self, config: ModelConfig, base: Base) -> Contents:
+    def weights(self, config: ModelConfig, base: Base) -> AdapterWeights:
         tensors = Safetensors(self.folder, [self._weights_file()])
         pairs = stored_pairs(config, tensors)
         whole = self._whole_parameters(config, tensors)
-        self._check_factors(tensors, base)
+        self._check_multipliers(tensors, base)
 
         known = {name for own in pairs.values() for pair in own for name in pair.names}
         known |= {PREFIX + each.name for each in whole}
@@ -90,16 +90,16 @@ class StoredAdapter:
                 "and head are supported, and whole weights other than the sinks and the experts"
             )
 
-        return Contents(
-            FactorReader(config, self.settings, tensors).adapters(pairs),
+        return AdapterWeights(
+            PairReader(config, self.settings, tensors).adapters(pairs),
             {each: read_tensor(tensors, PREFIX + each.name, each.shape) for each in whole},
             read_tensor(tensors, BASE_HEAD, (config.vocab_size, config.hidden_size)) if has_base_head else None,
         )
 
-    def _check_factors(self, tensors: Safetensors, base: Base) -> None:
-        """`save` leaves Granite's multipliers in the weights, so an adapter means something else on such a copy."""
-        if FACTORS in tensors.metadata:
-            fits = parse_object(tensors.metadata[FACTORS], self.folder / WEIGHTS) == base.factors
+    def _check_multipliers(self, tensors: Safetensors, base: Base) -> None:
+        """Refuse a base with other multipliers, such as a copy of Granite into whose weights `save` folded them."""
+        if MULTIPLIERS in tensors.metadata:
+            fits = parse_object(tensors.metadata[MULTIPLIERS], self.folder / WEIGHTS) == base.factors
         else:  # PEFT, which always writes this setting, cannot have opened our own format.
             fits = not (base.is_saved_with_factors and self.settings.has("inference_mode"))
         if not fits:
@@ -109,7 +109,7 @@ class StoredAdapter:
             )
 
     def _whole_parameters(self, config: ModelConfig, tensors: Safetensors) -> list[Parameter]:
-        """PEFT loads any such tensor, whether or not `modules_to_save` lists it."""
+        """Return the parameters that are stored whole. PEFT loads them even if `modules_to_save` lacks them."""
         listed = tuple(f".{module}" for module in self.settings.get("modules_to_save", kind=list, default=[]))
         stored = []
         for parameter in savable_parameters(config):

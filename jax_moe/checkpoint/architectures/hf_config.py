@@ -1,30 +1,16 @@
-"""What every architecture of `transformers` spells alike: most of the config, and the tensors outside the experts."""
+"""Reading and writing the part of config.json that every architecture of `transformers` spells alike."""
 
-import itertools
 import logging
 from dataclasses import dataclass
 
-import jax.numpy as jnp
-
-from jax_moe.checkpoint.architectures.recipe import Recipe
-from jax_moe.checkpoint.canonical import TensorSpec
 from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.config import ModelConfig, Yarn
 from jax_moe.textfile import JsonObject
 
 logger = logging.getLogger(__name__)
 
-# `transformers` obeys these settings in any architecture. We take each only with this value, or not at all.
+# `transformers` obeys these settings in any architecture. Each must be absent, or have this value.
 _FIXED_SETTINGS = {"is_causal": True, "partial_rotary_factor": 1, "per_layer_config": {}, "configuration_files": []}
-_NAMES = {
-    "embedding": "model.embed_tokens.weight",
-    "norm": "model.norm.weight",
-    "head": "lm_head.weight",
-    "attention_norm": "input_layernorm.weight",
-    "out": "self_attn.o_proj.weight",
-    "out_bias": "self_attn.o_proj.bias",
-    "moe_norm": "post_attention_layernorm.weight",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,28 +21,6 @@ class Defaults:
     norm_eps: float
     rope_theta: float
     rope: JsonObject
-
-
-def stored_name(spec: TensorSpec, name_in_layer: str) -> str:
-    return name_in_layer if spec.layer is None else f"model.layers.{spec.layer}.{name_in_layer}"
-
-
-def recipe(config: ModelConfig, spec: TensorSpec) -> Recipe:
-    if spec.role in ("qkv", "qkv_bias"):
-        return _qkv_recipe(config, spec)
-    return Recipe({stored_name(spec, _NAMES[spec.role]): spec.shape})
-
-
-def _qkv_recipe(config: ModelConfig, spec: TensorSpec) -> Recipe:
-    """The model has one matrix for the queries, keys and values, and `transformers` has three."""
-    kind = "weight" if spec.role == "qkv" else "bias"
-    parts = {}
-    for letter, size in zip("qkv", config.qkv_sizes, strict=True):
-        name = stored_name(spec, f"self_attn.{letter}_proj.{kind}")
-        parts[name] = (size, *spec.shape[1:])
-
-    boundaries = list(itertools.accumulate(config.qkv_sizes[:2]))
-    return Recipe(parts, join=jnp.concatenate, split=lambda qkv: jnp.split(qkv, boundaries))
 
 
 def read_config(
@@ -92,7 +56,7 @@ def read_config(
 
 
 def rope_section(config_file: ConfigFile, defaults: Defaults) -> ConfigFile:
-    """`transformers` 4 writes rope_scaling, and 5 writes rope_parameters. Given both, it reads only the first."""
+    """Return RoPE's settings. `transformers` 4 writes rope_scaling, and 5 rope_parameters. The first one wins."""
     scaling = config_file.section("rope_scaling")
     if scaling.values:
         return scaling
@@ -126,7 +90,7 @@ def _read_yarn(config_file: ConfigFile, rope: ConfigFile) -> Yarn | None:
     if rope_type == "default":
         return None
 
-    # At the top of the config, it overrides the one among RoPE's settings.
+    # A value at the top of the config overrides the one among RoPE's settings.
     original_length = config_file.count("max_position_embeddings")
     for section in (rope, config_file):
         original_length = section.count("original_max_position_embeddings", default=original_length)
@@ -162,7 +126,7 @@ def check_settings(config_file: ConfigFile, config: ModelConfig, defaults: Defau
 
 
 def config_values(config: ModelConfig) -> JsonObject:
-    """The inverse of `read_config`, in the older spelling, which both versions of `transformers` read."""
+    """Invert `read_config`, in the older spelling, which both versions of `transformers` read."""
     return {
         "model_type": config.model_type,
         "vocab_size": config.vocab_size,

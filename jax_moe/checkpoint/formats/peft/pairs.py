@@ -7,24 +7,23 @@ import numpy as np
 
 from jax_moe.checkpoint.config_file import ConfigFile
 from jax_moe.checkpoint.formats.peft import expert_layout
-from jax_moe.checkpoint.formats.peft.contents import target_of, their_columns
-from jax_moe.checkpoint.formats.peft.expert_layout import site_sizes
+from jax_moe.checkpoint.formats.peft.contents import peft_columns, site_sizes, target_of
 from jax_moe.checkpoint.formats.peft.names import Pair
-from jax_moe.checkpoint.formats.tensors import Tensors
+from jax_moe.checkpoint.formats.tensors import TensorReader
 from jax_moe.config import ModelConfig
 from jax_moe.model import lora
 from jax_moe.model.lora import HostAdapter, Site
 
 
-def read_tensor(tensors: Tensors, name: str, shape: tuple[int, ...]) -> np.ndarray:
+def read_tensor(tensors: TensorReader, name: str, shape: tuple[int, ...]) -> np.ndarray:
     values = tensors.read_floats(name, shape)
     if not np.isfinite(values).all():
         raise ValueError(f"{tensors.stored[name].path}: tensor {name} has values that are not finite")
     return values
 
 
-class FactorReader:
-    def __init__(self, config: ModelConfig, settings: ConfigFile, tensors: Tensors) -> None:
+class PairReader:
+    def __init__(self, config: ModelConfig, settings: ConfigFile, tensors: TensorReader) -> None:
         self._config = config
         self._settings = settings
         self._tensors = tensors
@@ -51,14 +50,14 @@ class FactorReader:
 
         inputs, outputs = site_sizes(self._config, site)
         shapes = ((rank, inputs), (outputs if pair.half is None else outputs // 2, rank))
-        factors = []
+        matrices = []
         for name, shape in zip(pair.names, shapes, strict=True):
             leading: tuple[int, ...] = ()
             if site.per_expert and pair.expert is None:
                 is_shared = self._tensors.stored[name].shape[:1] == (1,)
                 leading = (1 if is_shared else self._config.num_experts,)
-            factors.append(self._read(name, (*leading, *shape)).mT)
-        return HostAdapter(factors[0], factors[1], alpha)
+            matrices.append(self._read(name, (*leading, *shape)).mT)
+        return HostAdapter(matrices[0], matrices[1], alpha)
 
     def _joined(self, site: Site, pairs: list[Pair]) -> HostAdapter:
         """Lay each expert's pairs side by side along the rank. What a pair does not adapt stays zero in its B."""
@@ -78,7 +77,7 @@ class FactorReader:
             )
 
         a, b = (np.zeros(shape, np.float32) for shape in site.shapes(self._config, rank))
-        columns = their_columns(self._config, site, b.shape[-1])
+        columns = peft_columns(self._config, site, b.shape[-1])
         scale = parts[0].alpha / parts[0].a.shape[-1]
         for pair, part, own, own_ranks in zip(pairs, parts, experts, ranks, strict=True):
             own_b = part.b * (part.alpha / part.a.shape[-1] / scale)
@@ -90,6 +89,7 @@ class FactorReader:
         return HostAdapter(a, b, scale * rank)
 
     def _stacked(self, site: Site, pair: Pair, swapped: bool) -> HostAdapter:
+        """Read PEFT's pair for all the experts, whose arrangement `expert_layout` describes."""
         rank, alpha = self._rank_and_alpha(target_of(self._config, site))
         experts = self._config.num_experts
         inputs, outputs = site_sizes(self._config, site)
@@ -106,7 +106,7 @@ class FactorReader:
         b = b.reshape(b_width, experts, rank).transpose(1, 2, 0) if grouped else b.reshape(b_width, rank, experts).T
         if swapped:
             a, b = b, a
-        return HostAdapter(a.mT, b[..., their_columns(self._config, site, outputs)], alpha)
+        return HostAdapter(a.mT, b[..., peft_columns(self._config, site, outputs)], alpha)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         return read_tensor(self._tensors, name, shape).astype(np.float32)
@@ -119,7 +119,7 @@ class FactorReader:
         return rank, alpha
 
     def _overridden(self, patterns: str, target: str, setting: str) -> ConfigFile:
-        """The settings as they are for one matrix: the first pattern that matches its name's end decides."""
+        """Return the settings that hold for one matrix. The first pattern that matches its name's end decides."""
         for pattern, value in self._settings.section(patterns).values.items():
             try:
                 if re.fullmatch(rf"(.*\.)?({pattern})", target):
