@@ -1,1 +1,1 @@
-"""The server's front end: `app` serves the routes, and `engines` is its line to the ranks."""
+"""The HTTP server. `app` starts it, `routes` lists its paths, and `engines` connects it to the ranks."""

@@ -49,7 +49,7 @@ async def _serve(setup: Setup, listener: socket.socket, connections: Sequence[so
 
 def _leave(reason: str, stop: asyncio.Event) -> None:
     logger.error("The front end fails its requests and exits, since %s", reason)
-    signal.alarm(_PARTING_SECONDS)  # It ends the process, even if a client or a thread is slow.
+    signal.alarm(_PARTING_SECONDS)  # The alarm ends the process, even if a client or a thread is slow.
     stop.set()
 
 
@@ -62,7 +62,7 @@ def main(descriptors: Sequence[str]) -> int:
     listener, *connections = (socket.socket(fileno=int(each)) for each in descriptors)
     try:
         asyncio.run(_serve(Link(connections[0], "rank 0").receive(Setup), listener, connections))
-    except ConnectionError:  # `_leave` has said why. Before the server is ready, the engine does.
+    except ConnectionError:  # The reason has been logged, by `_leave` or else by the engine's process.
         return 1
     except (ValueError, OSError, ApiError) as error:
         logger.error("jax-moe: error: %s", " ".join(str(error).split()))

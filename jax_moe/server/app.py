@@ -8,10 +8,8 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from jax_moe.server.endpoints.adapters import AdapterRoutes
-from jax_moe.server.http.cors import allow_origins
-from jax_moe.server.http.middleware import guard
-from jax_moe.server.routes import Routes
+from jax_moe.server import routes
+from jax_moe.server.http.middleware import allow_origins, guard
 from jax_moe.server.service import Service
 
 _BACKLOG = 4096
@@ -20,14 +18,14 @@ _DRAIN_SECONDS = 3600
 
 @asynccontextmanager
 async def serving(service: Service, listener: socket.socket) -> AsyncIterator[None]:
-    """Serve from when the engines are ready. At the block's end no request is taken, and the running ones finish."""
+    """Wait for the engines, then serve. At the block's end, take no more requests and let the running ones finish."""
     options = service.options
     await service.engines.wait_until_idle()
     for name, path in options.adapters.items():
         await service.engines.load_adapter(name, path)
 
     app = web.Application(middlewares=[guard(service)])
-    app.add_routes(Routes(service).table() + AdapterRoutes(service).table())
+    app.add_routes(routes.table(service))
     if options.allowed_origins:
         allow_origins(app, options.allowed_origins)
 

@@ -1,4 +1,4 @@
-"""The server's line to the engines of all ranks, which run in other processes. Only the event loop may use it."""
+"""The server's connection to the engines, which run in the ranks' processes. Only the event loop may use it."""
 
 import asyncio
 import itertools
@@ -12,8 +12,8 @@ from jax_moe.engine.messages import ServedAdapter, Update
 from jax_moe.frontend.controller import Controller
 from jax_moe.frontend.link import AsyncLink
 from jax_moe.frontend.rank_messages import AdapterLoaded, Commands, FromRank, LoadAdapter, Report
+from jax_moe.server.choices import Choice
 from jax_moe.server.errors import ApiError
-from jax_moe.server.inbox import Submission
 
 
 class Engines:
@@ -21,9 +21,9 @@ class Engines:
         self.info = info
         self.ranks = len(links)
         self.controller = Controller(info, links)
-        self.unfinished: dict[int, Submission] = {}  # By id. A finished one goes, though it may be unread.
+        self.unfinished: dict[int, Choice] = {}  # By request id. A choice leaves with its last update, read or not.
         self.adapters: dict[str, ServedAdapter] = {}  # By name. Only the ranks have their matrices.
-        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # Why a link has ended.
+        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # Gets why a rank was lost.
 
         self._links = links
         self._reported = asyncio.Event()
@@ -60,28 +60,28 @@ class Engines:
             return f"these ranks have been in one step for over {stall_seconds:g} s: {', '.join(map(str, stalled))}"
         return next((status.failure for status in self.controller.statuses if status.failure), None)
 
-    def submit(self, submissions: Sequence[Submission]) -> None:
-        """A completion keeps the adapter that has its name now, whatever is loaded or unloaded later."""
+    def submit(self, choices: Sequence[Choice], adapter_name: str | None, cache_salt: str | None) -> None:
+        """Start the choices. They keep the adapter that has this name now, whatever is loaded or unloaded later."""
         self._refuse_if_lost()
-        for each in submissions:
-            adapter = self.adapters[each.adapter] if each.adapter else None
-            each.request_id = self.controller.add(
-                each.prompt, each.params, each.choice, adapter, each.cache_salt, each.bad_words
-            )
-            each.rank = self.controller.balancer.rank_of(each.request_id)
+        adapter = self.adapters[adapter_name] if adapter_name else None
+        for each in choices:
+            request_id = self.controller.add(each.prompt, each.params, each.number, adapter, cache_salt, each.bad_words)
+            each.request_id = request_id
+            each.adapter_name = adapter_name
+            each.rank = self.controller.balancer.rank_of(request_id)
             each.times.admitted = time.monotonic()
-            self.unfinished[each.request_id] = each
+            self.unfinished[request_id] = each
         self._send_soon()
 
-    def abort(self, submissions: Sequence[Submission]) -> None:
-        """Harmless for those that have finished."""
-        for each in submissions:
+    def abort(self, choices: Sequence[Choice]) -> None:
+        """Stop the choices. Any of them may have finished already."""
+        for each in choices:
             self.unfinished.pop(each.request_id, None)
             self.controller.abort(each.request_id)
         self._send_soon()
 
     async def load_adapter(self, name: str, path: str) -> None:
-        """Once every rank has read the adapter, it takes the name from any other."""
+        """Have every rank read the adapter. Only then does it replace any other of the same name."""
         adapter = ServedAdapter(b"%d" % next(self._adapter_numbers), {})
         answers = self._loading[adapter.key] = []
         for link in self._links:
@@ -107,7 +107,7 @@ class Engines:
         self._send_soon()
 
     def _send_soon(self) -> None:
-        """What comes in the same turn of the loop then leaves in one message."""
+        """Send after this turn of the loop, so that the turn's commands leave in one message."""
         asyncio.get_running_loop().call_soon(self.controller.send)
 
     def _refuse_if_lost(self) -> None:
@@ -135,11 +135,11 @@ class Engines:
 
     def _deliver(self, updates: Sequence[Update]) -> None:
         for update in updates:
-            submission = self.unfinished.get(update.request_id)
-            if submission is None:  # Another rank was lost, which has failed it.
+            choice = self.unfinished.get(update.request_id)
+            if choice is None:  # It has failed already, since another rank was lost.
                 continue
-            submission.has_begun = True
-            if not submission.inbox.put(submission, update):
-                self.abort([submission])
+            choice.has_begun = True
+            if not choice.inbox.put(choice, update):
+                self.abort([choice])
             elif update.is_last:
                 del self.unfinished[update.request_id]

@@ -1,5 +1,10 @@
-"""An error as OpenAI's API reports it, and as Anthropic's does."""
+"""Errors in the forms of OpenAI's API and of Anthropic's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from jax_moe.text.prompts import PromptTooLongError
+from jax_moe.text.records import FieldError
 from jax_moe.textfile import JsonObject
 
 _ANTHROPIC_TYPES = {
@@ -32,3 +37,16 @@ def _type_of(status: int) -> str:
     if status == 429:
         return "rate_limit_error"
     return "invalid_request_error"
+
+
+@contextmanager
+def as_bad_request() -> Iterator[None]:
+    """Turn a `ValueError` inside the block into a 400."""
+    try:
+        yield
+    except PromptTooLongError as error:
+        raise ApiError(str(error), code="context_length_exceeded") from None
+    except FieldError as error:
+        raise ApiError(str(error), param=error.field) from None
+    except ValueError as error:
+        raise ApiError(str(error)) from None

@@ -16,14 +16,14 @@ _BYTES_PER_NEW_TOKEN = 128  # With its position and its text.
 _BYTES_PER_LOGPROB = 256
 
 
-def logprob_bytes(positions: int, likeliest: int) -> int:
-    """Each position has a dict, its own token's logprob, and those of the likeliest tokens."""
-    return positions * (2 + likeliest) * _BYTES_PER_LOGPROB
+def logprob_bytes(positions: int, top_logprobs: int) -> int:
+    """Return the size of these positions' logprobs. Each has a dict, its own token's logprob, and the top ones."""
+    return positions * (2 + top_logprobs) * _BYTES_PER_LOGPROB
 
 
-def reply_bytes(update: Update, likeliest: int) -> int:
+def reply_bytes(update: Update, top_logprobs: int) -> int:
     """Return what the update's new tokens add to their completion."""
-    return len(update.token_ids) * _BYTES_PER_NEW_TOKEN + logprob_bytes(len(update.logprobs), likeliest)
+    return len(update.token_ids) * _BYTES_PER_NEW_TOKEN + logprob_bytes(len(update.logprobs), top_logprobs)
 
 
 class MemoryBudget:
@@ -48,11 +48,11 @@ class Account:
         self._budget = budget
 
     def charge_input(self, size: int) -> None:
-        """New work may fill only half of the budget, so that it never crowds out the replies that have begun."""
+        """Charge for new work. It may fill only half of the budget, so that it crowds out no reply that has begun."""
         self._charge(size, fits=self._budget.bytes + size <= self._budget.max_bytes // 2)
 
     def charge_reply(self, size: int) -> None:
-        """A request may grow as large as what is still free. So the largest is the first to be refused."""
+        """Charge for a reply. A request may grow as large as what is still free, so the largest is refused first."""
         self._charge(size, fits=self.bytes + size <= self._budget.max_bytes - self._budget.bytes - size)
 
     def release(self, size: int) -> None:

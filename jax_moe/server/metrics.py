@@ -1,4 +1,4 @@
-"""What `/metrics` reports. Whatever vLLM reports too has its name and its labels, with a rank for an `engine`."""
+"""The server's Prometheus metrics. Those that vLLM has too take its names and labels; an `engine` is a rank."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,53 +24,12 @@ _FIRST_TOKEN_SECONDS = (
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
 )
 _TOKEN_SECONDS = (
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.075,
-    0.1,
-    0.15,
-    0.2,
-    0.3,
-    0.4,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    7.5,
-    10,
-    20,
-    40,
-    80,
+    *(0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80),
 )
 _REQUEST_SECONDS = (
-    0.01,
-    0.03,
-    0.1,
-    0.3,
-    0.5,
-    0.8,
-    1,
-    1.5,
-    2,
-    2.5,
-    5,
-    10,
-    15,
-    20,
-    30,
-    40,
-    50,
-    60,
-    120,
-    240,
-    480,
-    960,
-    1920,
-    7680,
+    *(0.01, 0.03, 0.1, 0.3, 0.5, 0.8),
+    *(1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680),
 )
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
@@ -140,9 +99,8 @@ class Metrics:
         self._caches_prefixes = engines.info.limits.caches_prefixes
 
     def note_update(self, choice: Choice, update: Update, new_tokens: int, arrived: float) -> None:
-        """The choice has just taken `new_tokens` of the update, which reached the front end at that time."""
-        counters, histograms = self._counters[choice.submission.rank], self._histograms[choice.submission.rank]
-        times = choice.submission.times
+        """Count an update that reached the front end at the time `arrived`, of which the choice took `new_tokens`."""
+        counters, histograms, times = self._counters[choice.rank], self._histograms[choice.rank], choice.times
         counters["generation_tokens"].inc(new_tokens)
 
         if len(choice.token_ids) == new_tokens:
@@ -159,13 +117,13 @@ class Metrics:
 
         if choice.finish_reason:
             self.note_end(choice, choice.finish_reason)
-            self._note_whole(choice, histograms)
+            self._note_finished(choice, histograms)
 
     def note_end(self, choice: Choice, reason: str) -> None:
-        self._ended[choice.submission.rank][reason].inc()
+        self._ended[choice.rank][reason].inc()
 
-    def _note_whole(self, choice: Choice, histograms: dict[str, Histogram]) -> None:
-        times, tokens = choice.submission.times, len(choice.token_ids)
+    def _note_finished(self, choice: Choice, histograms: dict[str, Histogram]) -> None:
+        times, tokens = choice.times, len(choice.token_ids)
         histograms["e2e_request_latency_seconds"].observe(times.last_token - times.admitted)
         histograms["request_queue_time_seconds"].observe(times.scheduled - times.admitted)
         histograms["request_prefill_time_seconds"].observe(times.first_token - times.scheduled)
@@ -179,7 +137,7 @@ class Metrics:
 
 
 class _EngineMetrics(Collector):
-    """From each rank's latest report."""
+    """Reads the metrics that the ranks count themselves from their latest reports."""
 
     def __init__(self, model: str, engines: Engines) -> None:
         self._model = model
@@ -207,8 +165,9 @@ class _EngineMetrics(Collector):
             yield _family("jax_moe_rank_padding_tokens_total", "The rest of those steps", ["rank"], padding)
 
     def _adapters_in_use(self) -> Metric:
-        """Gateways take the series with the latest time. Here a completion waits until its first token."""
-        in_use = {(each.adapter, each.has_begun) for each in self._engines.unfinished.values() if each.adapter}
+        """Name the adapters in use. The value is the time, since gateways take the latest series."""
+        choices = self._engines.unfinished.values()
+        in_use = {(each.adapter_name, each.has_begun) for each in choices if each.adapter_name}
         running = ",".join(sorted(name for name, has_begun in in_use if has_begun))
         waiting = ",".join(sorted(name for name, has_begun in in_use if not has_begun))
 
@@ -218,7 +177,7 @@ class _EngineMetrics(Collector):
 
 
 def _family(name: str, meaning: str, labels: Sequence[str], series: Mapping[Any, float]) -> Metric:
-    """`series` has a value for each tuple of the labels' values."""
+    """Return a counter or a gauge. `series` maps each tuple of the labels' values to a number."""
     family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, meaning, labels=labels)
     for values, value in series.items():
         family.add_metric(list(map(str, values)), value)

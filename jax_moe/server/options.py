@@ -1,4 +1,4 @@
-"""The server's settings. One that has a help text is also a flag of `serve`, of the same name."""
+"""The server's settings. Each one that has a help text is also a flag of `serve`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -16,8 +16,8 @@ def _flag(default: float, meaning: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    names: Sequence[str]  # Under which the model is served.
-    adapters: Mapping[str, str] = field(default_factory=dict)  # Their paths. Each is served as a model of that name.
+    names: Sequence[str]  # The base model's names for clients.
+    adapters: Mapping[str, str] = field(default_factory=dict)  # Paths by name. Each is served as a model.
     updates_adapters: bool = False  # Whether clients may load and unload them.
     api_keys: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()

@@ -1,7 +1,7 @@
-"""Starting the front end in a process of its own, so that HTTP and text never take the interpreter from an engine.
+"""Starting the front end in a process of its own, so that HTTP and text never take the GIL from an engine.
 
-Rank 0 starts it, and hands it the listening socket and a connection to every rank. So it opens no port of its own, and
-it ends when rank 0 does, however that ends. Its program is `jax_moe.server.__main__`.
+Rank 0 starts it, and hands it the listening socket and a connection to every rank. So the front end opens no port of
+its own, and it ends whenever rank 0 does. Its program is `jax_moe.server.__main__`.
 """
 
 import os
@@ -35,7 +35,7 @@ class FrontEnd(NamedTuple):
 
 @contextmanager
 def started(listener: socket.socket, other_ranks: Sequence[socket.socket]) -> Iterator[FrontEnd]:
-    """The front end takes the sockets over. No process is left when the block ends."""
+    """Start the front end, which takes the sockets over. Its process is gone when the block ends."""
     ours, theirs = socket.socketpair()
     with ExitStack() as sockets:
         descriptors = [sockets.enter_context(each).fileno() for each in (listener, theirs, *other_ranks)]

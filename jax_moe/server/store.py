@@ -1,4 +1,4 @@
-"""What clients can come back to, kept in memory: finished responses, and the reasoning that led to each call."""
+"""The in-memory store of finished responses, and of the reasoning that led to each tool call."""
 
 import sys
 import threading
@@ -22,11 +22,11 @@ class ResponseKey(NamedTuple):
 
 
 class StoredResponse(NamedTuple):
-    """All are JSON, whose size is known exactly."""
+    """A response is kept as JSON, so that its size is known exactly."""
 
     response: bytes
-    conversation: bytes  # All of it, so that dropping one response breaks no later one.
-    items: dict[str, bytes]  # Those of its output, by id, each as a conversation.
+    conversation: bytes  # From its very start, so that dropping one response breaks no later one.
+    items: dict[str, bytes]  # The output's items by id, each as a conversation of one message.
 
     @property
     def size(self) -> int:
@@ -42,7 +42,7 @@ class _Reasoning(NamedTuple):
 
 
 class ResponseStore:
-    """When it is full, the owner who holds the most loses the entry used longest ago. Any thread may call it."""
+    """A thread-safe store. When it is full, the owner who holds the most loses their least recently used entry."""
 
     def __init__(self, max_bytes: int) -> None:
         self.bytes = 0
@@ -54,7 +54,7 @@ class ResponseStore:
         self._reasons: OrderedDict[ResponseKey, str] = OrderedDict()  # Why a response is not stored.
 
     def put(self, key: ResponseKey, stored: StoredResponse) -> bool:
-        """Returns whether it fits."""
+        """Store the response if it fits, and return whether it did."""
         with self._lock:
             if stored.size > self._max_bytes:
                 self._remember(key, f"was not stored: it is larger than {self._limit}")
@@ -70,17 +70,18 @@ class ResponseStore:
                 self._add(ResponseKey(owner, call_id), entry)
 
     def reasoning_before(self, owner: str, call_id: str) -> str:
-        """The text is empty if none is kept."""
+        """Return the reasoning that led to a call, or an empty string if none is kept."""
         with self._lock:
             entry = self._use(ResponseKey(owner, call_id))
         return entry.text if isinstance(entry, _Reasoning) else ""
 
     def leave_out(self, key: ResponseKey, reason: str) -> None:
+        """Note why a response is not stored, for a client that asks for it."""
         with self._lock:
             self._remember(key, f"was not stored: {reason}")
 
     def get(self, key: ResponseKey, param: str | None = None) -> StoredResponse:
-        """`param` is the field that gave the id."""
+        """Return the response, or raise a 404 that names `param` as the field which gave the id."""
         with self._lock:
             return self._require(key, param)
 

@@ -54,6 +54,20 @@ def test_a_namespace_is_offered_and_a_hosted_tool_is_not(harmony_server, script,
         respond(harmony_server, tools=[namespace, TOOL | {"name": "helpers__weather"}])
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "tool"),
+    [
+        (CHAT, {"messages": [QUESTION], "max_tokens": 1}, {"type": "function", "function": WEATHER}),
+        (RESPONSES, {"input": [QUESTION], "max_output_tokens": 1}, TOOL),
+        ("/v1/messages", {"messages": [QUESTION], "max_tokens": 1}, {"name": "weather", "input_schema": {}}),
+    ],
+)
+def test_two_tools_of_one_name_are_refused(harmony_server, path, body, tool):
+    status, refusal = harmony_server.send(path, body | {"tools": [tool, tool]})
+    assert status == 400 and "2 functions that the model would know as 'weather'" in refusal["error"]["message"]
+    assert harmony_server.send(path, body | {"tools": [tool]})[0] == 200
+
+
 def test_references_stand_for_stored_items(harmony_server, script, library):
     prompts = script(CALLING, ANSWER)
     first = respond(harmony_server)

@@ -137,6 +137,6 @@ def test_a_large_reply_is_written_in_another_way_but_is_the_same(server, monkeyp
         return server.send(TEXT, body)[1]["choices"], json.loads(first_event)["choices"]
 
     usual = texts()
-    monkeypatch.setattr("jax_moe.server.routes._LARGE_REQUEST", 0)
+    monkeypatch.setattr("jax_moe.server.generation._LARGE_REQUEST", 0)
     monkeypatch.setattr("jax_moe.server.endpoints.base._LARGE_REPLY", 0)
     assert texts() == usual

@@ -201,3 +201,8 @@ def test_keys_and_errors(llm):
             status, body = server.send(PATH, ASKED | change, **{"x-api-key": "right"})
             error = anthropic.types.ErrorResponse.model_validate_json(json.dumps(body)).error
             assert (status, error.type) == (400, "invalid_request_error") and message in error.message
+
+
+def test_an_empty_stop_sequence_is_refused_under_its_own_name(server):
+    with pytest.raises(anthropic.BadRequestError, match="stop_sequences must be strings that are not empty"):
+        ask(server, stream=False, stop_sequences=["a", ""])

@@ -56,6 +56,7 @@ BAD = [
     (CHAT, {"tool_choice": "any"}, 400, 'tool_choice = "any" is not supported, only "auto" or "none" or "required"'),
     (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, 400, "not among the tools"),
     (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools need GPT-OSS's harmony"),
+    (TEXT, {"stop": ["a", ""]}, 400, "stop must be strings that are not empty"),
     (CHAT, {"reasoning_effort": "low"}, 400, "needs GPT-OSS's harmony"),
     (RESPONSES, {"previous_response_id": "resp_1"}, 404, "'resp_1' is not known"),
     (RESPONSES, {"truncation": "auto"}, 400, "shorten the input"),

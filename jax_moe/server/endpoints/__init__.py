@@ -1,1 +1,1 @@
-"""One module for each generation route."""
+"""Each module here reads the requests of one API, and writes its responses."""

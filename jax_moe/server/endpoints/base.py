@@ -1,4 +1,4 @@
-"""What a generation route is, and the parts of OpenAI's formats that several have."""
+"""The base classes of the generation endpoints."""
 
 import abc
 import hashlib
@@ -11,9 +11,8 @@ from jax_moe.sampling_params import MAX_LOGPROBS, SamplingParams
 from jax_moe.server.choices import Choice, Usage
 from jax_moe.server.endpoints.logprobs import LogprobWriter
 from jax_moe.server.errors import ApiError
-from jax_moe.server.http.transfer import Event
+from jax_moe.server.http.writing import Event
 from jax_moe.server.memory import BYTES_PER_COMPLETION, BYTES_PER_PROMPT_TOKEN, logprob_bytes
-from jax_moe.server.parsing.conversation import with_kept_reasoning
 from jax_moe.server.parsing.fields import Fields
 from jax_moe.server.service import Client, Service
 from jax_moe.text.chat import ChatRequest
@@ -23,7 +22,7 @@ from jax_moe.text.reply import Part
 from jax_moe.textfile import JsonObject
 from jax_moe.validation import check_integer
 
-_LARGE_REPLY = 64 << 20  # Of an account, in bytes.
+_LARGE_REPLY = 64 << 20  # In bytes of the request's account.
 
 
 def new_id(prefix: str) -> str:
@@ -58,12 +57,15 @@ class _TokenFields(Record):
 
 
 def _cache_salt(owner: str, given: str | None) -> str | None:
-    """Requests share cached prefixes only if they have the same API key and the same `cache_salt`."""
+    """Return a salt with which requests share cached prefixes only if their API key and `cache_salt` are the same."""
     return hashlib.sha256(f"{owner}/{given or ''}".encode()).hexdigest() if owner or given else None
 
 
 class Endpoint(abc.ABC):
-    """One request. It is made off the event loop, and raises `ValueError` or `ApiError` for a bad one."""
+    """Reads one request in an API's format, and writes its response in that format.
+
+    The constructor runs off the event loop, and raises `ValueError` or `ApiError` for a bad request.
+    """
 
     prompts: list[Prompt]
     params: SamplingParams
@@ -82,11 +84,11 @@ class Endpoint(abc.ABC):
 
     def set_chat(self, request: ChatRequest, params: SamplingParams) -> None:
         """Make the request's one prompt from a conversation."""
-        self.prompts = [self.service.chat_prompt(with_kept_reasoning(request, self.service.store, self.client.owner))]
+        self.prompts = [self.service.chat_prompt(request, self.client)]
         self.params = self.prompts[0].constrained(params)
 
     def new_call_id(self, choice: Choice, call: Part, prefix: str = "call_") -> str:
-        """Name a call, and keep the reasoning that led to it, in case the client sends the call back without."""
+        """Return a new id for a call. Store the reasoning that led to it, which some clients do not send back."""
         call_id = new_id(prefix)
         thoughts: list[str] = []
         for part in itertools.takewhile(lambda part: part is not call, choice.reply.parts):
@@ -114,30 +116,31 @@ class Endpoint(abc.ABC):
 
     @abc.abstractmethod
     def has_long_events(self, choice: Choice) -> bool:
-        """Whether the choice's next events may repeat a whole prompt or a whole part of the reply."""
+        """Return whether the choice's next events may repeat a whole prompt or a whole part of the reply."""
 
     @abc.abstractmethod
     def full_response(self, choices: Sequence[Choice]) -> JsonObject:
-        """The answer to a request that does not stream."""
+        """Return the response to a request that does not stream."""
 
     def opening(self) -> Iterator[Event]:
-        """The events that begin a stream."""
+        """Yield the events that begin a stream."""
         return iter(())
 
     @abc.abstractmethod
     def events(self, choice: Choice) -> Iterator[Event]:
-        """For what the choice has gained."""
+        """Yield the events for what the choice has gained since the last call."""
 
     @abc.abstractmethod
     def closing(self, choices: Sequence[Choice]) -> Iterator[Event]:
-        """The events that end a stream."""
+        """Yield the events that end a stream."""
 
     def failure(self, error: ApiError) -> Event:
+        """Return the event that ends a stream with an error."""
         return error.body
 
 
 class ChunkedEndpoint(Endpoint):
-    """Completions and chat completions, whose full responses and chunks have one frame."""
+    """The base of completions and chat completions, whose responses and chunks have the same outer fields."""
 
     full_object: str
     chunk_object: str
@@ -160,7 +163,7 @@ class ChunkedEndpoint(Endpoint):
 
     @abc.abstractmethod
     def result(self, choice: Choice) -> JsonObject:
-        """A finished choice, in a full response."""
+        """Return a finished choice's entry in a full response."""
 
     def usage(self, choices: Sequence[Choice]) -> Usage:
         return Usage.of(choices)

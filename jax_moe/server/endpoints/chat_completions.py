@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`"""
+"""OpenAI's `/v1/chat/completions`."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,10 @@ import msgspec
 
 from jax_moe.server.choices import Choice
 from jax_moe.server.endpoints.base import ChunkedEndpoint
-from jax_moe.server.http.transfer import Event
+from jax_moe.server.http.writing import Event
 from jax_moe.server.parsing.answer_format import ResponseFormat, read_answer_format
 from jax_moe.server.parsing.fields import Fields
 from jax_moe.server.parsing.sampling import read_sampling_params
-from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.service import Client, Service
 from jax_moe.text.chat import EFFORTS, ChatRequest, Effort
 from jax_moe.text.openai_chat import ChatMessage, ChatTool, read_tool_choice
@@ -82,7 +81,7 @@ class ChatCompletions(ChunkedEndpoint):
             skip_special_tokens=given.skip_special_tokens,
         )
         request = read_chat_request(fields)
-        finish_request(fields)
+        fields.finish()
         self.set_chat(request, params)
 
     def full_response(self, choices: Sequence[Choice]) -> JsonObject:

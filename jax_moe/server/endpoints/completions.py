@@ -1,4 +1,4 @@
-"""`/v1/completions`"""
+"""OpenAI's `/v1/completions`."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,12 +7,11 @@ from jax_moe.sampling_params import MAX_CHOICES
 from jax_moe.server.choices import Choice, Usage
 from jax_moe.server.endpoints import logprobs
 from jax_moe.server.endpoints.base import ChunkedEndpoint
-from jax_moe.server.http.transfer import Event
+from jax_moe.server.http.writing import Event
 from jax_moe.server.memory import BYTES_PER_PROMPT_TOKEN
 from jax_moe.server.parsing.answer_format import ResponseFormat, read_answer_format
 from jax_moe.server.parsing.fields import Fields
 from jax_moe.server.parsing.sampling import read_sampling_params
-from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.service import Client, Service
 from jax_moe.text.detokenizer import TextOffsets
 from jax_moe.text.encoder import Prompt
@@ -62,7 +61,7 @@ class Completions(ChunkedEndpoint):
             skip_special_tokens=given.skip_special_tokens,
             structured_outputs=answer_format.structured if answer_format else None,
         )
-        finish_request(fields)
+        fields.finish()
         self.prompts = [self._encode(prompt, given.add_special_tokens) for prompt in given.prompts()]
 
     def _encode(self, prompt: JsonValue, add_special_tokens: bool) -> Prompt:
@@ -71,7 +70,7 @@ class Completions(ChunkedEndpoint):
         return self.service.encoder.encode({"prompt_token_ids": prompt})
 
     def prompt_bytes(self) -> int:
-        """Here each completion can repeat its prompt."""
+        """Count each completion's copy of its prompt too, if the response repeats it."""
         repeated = self.params.n * sum(len(prompt.token_ids) for prompt in self.prompts)
         size = super().prompt_bytes()
         if self._echoes or self._returns_token_ids:
@@ -86,7 +85,7 @@ class Completions(ChunkedEndpoint):
         yield self.chunk(self.result(choice), choice)
 
     def result(self, choice: Choice) -> JsonObject:
-        """What has not been sent yet."""
+        """Return the choice's entry, with all that has not been sent yet."""
         sent_tokens = self._sent_tokens.get(choice.index, 0)
         self._sent_tokens[choice.index] = len(choice.token_ids)
         echoed = choice.prompt if self._echoes and not sent_tokens else []
@@ -121,7 +120,7 @@ class Completions(ChunkedEndpoint):
         return tokenizer.decode(prompt, skip_special_tokens=False) if prompt and tokenizer.available else ""
 
     def _text_offsets(self, choice: Choice, echoed: Sequence[int], new_tokens: Sequence[int]) -> list[int]:
-        """The tokens of a stop string stand where they did before it was cut from the text."""
+        """Return where each token begins in the text. A stop string's tokens count as if it had not been cut."""
         tokenizer = self.service.tokenizer
         if choice.index not in self._offsets:
             start = len(self._decode(echoed))

@@ -17,7 +17,7 @@ class LogprobWriter(NamedTuple):
     spells_ids: bool = False  # Write a token as `token_id:N`, since different tokens can have the same text.
 
     def token_entries(self, choice: Choice, positions: Sequence[int]) -> list[JsonObject]:
-        """For the chat routes: an object for each token."""
+        """Return an object for each of these tokens, as the chat routes have them."""
         entries = []
         for position in positions:
             token = choice.token_ids[position]
@@ -32,7 +32,7 @@ class LogprobWriter(NamedTuple):
     def token_table(
         self, tokens: Sequence[int], scores: Sequence[PositionLogprobs | None], offsets: Sequence[int]
     ) -> JsonObject:
-        """For `/v1/completions`: a list for each column. A prompt's first token has no scores."""
+        """Return the parallel lists of `/v1/completions`. A prompt's first token has no scores."""
         own_logprobs = []
         top_logprobs = []
         for token, position in zip(tokens, scores, strict=True):
@@ -47,7 +47,7 @@ class LogprobWriter(NamedTuple):
         }
 
     def prompt_entries(self, choice: Choice, count: int) -> list[JsonObject | None]:
-        """For `prompt_logprobs`: an object for each position but the first, whose keys are token ids."""
+        """Return vLLM's `prompt_logprobs`: for each position but the first, an object whose keys are token ids."""
         entries: list[JsonObject | None] = [None]
         for scores in of_prompt(choice, count):
             entries.append({str(token): self._ranked_entry(token, logprob) for token, logprob in scores.items()})

@@ -1,9 +1,7 @@
 """`/tokenize`, `/detokenize` and `/tokenizer_info`, as vLLM has them."""
 
 from jax_moe.server.endpoints.chat_completions import read_chat_request
-from jax_moe.server.parsing.conversation import with_kept_reasoning
 from jax_moe.server.parsing.fields import Fields
-from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.service import Client, Service
 from jax_moe.text.records import FieldError
 from jax_moe.textfile import JsonObject
@@ -12,18 +10,18 @@ MAX_TOKENS = 1 << 18  # More than a context, since a client counts tokens to lea
 
 
 def tokenize(service: Service, fields: Fields, client: Client) -> JsonObject:
-    """The tokens that a generation route would make of the same prompt or messages."""
+    """Return the tokens that a generation route would make of the same prompt or messages."""
     service.served_name(fields.take("model", str))
     with_spellings = fields.take("return_token_strs", bool)
 
     if fields.has("messages"):
-        request = with_kept_reasoning(read_chat_request(fields), service.store, client.owner)
-        finish_request(fields)
-        tokens = service.chat_prompt(request, MAX_TOKENS).token_ids
+        request = read_chat_request(fields)
+        fields.finish()
+        tokens = service.chat_prompt(request, client, MAX_TOKENS).token_ids
     else:
         text = fields.require("prompt", str)
         add_special_tokens = fields.take("add_special_tokens", bool) is not False
-        finish_request(fields)
+        fields.finish()
         tokens = service.encoder.text(text, add_special_tokens, MAX_TOKENS).token_ids
 
     spellings = list(map(service.tokenizer.library.id_to_token, tokens)) if with_spellings else None
@@ -33,7 +31,7 @@ def tokenize(service: Service, fields: Fields, client: Client) -> JsonObject:
 def detokenize(service: Service, fields: Fields, client: Client) -> JsonObject:
     service.served_name(fields.take("model", str))
     tokens = fields.require("tokens", list)
-    finish_request(fields)
+    fields.finish()
 
     if len(tokens) > MAX_TOKENS:
         raise FieldError("tokens", f"can have up to {MAX_TOKENS} items")

@@ -1,4 +1,4 @@
-"""What stands around every route: the API key, the request's memory, errors as responses, and sending a response."""
+"""The middleware that runs around every route."""
 
 import asyncio
 import hashlib
@@ -8,22 +8,29 @@ from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler, Middleware
 
 from jax_moe.server.errors import ApiError
-from jax_moe.server.http.transfer import ResponseWriter
+from jax_moe.server.http.writing import ResponseWriter
 from jax_moe.server.service import Client, Service
 
 logger = logging.getLogger(__name__)
 
 _OPEN_PATHS = ("/health", "/metrics")
 _CLIENT_LEFT = 499  # The status under which proxies count a client that hangs up.
+_PREFLIGHT_HEADERS = (
+    (hdrs.ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE"),
+    (hdrs.ACCESS_CONTROL_ALLOW_HEADERS, "Authorization, *"),  # The wildcard does not cover Authorization.
+    (hdrs.ACCESS_CONTROL_MAX_AGE, "600"),
+)
 
-CLIENT: ContextVar[Client] = ContextVar("client")  # Of the request that this task handles.
+CLIENT: ContextVar[Client] = ContextVar("client")  # The sender of the request that this task handles.
 
 
 def guard(service: Service) -> Middleware:
+    """Return the middleware that checks the API key, counts the request's memory, and turns errors into responses."""
+
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         is_open = request.path in _OPEN_PATHS
@@ -53,7 +60,7 @@ def guard(service: Service) -> Middleware:
 
 
 async def _send(request: web.Request, whole: web.Response, timeout_seconds: float) -> web.StreamResponse:
-    """aiohttp would wait for ever for a client that does not read."""
+    """Send a whole response with a timeout, since aiohttp would wait for ever for a client that does not read."""
     assert isinstance(whole.body, bytes)
     response = web.StreamResponse(status=whole.status, headers=whole.headers)
     response.content_length = len(whole.body)
@@ -94,3 +101,24 @@ def _error_response(error: ApiError, request: web.Request) -> web.Response:
     headers = {"Retry-After": "1"} if error.status == 429 else None
     body = error.anthropic_body if request.path.startswith("/v1/messages") else error.body
     return web.json_response(body, status=error.status, headers=headers)
+
+
+def allow_origins(app: web.Application, origins: Sequence[str]) -> None:
+    """Let web pages of these origins call the server (CORS). `*` stands for all origins."""
+
+    def is_allowed(request: web.Request) -> bool:
+        return "*" in origins or request.headers.get(hdrs.ORIGIN) in origins
+
+    @web.middleware
+    async def answer_preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.method == hdrs.METH_OPTIONS and is_allowed(request):
+            return web.Response(status=204, headers=_PREFLIGHT_HEADERS)
+        return await handler(request)
+
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.add(hdrs.VARY, hdrs.ORIGIN)
+        if is_allowed(request):
+            response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = "*" if "*" in origins else request.headers[hdrs.ORIGIN]
+
+    app.middlewares.insert(0, answer_preflight)  # A browser sends no API key with a preflight.
+    app.on_response_prepare.append(add_headers)

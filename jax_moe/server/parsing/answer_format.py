@@ -23,7 +23,7 @@ class _Definition(Record):
 
 
 class TextFormat(_Definition):
-    """The form that responses and Anthropic's messages have."""
+    """The format as `/v1/responses` and `/v1/messages` take it."""
 
     type: Literal["text", "json_object", "json_schema"] | None = None
 
@@ -35,7 +35,7 @@ class TextFormat(_Definition):
 
 
 class ResponseFormat(Record):
-    """The form that both completions routes have."""
+    """The format as `/v1/completions` and `/v1/chat/completions` take it."""
 
     type: Literal["text", "json_object", "json_schema"] | None = None
     json_schema: _Definition | None = None
@@ -67,7 +67,7 @@ class _StructuredOutputs(Record):
 
 
 def read_answer_format(fields: Fields, given: TextFormat | ResponseFormat | None) -> AnswerFormat | None:
-    """`given` is the route's own field, and `fields` may have vLLM's."""
+    """Return the format that the route's own field has `given`, or else that of vLLM's `structured_outputs`."""
     structured = fields.take("structured_outputs", _StructuredOutputs)
     if given is None or given.type in (None, "text"):
         return AnswerFormat(structured.params()) if structured else None

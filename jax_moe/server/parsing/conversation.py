@@ -1,4 +1,4 @@
-"""What the chat routes do to a conversation once they have read it."""
+"""Preparing the conversation that a chat route has read: its tools, its messages and their reasoning."""
 
 import dataclasses
 import functools
@@ -53,7 +53,7 @@ def joined_items(items: Sequence[Message]) -> list[Message]:
 
 
 def _with_phases(items: Sequence[Message]) -> list[Message]:
-    """Text without a phase is a preamble if a call follows it, with at most reasoning between."""
+    """Mark text that has no phase as a preamble if a call follows it, with at most reasoning between."""
     result = []
     call_follows = False
     for item in reversed(items):
@@ -77,7 +77,7 @@ def _as_one_message(items: Sequence[Message]) -> Message:
 
 
 def with_kept_reasoning(request: ChatRequest, store: ResponseStore, owner: str) -> ChatRequest:
-    """Give each call that came back without its reasoning the one that the server has kept for this API key."""
+    """Restore the stored reasoning of each tool call that the client has sent back without it."""
     messages = list(request.messages)
     # The model is not shown the reasoning from before its last answer.
     finished = messages[:-1] if request.continue_final_message else messages

@@ -1,14 +1,15 @@
-"""A request's body: parsing it within limits, and handing out its fields. A field that nobody takes is an error."""
+"""Parsing a request's body within limits, and handing out its fields. A field that no route takes is an error."""
 
 import json
 import math
-from collections.abc import Collection
 from typing import NoReturn, TypeVar
 
 from jax_moe.server.errors import ApiError
-from jax_moe.text.records import FieldError, Record, read, unknown_field
+from jax_moe.server.parsing import unsupported
+from jax_moe.text.records import FieldError, Record, check_supported, read, unknown_field
 from jax_moe.textfile import JsonValue
 
+MAX_BODY = 8 << 20
 MAX_DEPTH = 64
 MAX_BRACKETS = 1 << 20  # No other thread runs while the parser makes their lists and objects.
 
@@ -39,10 +40,13 @@ class Fields:
             raise FieldError(name, "is missing")
         return self.take(name, kind)
 
-    def finish(self, ignored: Collection[str] = ()) -> None:
-        """`ignored` fields cannot change the answer."""
+    def finish(self) -> None:
+        """Refuse whatever the route has not taken, unless it cannot change the answer."""
+        for name, value in self._left.items():
+            if lacking := unsupported.LACKING.get(name):
+                check_supported(name, value, [lacking.neutral], lacking.advice)
         for name in self._left:
-            if name not in ignored:
+            if name not in unsupported.LACKING and name not in unsupported.WITHOUT_EFFECT:
                 raise unknown_field("", name)
 
 
@@ -54,12 +58,8 @@ def parsed_bytes(body: bytes) -> int:
     return 2 * len(body) + 64 * body.count(b",") + 192 * brackets
 
 
-def parse_body(body: bytes) -> Fields:
-    return Fields(parse_json(body))
-
-
 def parse_json(text: bytes | str) -> JsonValue:
-    """`msgspec`'s own parser would hold the GIL for seconds over a body of large floats."""
+    """Parse with `json`, since `msgspec` would hold the GIL for seconds over a body of large floats."""
     try:
         value = json.loads(text, parse_float=_read_float, parse_constant=_refuse_constant)
     except RecursionError:
@@ -72,7 +72,7 @@ def parse_json(text: bytes | str) -> JsonValue:
 
 
 def _read_float(text: str) -> float:
-    """A million floats can take the parser a second. Other threads get their turn in a function written in Python."""
+    """Read a finite number. Being Python code, this also lets other threads run while a million floats are parsed."""
     number = float(text)
     if math.isinf(number):
         raise ValueError(f"the number {text:.40} is too large")
@@ -88,7 +88,7 @@ def _too_deep() -> ApiError:
 
 
 def _check_nested_values(body: JsonValue) -> None:
-    """One level of nesting at a time, which is quick even for millions of token ids."""
+    """Refuse deep nesting and lone surrogates. Going level by level is quick even for millions of token ids."""
     level = [body]
     for _ in range(MAX_DEPTH + 1):
         try:

@@ -18,14 +18,16 @@ _KINDS = {name: parameter.kind for name, parameter in DEVICE_PARAMETERS.items()}
 
 
 def read_sampling_params(fields: Fields, stop_field: str = "stop", **settled: JsonValue) -> SamplingParams:
-    """`settled` are those that a route names in its own way."""
+    """Take the sampling fields. `settled` has the parameters that the route has read under names of its own."""
     given = {name: fields.take(name, kind) for name, kind in _KINDS.items() if fields.has(name)}
-    stop = fields.take(stop_field, str | list[str]) or None
-    for name, items in ((stop_field, stop), ("stop_token_ids", given.get("stop_token_ids"))):
-        if isinstance(items, list) and len(items) > MAX_STOPS:
-            raise FieldError(name, f"can have up to {MAX_STOPS} items")
+    stop = fields.take(stop_field, str | list[str]) or []
+    stop = [stop] if isinstance(stop, str) else stop
 
-    params = SamplingParams(stop=stop, **given, **settled)
-    if any(len(text) > MAX_STOP_LENGTH for text in params.stop or ()):
+    for name, items in ((stop_field, stop), ("stop_token_ids", given.get("stop_token_ids", ()))):
+        if len(items) > MAX_STOPS:
+            raise FieldError(name, f"can have up to {MAX_STOPS} items")
+    if "" in stop:
+        raise FieldError(stop_field, "must be strings that are not empty")
+    if any(len(text) > MAX_STOP_LENGTH for text in stop):
         raise FieldError(stop_field, f"can have up to {MAX_STOP_LENGTH} characters in a string")
-    return params
+    return SamplingParams(stop=stop, **given, **settled)

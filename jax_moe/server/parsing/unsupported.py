@@ -1,11 +1,10 @@
 """The fields of OpenAI's and vLLM's requests for which we have no feature."""
 
-from jax_moe.server.parsing.fields import Fields
-from jax_moe.text.records import LABELS, check_supported
+from jax_moe.text.records import LABELS
 from jax_moe.validation import Lacking
 
 # They label, cache or schedule a request, and cannot change its answer.
-_WITHOUT_EFFECT = (
+WITHOUT_EFFECT = (
     *LABELS,
     "user",
     "safety_identifier",
@@ -22,7 +21,8 @@ _WITHOUT_EFFECT = (
     "max_tool_calls",  # It counts only the tools that a server runs itself.
 )
 
-_LACKING = {
+# These are accepted only with the value that asks for nothing.
+LACKING = {
     "allowed_token_ids": Lacking(None, "raise those tokens with logit_bias"),
     "background": Lacking(False, "stream the response, or wait for it"),
     "bad_words": Lacking([], "lower their tokens with logit_bias"),
@@ -48,11 +48,3 @@ _LACKING = {
     "use_beam_search": Lacking(False, "sample several completions with n"),
     "verbosity": Lacking("medium", "ask for a length in the instructions"),
 }
-
-
-def finish_request(fields: Fields) -> None:
-    """Refuse whatever the route has not taken, unless it cannot change the answer."""
-    for name, lacking in _LACKING.items():
-        if fields.has(name):
-            check_supported(name, fields.take(name), [lacking.neutral], lacking.advice)
-    fields.finish(_WITHOUT_EFFECT)

@@ -1,4 +1,4 @@
-"""One request for a message. Each part of the reply is a block of its content."""
+"""Writing a reply as one of Anthropic's messages. Each part of the reply is a block of its content."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,11 +8,9 @@ from jax_moe.server.endpoints.base import Endpoint, new_id
 from jax_moe.server.endpoints.messages.request import read_request
 from jax_moe.server.endpoints.tokens import MAX_TOKENS
 from jax_moe.server.errors import ApiError
-from jax_moe.server.http.transfer import Event
-from jax_moe.server.parsing.conversation import with_kept_reasoning
+from jax_moe.server.http.writing import Event
 from jax_moe.server.parsing.fields import Fields, parse_json
 from jax_moe.server.parsing.sampling import read_sampling_params
-from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.service import Client, Service
 from jax_moe.text.reply import Delta, Part
 from jax_moe.textfile import JsonObject
@@ -21,9 +19,8 @@ from jax_moe.textfile import JsonObject
 def count_tokens(service: Service, fields: Fields, client: Client) -> JsonObject:
     service.served_name(fields.take("model", str))
     request = read_request(fields, service.encoder.chat_format.reasons_and_calls_tools)
-    finish_request(fields)
-    prompt = service.chat_prompt(with_kept_reasoning(request.chat, service.store, client.owner), MAX_TOKENS)
-    return {"input_tokens": len(prompt.token_ids)}
+    fields.finish()
+    return {"input_tokens": len(service.chat_prompt(request.chat, client, MAX_TOKENS).token_ids)}
 
 
 class Messages(Endpoint):
@@ -31,7 +28,7 @@ class Messages(Endpoint):
         super().__init__(service, fields, client, "msg_")
         params = read_sampling_params(fields, "stop_sequences", max_tokens=fields.require("max_tokens", int))
         self._request = read_request(fields, service.encoder.chat_format.reasons_and_calls_tools)
-        finish_request(fields)
+        fields.finish()
         self.set_chat(self._request.chat, params)
 
         self._has_started = False
@@ -116,7 +113,7 @@ class Messages(Endpoint):
         return {"type": f"content_block_{kind}", "index": len(self._streamed) - 1, **fields}
 
     def _message(self, choice: Choice) -> JsonObject:
-        """With no content yet."""
+        """Return the message without its content."""
         return {
             "id": self.id,
             "type": "message",
@@ -140,12 +137,12 @@ class Messages(Endpoint):
 
 
 def _signature() -> str:
-    """Clients expect one, and drop a block that has none. We never check it."""
+    """Return a random signature, since clients drop a thinking block that has none. Nothing checks it."""
     return new_id("sig_")
 
 
 def _input_of(choice: Choice, call: Part) -> JsonObject:
-    """The API has no place for arguments that are no JSON object. Wrapped, they let a client report the mistake."""
+    """Return a call's arguments as an object. Any other text is wrapped in one, so that a client can report it."""
     try:
         arguments = parse_json(call.text)
     except ApiError:

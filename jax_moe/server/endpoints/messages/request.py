@@ -122,7 +122,7 @@ class _Thinking(Record):
             raise FieldError("budget_tokens", "must be at least 1")
 
     def effort(self) -> Effort | None:
-        """GPT-OSS always reasons, and knows no budget but its three efforts."""
+        """Return the nearest of GPT-OSS's three efforts. The model always reasons, and knows no budget."""
         if self.type == "disabled":
             return "low"
         if self.budget_tokens is None:

@@ -1,5 +1,1 @@
-"""`/v1/responses`: `request` and `tools` read what is asked, `items` writes the output, and `endpoint` joins them."""
-
-from jax_moe.server.endpoints.responses.endpoint import Responses
-
-__all__ = ["Responses"]
+"""OpenAI's `/v1/responses`: `request` reads the request, and `endpoint` writes the reply."""

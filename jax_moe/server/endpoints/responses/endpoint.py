@@ -1,4 +1,4 @@
-"""One request for a response."""
+"""Writing a reply as a response object or as its events, and storing it."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from jax_moe.server.endpoints.responses import history
 from jax_moe.server.endpoints.responses.items import ItemEvent, OutputItem
 from jax_moe.server.endpoints.responses.request import read_item, read_request
 from jax_moe.server.errors import ApiError
-from jax_moe.server.http.transfer import Event, to_json
+from jax_moe.server.http.writing import Event, to_json
 from jax_moe.server.parsing.fields import Fields
 from jax_moe.server.service import Client, Service
 from jax_moe.server.store import ResponseKey, StoredResponse
@@ -73,7 +73,7 @@ class Responses(Endpoint):
         return self._event("failed", {"response": response})
 
     def _store(self, response: JsonObject) -> None:
-        """Before the client learns that it has finished. One that does not fit says so, in its `store`."""
+        """Store the response before its client sees it finish. Its `store` field then says whether it fitted."""
         store = self.service.store
         if not self.stores:
             store.leave_out(self._key, "its request set store to false")
@@ -88,7 +88,7 @@ class Responses(Endpoint):
         response["store"] = store.put(self._key, stored)
 
     def _is_shown(self, part: Part) -> bool:
-        return part.kind != "reasoning" or self._request.shows_reasoning
+        return part.kind != "reasoning" or self._request.given.include_reasoning
 
     def _add_item(self, part: Part, choice: Choice) -> None:
         index = len(self._items)
@@ -110,7 +110,7 @@ class Responses(Endpoint):
         return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
 
     def _response(self, status: str) -> JsonObject:
-        """With no output yet."""
+        """Return the response without its output."""
         request = self._request
         return {
             "id": self.id,
@@ -121,11 +121,11 @@ class Responses(Endpoint):
             "output": [],
             "error": None,
             "incomplete_details": None,
-            "instructions": request.instructions,
+            "instructions": request.given.instructions,
             "max_output_tokens": self.params.max_tokens,
-            "metadata": request.metadata,
+            "metadata": request.given.metadata,
             "parallel_tool_calls": False,
-            "previous_response_id": request.previous_response_id,
+            "previous_response_id": request.given.previous_response_id,
             "reasoning": {"effort": request.chat.effort, "summary": None},
             "store": self.stores,
             "temperature": self.params.temperature,

@@ -1,12 +1,11 @@
-"""The items of stored responses, which a later request takes up whole or one by one."""
+"""The conversations of stored responses, which a later request continues or takes single items from."""
 
 from collections.abc import Sequence
 
 import msgspec
 
 from jax_moe.server.errors import ApiError
-from jax_moe.server.http.transfer import MAX_BODY
-from jax_moe.server.parsing.fields import parsed_bytes
+from jax_moe.server.parsing.fields import MAX_BODY, parsed_bytes
 from jax_moe.server.store import ResponseKey, ResponseStore
 from jax_moe.text.chat import Message
 from jax_moe.text.reply import Kind
@@ -15,7 +14,7 @@ _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
 def item_id(response_id: str, kind: Kind, index: int) -> str:
-    """An item's id holds that of its response, so the store needs no index of items."""
+    """Return an id that contains the response's own, so that the store needs no index of items."""
     return f"{_ID_PREFIXES[kind]}_{response_id.removeprefix('resp_')}_{index}"
 
 
@@ -27,7 +26,7 @@ class History:
     """Reads from the store for one request, up to as much as a body may hold."""
 
     def __init__(self, store: ResponseStore, owner: str) -> None:
-        self.memory_bytes = 0  # What the items take that it has returned.
+        self.memory_bytes = 0  # The memory of the items that were returned so far.
         self._store = store
         self._owner = owner
         self._json_bytes = 0

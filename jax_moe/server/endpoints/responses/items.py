@@ -13,7 +13,7 @@ _WRAPPED = "jax-moe:"  # It marks our own `encrypted_content`, which is plain, s
 
 
 def unwrapped_reasoning(encrypted_content: str | None) -> str:
-    """The result is empty for another server's, which only that server can read."""
+    """Return the reasoning in our own `encrypted_content`, or an empty string for another server's."""
     return encrypted_content[len(_WRAPPED) :] if encrypted_content and encrypted_content.startswith(_WRAPPED) else ""
 
 
@@ -23,10 +23,11 @@ class ItemEvent(NamedTuple):
 
 
 class OutputItem:
+    """Writes one item. `names` has its `id`, and for a call its `call_id`, its `name` and any `namespace`."""
+
     def __init__(
         self, index: int, part: Part, choice: Choice, names: JsonObject, logprobs: LogprobWriter, wraps_reasoning: bool
     ) -> None:
-        """`names` has the item's `id`, and for a call its `call_id`, its `name` and any `namespace`."""
         self._index = index
         self._part = part
         self._choice = choice

@@ -1,7 +1,6 @@
 """Reading a request for a response."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -14,7 +13,6 @@ from jax_moe.server.parsing.answer_format import TextFormat, read_answer_format
 from jax_moe.server.parsing.conversation import joined_items
 from jax_moe.server.parsing.fields import Fields
 from jax_moe.server.parsing.sampling import read_sampling_params
-from jax_moe.server.parsing.unsupported import finish_request
 from jax_moe.server.store import ResponseStore
 from jax_moe.text.chat import ChatRequest, Effort, Message, Phase, Role
 from jax_moe.text.openai_chat import Text, read_tool_choice, text_of
@@ -106,18 +104,18 @@ class _ResponseFields(Record):
     metadata: JsonObject = msgspec.field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ResponseRequest:
-    instructions: str | None
-    previous_response_id: str | None
+class ResponseRequest(NamedTuple):
+    given: _ResponseFields
     items: list[Message]  # The conversation so far, without the instructions.
     history_bytes: int  # The memory that the items from the store take here.
     tools: Tools
     chat: ChatRequest
     params: SamplingParams
-    shows_reasoning: bool
-    wraps_reasoning: bool  # Whether a reasoning item has `encrypted_content` too.
-    metadata: JsonObject
+
+    @property
+    def wraps_reasoning(self) -> bool:
+        """Whether a reasoning item has `encrypted_content` too."""
+        return _INCLUDE_ENCRYPTED in self.given.include
 
 
 def read_request(fields: Fields, store: ResponseStore, owner: str) -> ResponseRequest:
@@ -126,7 +124,7 @@ def read_request(fields: Fields, store: ResponseStore, owner: str) -> ResponseRe
     logprobs = given.top_logprobs if with_logprobs else None
     params = read_sampling_params(fields, max_tokens=given.max_output_tokens, logprobs=logprobs)
     answer_format = read_answer_format(fields, given.text.format if given.text else None)
-    finish_request(fields)
+    fields.finish()
 
     history = History(store, owner)
     items = [] if given.previous_response_id is None else history.conversation(given.previous_response_id)
@@ -143,18 +141,7 @@ def read_request(fields: Fields, store: ResponseStore, owner: str) -> ResponseRe
         answer_format=answer_format,
         effort=given.reasoning.effort if given.reasoning else None,
     )
-    return ResponseRequest(
-        instructions=given.instructions,
-        previous_response_id=given.previous_response_id,
-        items=items,
-        history_bytes=history.memory_bytes,
-        tools=tools,
-        chat=chat,
-        params=params,
-        shows_reasoning=given.include_reasoning,
-        wraps_reasoning=_INCLUDE_ENCRYPTED in given.include,
-        metadata=given.metadata,
-    )
+    return ResponseRequest(given, items, history.memory_bytes, tools, chat, params)
 
 
 def _read_input(given: str | list[JsonObject], history: History) -> list[Message]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax_moe.server.parsing.conversation import skips_hosted_tool
 from jax_moe.text.chat import Tool
 from jax_moe.text.openai_chat import ChatTool
-from jax_moe.text.records import FieldError, Record, check_supported, read
+from jax_moe.text.records import Record, check_supported, read
 from jax_moe.textfile import JsonObject
 
 
@@ -55,8 +55,7 @@ class Tools:
         self.described.append({**fields, "tools": list(map(_tool_fields, tools))})
 
     def _offer(self, tool: Tool, called: dict[str, str]) -> None:
-        if self._called.setdefault(tool.name, called) != called:
-            raise FieldError("tools", f"has two functions that the model would know as {tool.name!r:.80}: rename one")
+        self._called[tool.name] = called
         self.offered.append(tool)
 
 
