@@ -18,7 +18,8 @@ from flax import nnx
 import bridge
 import jax_moe
 from jax_moe import cli, outputs
-from jax_moe.engine.options import USER_OPTIONS
+from jax_moe.engine.options import USER_OPTIONS, EngineOptions
+from jax_moe.tools.doctor import machine
 from tests.support.adapters import read_adapter
 from tests.support.checkpoints import logits_of
 from tests.support.processes import ROOT, forked_job, free_port, slurm
@@ -28,6 +29,7 @@ from tests.support.servers import running
 MODEL = "openai/gpt-oss-20b"
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
 ABOUT_OTHER_PROGRAMS = {"vllm.md", "CHANGELOG.md"}  # They name flags and arguments in order to say that we lack them.
+NAMES_OF_CLIENTS = set()
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 
@@ -68,12 +70,13 @@ def definitions(node, prefix=""):
             yield prefix + ast.unparse(child.targets[0])
 
 
+def subcommands(parser):
+    return next((each.choices for each in parser._actions if isinstance(each, argparse._SubParsersAction)), {})
+
+
 @functools.cache
 def options():
     """Each subcommand's options, with those of its suites, as the set of the spellings of each."""
-
-    def subcommands(parser):
-        return next((each.choices for each in parser._actions if isinstance(each, argparse._SubParsersAction)), {})
 
     def spellings(parser):
         own = [set(action.option_strings) for action in parser._actions if action.option_strings]
@@ -148,36 +151,44 @@ def test_names_exist(page, narrow_model, words_of_the_source):
         is_file = name.endswith((".json", ".safetensors"))
         if owner in owners and not is_file:
             functools.reduce(getattr, attributes, owners[owner])
-        elif re.fullmatch(r"[a-z]+(_[a-z]+)+|([A-Z][a-z]+){2,}", span) and page not in (
-            "serving.md",
-            "api.md",
-            "tinker.md",
-        ):
-            assert span in words_of_the_source
+        elif re.fullmatch(r"[a-z]+(_[a-z]+)+|([A-Z][a-z]+){2,}", span):
+            assert span in words_of_the_source | NAMES_OF_CLIENTS
 
 
 def test_every_option_and_result_field_of_generation_is_documented():
     records = (jax_moe.SamplingParams, outputs.RequestOutput, outputs.CompletionOutput, outputs.Logprob)
     names = {field.name for record in records for field in dataclasses.fields(record)}
     names |= inspect.signature(jax_moe.LLM).parameters.keys() - {"model", "options"} | USER_OPTIONS
-    assert not names - set(spans("generating.md"))
-
-    documented = flags_in(" ".join(spans("generating.md") + spans("several-gpus.md"))) | {"--help"}
-    assert not [spellings for spellings in options()["generate"] if not spellings & documented]
+    names |= inspect.signature(jax_moe.load).parameters.keys() - {"source"}
+    assert not names - set(spans("options.md"))
 
 
-@pytest.mark.parametrize(
-    ("page", "facts"),
-    [
-        ("install.md", ["driver 580 or newer"]),
-        ("install.md", ["Triton", "`gcc` or `clang`"]),
-        ("api.md", ["LangChain", "Agents SDK", "no reasoning back", "`store` to false"]),
-    ],
-    ids=["the driver", "the C compiler", "clients that drop the reasoning"],
-)
-def test_what_other_software_needs_or_silently_lacks_is_stated(page, facts):
-    paragraphs = [" ".join(text.split()) for text in prose(PAGES[page]).split("\n\n")]
-    assert any(all(fact in paragraph for fact in facts) for paragraph in paragraphs)
+@pytest.mark.parametrize("command", ["generate", "serve", "tinker", "convert", "doctor", "parity"])
+def test_help_explains_every_flag(command):
+    """The manual leaves the lists of flags to `--help`."""
+    assert not [action.dest for action in subcommands(cli.build_parser())[command]._actions if not action.help]
+
+
+def test_the_documented_defaults_are_the_real_ones():
+    defaults = {field.name: field.default for field in dataclasses.fields(jax_moe.SamplingParams)}
+    defaults |= {name: getattr(EngineOptions, name) for name in USER_OPTIONS}
+    rows = re.findall(r"^\| (`.*?`) \| `?([\w.]+)`? \| .* \|$", prose(PAGES["options.md"]), re.M)
+    stated = {name: default for names, default in rows for name in re.findall(r"\w+", names)}
+    assert {"max_tokens", "top_p", "block_size", "logprobs_mode"} <= stated.keys()
+
+    for name, default in stated.items():
+        if default in ("On", "Off"):
+            is_on = bool(defaults[name]) and (name, defaults[name]) != ("top_p", 1)
+            assert is_on == (default == "On"), name
+        else:
+            assert default == str(defaults[name]).removesuffix(".0"), name
+
+
+def test_the_install_page_asks_for_what_the_machine_is_checked_for():
+    page = PAGES["install.md"].read_text()
+    (kernels,) = re.findall(r'"git\+\S+triton_kernels"', page)
+    assert kernels in (ROOT / "Makefile").read_text()
+    assert re.findall(r"driver (\d+) or newer", page) == [str(machine._OLDEST_DRIVER)]
 
 
 def code_of(page, model):
@@ -211,6 +222,15 @@ def check_structured_output(oracle, result, **_):
     assert json.loads(result.outputs[0].content) in ({"mood": "glad"}, {"mood": "sad"})
 
 
+def check_speculation(oracle, result, **_):
+    prompt, reply = result[0].prompt_token_ids, result[0].outputs[0].token_ids
+    assert reply == logits_of(oracle, [prompt + reply])[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+
+
+def check_vllm(oracle, outputs, **_):
+    assert outputs[0].prompt == "Once upon" and outputs[0].outputs[0].token_ids
+
+
 def check_training(oracle, scores, prompt_ids, choice, **_):
     np.testing.assert_allclose(scores[0], logprobs_of(oracle, prompt_ids + choice.token_ids), atol=1e-4)
 
@@ -226,10 +246,12 @@ CHECKS = {
     "model.md": check_model,
     "generating.md": check_generating,
     "structured-output.md": check_structured_output,
+    "speculation.md": check_speculation,
     "training.md": check_training,
+    "vllm.md": check_vllm,
 }
 WITH_PYTHON = {page for page in PAGES if blocks(page, "python")}
-TESTED_APART = {"adapters.md", "api.md", "bridge.md", "serving.md", "several-gpus.md", "tinker.md"}
+TESTED_APART = {"adapters.md", "bridge.md", "serving.md", "several-gpus.md", "tinker.md"}
 
 
 @pytest.mark.parametrize("page", sorted((WITH_PYTHON | CHECKS.keys()) - TESTED_APART))
@@ -238,8 +260,7 @@ def test_a_pages_python_runs(narrow, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(code_of(page, narrow.mxfp4), names)
-    if page in CHECKS:
-        CHECKS[page](narrow.oracle, **names)
+    CHECKS[page](narrow.oracle, **names)
 
 
 def test_adapters(narrow, tmp_path, monkeypatch):
@@ -294,8 +315,7 @@ def test_bridge():
 def test_serving(narrow):
     names = {}
     with running(jax_moe.LLM(narrow.mxfp4)._engine) as server:
-        for page in ("serving.md", "api.md"):
-            exec(code_of(page, "m").replace("http://127.0.0.1:8000", server.url), names)
+        exec(code_of("serving.md", "m").replace("http://127.0.0.1:8000", server.url), names)
     assert names["reply"].output_text and names["message"].usage.output_tokens
 
 
