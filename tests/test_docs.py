@@ -29,7 +29,13 @@ from tests.support.servers import running
 MODEL = "openai/gpt-oss-20b"
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
 ABOUT_OTHER_PROGRAMS = {"vllm.md", "CHANGELOG.md"}  # They name flags and arguments in order to say that we lack them.
-NAMES_OF_CLIENTS = set()
+NAMES_OF_CLIENTS = {  # The manual names these, but they belong to LangChain and to Tinker's SDK.
+    "ProviderStrategy",
+    "create_agent",
+    "forward_backward_custom",
+    "save_weights_and_get_sampling_client",
+    "save_weights_external",
+}
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 
@@ -172,7 +178,7 @@ def test_help_explains_every_flag(command):
 def test_the_documented_defaults_are_the_real_ones():
     defaults = {field.name: field.default for field in dataclasses.fields(jax_moe.SamplingParams)}
     defaults |= {name: getattr(EngineOptions, name) for name in USER_OPTIONS}
-    rows = re.findall(r"^\| (`.*?`) \| `?([\w.]+)`? \| .* \|$", prose(PAGES["options.md"]), re.M)
+    rows = re.findall(r"^\| (`[a-z].*?`) \| `?([\w.]+)`? \| .* \|$", prose(PAGES["options.md"]), re.M)
     stated = {name: default for names, default in rows for name in re.findall(r"\w+", names)}
     assert {"max_tokens", "top_p", "block_size", "logprobs_mode"} <= stated.keys()
 
