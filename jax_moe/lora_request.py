@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """As vLLM's. The files alone tell adapters apart, so the name and the id are only labels."""
+    """Names an adapter, as in vLLM. The files alone tell adapters apart, so the name and the id are only labels."""
 
     lora_name: str
     lora_int_id: int

@@ -27,15 +27,15 @@ class ToolCall:
 @dataclass
 class CompletionOutput:
     index: int
-    text: str  # Of a reply to a conversation, only the answer.
-    token_ids: list[int]  # The new ones, with the token that stopped them.
+    text: str  # In a chat, this is only the answer.
+    token_ids: list[int]  # The new tokens, including any stop token.
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None  # "stop", "length" or "error".
     stop_reason: int | str | None  # Which of the request's own stop tokens or strings ended it.
     routed_experts: Any = None  # int32 [prompt and new tokens but the last, layers, top_k], if the LLM returns them.
 
-    # Of a reply to a conversation, as the server gives them.
+    # In a chat, these hold the assistant's message, as the server would give it.
     content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -51,4 +51,4 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None  # None for the first token.
     outputs: list[CompletionOutput]
     finished: bool = True
-    num_cached_tokens: int = 0  # Of the prompt, from the prefix cache.
+    num_cached_tokens: int = 0  # How many of the prompt's tokens came from the prefix cache.

@@ -34,7 +34,7 @@ class SamplerTier(enum.IntEnum):
 
 
 class LogprobsMode(enum.StrEnum):
-    """What stands for a new token's logprobs: the model's own values, or those from which the token was drawn."""
+    """Which values a result reports as logprobs: the model's raw ones, or those from which the token was drawn."""
 
     RAW_LOGPROBS = "raw_logprobs"
     RAW_LOGITS = "raw_logits"
@@ -51,12 +51,12 @@ class LogprobsMode(enum.StrEnum):
 
 
 class DeviceParameter(NamedTuple):
-    """An option that goes to the device, as one number for each row of a step."""
+    """A sampling parameter that goes to the device, as one number for each request."""
 
     kind: type[int] | type[float]
     least: float
     most: float
-    tier: SamplerTier  # The lowest that applies it.
+    tier: SamplerTier  # The lowest tier that applies it.
     off: tuple[float, ...]  # The values with which it does nothing.
 
 
@@ -107,7 +107,7 @@ class StructuredOutputsParams:
 
     @property
     def schema(self) -> JsonObject | None:
-        """If it asks for JSON."""
+        """The JSON schema, or None if the answer need not be JSON."""
         if self.json_object:
             return {"type": "object"}
         return json.loads(self.json) if isinstance(self.json, str) else None
@@ -126,15 +126,15 @@ def _schema_text(schema: object) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Names and defaults follow vLLM's.
+    """The settings for a prompt's completions. Names and defaults follow vLLM's.
 
     Attributes:
         n: Completions for each prompt.
         temperature: Zero is greedy.
-        presence_penalty: Taken from the logit of each token that the completion has had.
-        frequency_penalty: The same, for each time that it has had it.
-        repetition_penalty: Divides the positive logit, and multiplies the negative one, of each token that the prompt
-            or the completion has had.
+        presence_penalty: Subtracted once from the logit of each token that occurs in the completion.
+        frequency_penalty: Subtracted from a token's logit for each of its occurrences in the completion.
+        repetition_penalty: Divides the positive logit, and multiplies the negative one, of each token that occurs in
+            the prompt or the completion.
         logit_bias: Added to the logits of these tokens, from -100 to 100 each.
         top_p: Keep the fewest likeliest tokens whose probability adds up to this, after `min_p` and `top_k`.
         top_k: Keep this many likeliest tokens, and any that tie with the last. 0 and -1 keep all.
@@ -222,7 +222,7 @@ class SamplingParams:
 
 
 def _checked_biases(given: object) -> dict[int, float]:
-    """JSON has only strings for keys, so a token's id may be one."""
+    """Return the biases by token id. An id may come as a string, since JSON has no other keys."""
     if not isinstance(given, Mapping) or len(given) > MAX_BIASES:
         raise ValueError(f"logit_bias must map at most {MAX_BIASES} token ids to numbers, not {given!r:.80}")
 
@@ -261,7 +261,7 @@ class SamplerVariant(NamedTuple):
 
     @classmethod
     def covering(cls, variants: Sequence["SamplerVariant"]) -> "SamplerVariant":
-        """The cheapest one that can do the work of them all."""
+        """Return the cheapest variant that can do the work of them all."""
         tier = max((variant.tier for variant in variants), default=SamplerTier.GREEDY)
         return cls(tier, any(variant.logprobs for variant in variants))
 

@@ -48,5 +48,5 @@ def ceil_div(dividend: Integers, divisor: int) -> Integers:
 
 
 def next_power_of_two(count: int) -> int:
-    """Return the smallest that is at least `count`."""
+    """Return the smallest power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()

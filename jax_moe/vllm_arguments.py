@@ -1,7 +1,7 @@
 """What becomes of vLLM's arguments, whether they come as keywords of `LLM` or as flags of `serve`.
 
-One that cannot change an answer is accepted. One that could is renamed to ours, or refused unless it asks for what is
-so anyway. The names are those of vLLM 0.36, with a few that older launch lines have.
+An argument that cannot change an answer is accepted. Any other is renamed to ours, or refused unless its value asks for
+what we do anyway. The names are those of vLLM 0.36, with a few that older launch lines have.
 """
 
 import logging
@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 class Rule(NamedTuple):
+    """How one of vLLM's arguments is given, and which of its values are accepted."""
+
     is_switch: bool = False  # As a flag, it takes no value.
     is_list: bool = False  # As a flag, it takes several.
     accepted: tuple[object, ...] | None = None  # The values that ask for nothing which we lack. None accepts all.
@@ -31,6 +33,7 @@ class Checkpoint(Protocol):
 
 
 def _without_effect(values: str = "", switches: str = "", lists: str = "") -> dict[str, Rule]:
+    """Return rules that accept the named arguments with any value. Each string holds names, separated by spaces."""
     return (
         dict.fromkeys(values.split(), Rule())
         | dict.fromkeys(switches.split(), Rule(is_switch=True))
@@ -317,7 +320,7 @@ def translate(
 
 
 def without_effect(arguments: Collection[str]) -> list[str]:
-    """Return the names of those that are accepted with any value, and then ignored."""
+    """Return the names of the arguments that are accepted with any value, and then ignored."""
     return [name for name in arguments if name in RULES and RULES[name].accepted is None]
 
 

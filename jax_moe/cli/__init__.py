@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from jax_moe.cli import bench, convert, doctor, generate, parity, serve, spellings, tinker
+from jax_moe.cli.serve.config_file import with_config_flags
 
 # The statuses that a shell reports for a command that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130
@@ -50,7 +51,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = build_parser()
     if argv[:1] == ["serve"]:
         try:
-            words = ["serve", *spellings.expanded(argv[1:])]
+            words = ["serve", *spellings.with_dotted_flags_as_json(with_config_flags(argv[1:], parser))]
         except (ValueError, OSError) as error:
             parser.exit(2, f"{_error_line(error)}\n")
     return parser.parse_args(words, argparse.Namespace(argv=argv))

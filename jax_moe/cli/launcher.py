@@ -48,7 +48,7 @@ def add_flags(parser: argparse.ArgumentParser, chooses_exchange: bool = True) ->
 
 
 def local_ranks(args: argparse.Namespace) -> int:
-    """How many ranks this command should start; 1 if it is the one to do the work."""
+    """Check the flags, and return how many ranks to start here. With 1, this process does the work itself."""
     size = args.data_parallel_size
     if size is not None and not 1 <= size <= MAX_RANKS:
         raise ValueError(f"--data-parallel-size must be from 1 to {MAX_RANKS}, not {size}")
@@ -140,7 +140,7 @@ def _supervise(processes: list[subprocess.Popen[bytes]]) -> None:
 
 
 def _wait_for_failure(processes: list[subprocess.Popen[bytes]]) -> int | None:
-    """The first rank that fails, or None once all have succeeded."""
+    """Return the first rank that fails, or None once all have succeeded."""
     while True:
         statuses = [process.poll() for process in processes]
         for rank, status in enumerate(statuses):
@@ -152,13 +152,13 @@ def _wait_for_failure(processes: list[subprocess.Popen[bytes]]) -> int | None:
 
 
 def leads(mesh: "Mesh | None") -> bool:
-    """Whether this process is rank 0, or alone."""
+    """Return whether this process is rank 0, or alone."""
     return mesh is None or mesh.devices.flat[0] in mesh.local_devices
 
 
 @contextmanager
 def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
-    """The job's mesh, or None for a single process. An error inside the block ends every rank."""
+    """Join the job, and yield its mesh, or None for a single process. An error inside the block ends every rank."""
     if (share := flags.engine_options(args).gpu_memory_utilization) is not None:
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(share)
 
@@ -190,7 +190,7 @@ def joined(args: argparse.Namespace) -> Iterator["Mesh | None"]:
 
 
 def _fits(args: argparse.Namespace, ranks: int) -> bool:
-    """Whether a group of this many ranks can run the command's model, if it has one. No weight is read."""
+    """Return whether a group of this many ranks can run the command's model, if it has one. No weight is read."""
     from jax_moe.checkpoint import loading
     from jax_moe.checkpoint.reader import Checkpoint
     from jax_moe.distributed import memory
@@ -203,7 +203,7 @@ def _fits(args: argparse.Namespace, ranks: int) -> bool:
 
 
 def reserve_stdout_for_results() -> None:
-    """Gloo, DeepEP and vLLM print to standard output. From here on, only Python's `sys.stdout` leads there."""
+    """Send what Gloo, DeepEP and vLLM print to standard error. Only Python's `sys.stdout` stays on standard output."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(_STDOUT), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
     os.dup2(_STDERR, _STDOUT)

@@ -1,4 +1,4 @@
-"""Where a server listens."""
+"""The flags and the socket with which `serve` and `tinker` listen."""
 
 import argparse
 import socket
@@ -17,7 +17,7 @@ def check_flags(args: argparse.Namespace) -> None:
 
 
 def bind(args: argparse.Namespace) -> socket.socket:
-    """Bind before the model loads, so that a port in use is told at once. Connections are refused until it listens."""
+    """Bind before the model loads, so that a port in use is reported at once. The socket does not listen yet."""
     try:
         family, kind, _, _, address = min(socket.getaddrinfo(args.host, args.port, type=socket.SOCK_STREAM))
         listener = socket.socket(family, kind)

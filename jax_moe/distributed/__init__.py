@@ -74,7 +74,7 @@ def initialize(
 
 
 def _take_a_gpu() -> None:
-    """Before JAX's backend starts, or it would take every GPU of the host, and most of the memory of each."""
+    """Choose this rank's GPU. Call this before JAX's backend starts, or it takes most of every GPU of the host."""
     rank = rendezvous.rank()
     count = 0 if jax.config.values["jax_platforms"] == "cpu" else gpu_count()
     # An index tells nothing: with a container or a cgroup for each card, every rank calls its own card 0.

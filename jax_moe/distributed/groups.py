@@ -21,7 +21,7 @@ def in_groups(devices: np.ndarray, size: int) -> Mesh:
     if devices.size % size:
         raise ValueError(f"expert_parallel_size {size} must divide the number of ranks, which is {devices.size}")
     mesh = Mesh(devices.reshape(-1, size), (GROUPS, EXPERTS))
-    group_of(mesh)  # Connecting takes every rank of the job, and later each group goes at its own pace.
+    group_of(mesh)  # Connect now: that takes every rank, and later each group goes at its own pace.
     return mesh
 
 

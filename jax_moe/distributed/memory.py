@@ -38,7 +38,7 @@ def share_device(processes: int = 1) -> None:
 
 
 def share_device_with_engine(utilization: float | None) -> None:
-    """As `share_device`, for a process that loads a model only to generate with it."""
+    """Start JAX as `share_device` does, with the larger share that suits a process which only generates."""
     _start_jax(str(utilization or _engine_share()))
 
 
@@ -65,7 +65,7 @@ def _start_jax(share: str) -> None:
 
 
 def chosen_share() -> tuple[str, str]:
-    """The variable that sets JAX's share, and its value. If the user has set none, ours is set for good."""
+    """Return the variable that sets JAX's share, and its value. If the user has set none, set ours and leave it set."""
     name = next((name for name in _USER_SETTINGS if name in os.environ), _SETTING)
     return name, os.environ.setdefault(name, _default_share())
 
@@ -87,7 +87,7 @@ def leaves_room_for_a_cache(weight_bytes: int) -> bool:
 
 
 def check_fits(name: str, weight_bytes: int) -> float:
-    """Returns the bytes that are free."""
+    """Raise `ValueError` if the weights do not fit the device. Otherwise return its free bytes."""
     free = free_bytes()
     if weight_bytes > free:
         device = jax.local_devices()[0]
@@ -107,7 +107,7 @@ def cache_bytes_on_cpu(utilization: float | None) -> int:
 
 
 def free_for_engine(utilization: float | None) -> int:
-    """The GPU's bytes that are left for the KV cache and for a step's temporaries."""
+    """Return the GPU's bytes that are left for the KV cache and for a step's temporaries."""
     if (free := _free_on_gpu()) is None:
         raise ValueError("JAX's allocator does not report its free memory: pass kv_cache_bytes")
     if utilization is not None:
@@ -116,7 +116,7 @@ def free_for_engine(utilization: float | None) -> int:
 
 
 def _bytes_above(utilization: float) -> int:
-    """Of JAX's share, which was fixed when JAX started."""
+    """Return by how much JAX's share, which was fixed when JAX started, exceeds this fraction of the GPU."""
     total = gpu_bytes()
     share = jax.local_devices()[0].memory_stats()["bytes_limit"] / total
     if round(share, 2) < round(utilization, 2):

@@ -35,15 +35,15 @@ class Ranks(abc.ABC):
 
     @abc.abstractmethod
     def all_numbers(self, *numbers: int) -> list[Sequence[int]]:
-        """Every rank's numbers, in one round of messages."""
+        """Return every rank's numbers, with one round of messages."""
 
     @abc.abstractmethod
     def all_gather(self, value: JsonValue) -> list[JsonValue]:
-        """Every rank's value. It travels as JSON, so a tuple may come back as a list."""
+        """Return every rank's value. It travels as JSON, so a tuple may come back as a list."""
 
     @abc.abstractmethod
     def concatenate(self, rows: np.ndarray) -> np.ndarray:
-        """Every rank's rows, in the order of the ranks."""
+        """Return every rank's rows, in the order of the ranks."""
 
     @abc.abstractmethod
     def synchronized(self) -> AbstractContextManager[None]:
@@ -54,10 +54,11 @@ class Ranks(abc.ABC):
         """End the job, since the other ranks are waiting for this one."""
 
     def all_max(self, *numbers: int) -> tuple[int, ...]:
-        """The largest of each number over the ranks."""
+        """Return the largest of each number over the ranks."""
         return tuple(max(column) for column in zip(*self.all_numbers(*numbers), strict=True))
 
     def check_same(self, what: str, settings: JsonObject) -> None:
+        """Raise `SharedError` on every rank if any has other settings than rank 0."""
         gathered = self.all_gather(settings)
         for rank, theirs in enumerate(gathered):
             for name, first in gathered[0].items():
@@ -207,7 +208,7 @@ class _Job:
 
 
 def _wait_until_all_leave(groups: Sequence[ConnectedRanks]) -> None:
-    """In all of them at once, since a peer may be waiting in any."""
+    """Announce the exit in all groups at once, since a peer may be waiting in any. Return once all peers have too."""
     rounds = {ranks: ranks.say_leaving() for ranks in groups}
     while rounds:
         time.sleep(_POLL_SECONDS)
@@ -222,14 +223,16 @@ def _job() -> _Job:
 
 
 def everyone() -> Ranks:
+    """Return all the ranks of the job."""
     return _job().everyone if jax.process_count() > 1 else SingleRank()
 
 
 def ranks_of(mesh: jax.sharding.Mesh | None) -> Ranks:
+    """Return the ranks that a model on this mesh spans."""
     return SingleRank() if mesh is None or mesh.size == 1 else everyone()
 
 
 def group_of(mesh: jax.sharding.Mesh | None) -> Ranks:
-    """The ranks with which this one shares the experts."""
+    """Return the ranks with which this one shares the experts."""
     size = meshes.group_size(mesh)
     return SingleRank() if size == 1 else _job().group(size)

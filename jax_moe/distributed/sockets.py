@@ -1,4 +1,4 @@
-"""Connections between rank 0 and each other rank, on which neither waits for any third."""
+"""TCP connections between rank 0 and each other rank. Unlike a collective, they never wait for a third rank."""
 
 import itertools
 import secrets
@@ -14,8 +14,8 @@ _calls = itertools.count()
 
 
 def connect() -> dict[int, socket.socket]:
-    """By the rank at the other end, in order. Every rank must call this at the same point."""
-    key = f"links-{next(_calls)}"
+    """Return this rank's connections, by their peers' ranks in order. Every rank must call this at the same point."""
+    key = f"sockets-{next(_calls)}"
     address = rendezvous.own_address()
     peers = _accept_ranks(key, address) if rendezvous.rank() == 0 else {0: _connect_to_rank_0(key)}
     for connection in peers.values():
@@ -24,7 +24,7 @@ def connect() -> dict[int, socket.socket]:
 
 
 def _accept_ranks(key: str, address: rendezvous.Address) -> dict[int, socket.socket]:
-    """On rank 0. A rank greets it with the job's token, and then its own number."""
+    """Accept the other ranks on rank 0. Each greets it with the job's secret token, and then its own number."""
     token = secrets.token_hex(16)
     peers: dict[int, socket.socket] = {}
 

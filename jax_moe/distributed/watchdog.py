@@ -24,9 +24,8 @@ _STDERR = 2
 
 class Watchdog:
     def __init__(self, prints_errors: bool) -> None:
-        """One rank on each host `prints_errors`, so that an error shows there once."""
         self._rank = rendezvous.rank()
-        self._prints_errors = prints_errors
+        self._prints_errors = prints_errors  # One rank on each host does, so that an error shows there once.
         self._exits_expected = False
         self._stopped = threading.Event()
         self._ending = threading.Lock()
@@ -36,7 +35,7 @@ class Watchdog:
             threading.Thread(target=self._watch, args=(rank, connection), daemon=True).start()
 
     def expect_exits(self) -> None:
-        """From now on, a peer may close its connection because the job is over. `stop` must follow soon after."""
+        """Let peers close their connections, since the job is ending. `stop` must follow soon after."""
         self._exits_expected = True
 
     def stop(self) -> None:

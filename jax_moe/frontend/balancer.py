@@ -1,6 +1,6 @@
-"""Which rank gets a request: the one that has most of its prompt cached, unless that one is much busier.
+"""Chooses each request's rank: the one that has most of its prompt cached, unless that one is much busier.
 
-It asks no cache, but remembers what it has sent to each rank, and forgets the oldest as that rank's cache would.
+The balancer asks no cache. It remembers the pages that it has sent to each rank, and forgets them as that cache would.
 """
 
 from collections import OrderedDict
@@ -11,7 +11,7 @@ from jax_moe.engine.limits import Limits
 from jax_moe.engine.messages import NewRequest
 from jax_moe.engine.scheduling.tokens import PageHasher, Tokens
 
-# A rank is much busier if it has a quarter more requests than the least busy one, and then these.
+# A rank is much busier than the least busy one if it has over a quarter more requests, plus this many.
 _SPARE_REQUESTS = 4
 
 
@@ -29,8 +29,8 @@ class Balancer:
         self._spare_requests = min(_SPARE_REQUESTS, limits.slots // 4)
         self._placed: dict[int, _Placed] = {}
         self._hasher = PageHasher(limits.page_size)
-        self._room = pages
-        self._pages: list[OrderedDict[bytes, None]] = [OrderedDict() for _ in pages]  # By digest, the stalest first.
+        self._capacities = pages
+        self._pages: list[OrderedDict[bytes, None]] = [OrderedDict() for _ in pages]  # Digests, the oldest first.
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._placed
@@ -42,7 +42,7 @@ class Balancer:
         least = min(self.loads)
         candidates = [rank for rank, load in enumerate(self.loads) if load <= least + least // 4 + self._spare_requests]
         rank = min(
-            candidates, key=lambda rank: (-self._cached(rank, digests), self.loads[rank], self._group_load(rank))
+            candidates, key=lambda rank: (-self._cached_pages(rank, digests), self.loads[rank], self._group_load(rank))
         )
 
         self.loads[rank] += 1
@@ -57,7 +57,7 @@ class Balancer:
         self._placed[request_id].tokens.reply.extend(token_ids)
 
     def finish(self, request_id: int) -> int:
-        """Returns the rank that had it."""
+        """Forget the request, and return its rank."""
         rank, tokens = self._placed.pop(request_id)
         self.loads[rank] -= 1
         self._remember(rank, self._digests(tokens))
@@ -73,7 +73,7 @@ class Balancer:
         # The last token is never taken from the cache.
         return self._hasher.digests(tokens)[: (len(tokens) - 1) // self._limits.page_size]
 
-    def _cached(self, rank: int, digests: Sequence[bytes]) -> int:
+    def _cached_pages(self, rank: int, digests: Sequence[bytes]) -> int:
         return next((count for count, each in enumerate(digests) if each not in self._pages[rank]), len(digests))
 
     def _remember(self, rank: int, digests: Sequence[bytes]) -> None:
@@ -81,5 +81,5 @@ class Balancer:
         for each in reversed(digests):  # A prefix must outlive what follows it.
             pages[each] = None
             pages.move_to_end(each)
-        while len(pages) > self._room[rank]:
+        while len(pages) > self._capacities[rank]:
             pages.popitem(last=False)

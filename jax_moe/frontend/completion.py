@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_moe.engine.messages import PositionLogprobs, Update
-from jax_moe.outputs import CompletionOutput
 from jax_moe.sampling_params import SamplingParams
-from jax_moe.text.reply import ReplyParser, message_of
+from jax_moe.text.reply import ReplyParser
 
 
 class Completion:
@@ -27,13 +26,13 @@ class Completion:
 
     @property
     def routed_experts(self) -> np.ndarray | None:
-        """[prompt and new tokens but the last, layers, top_k], if the engine returns them."""
+        """The expert ids as [prompt and new tokens but the last, layers, top_k], if the engine returns them."""
         if not self._routing:
             return None
         return np.concatenate(self._routing)[: len(self.prompt) + len(self.token_ids) - 1]
 
     def add(self, update: Update) -> None:
-        """The engine knows nothing of stop strings: if one ends the completion, the caller must abort its request."""
+        """Take an update. If a stop string ends the completion, the caller must abort the engine's request."""
         if not self.token_ids:
             self.prompt_logprobs = update.prompt_logprobs
             self.cached_tokens = update.cached_tokens
@@ -66,8 +65,3 @@ class Completion:
             if self.reply.stop_string:
                 return index + 1
         return len(tokens)
-
-    def describe_message(self, output: CompletionOutput) -> None:
-        """Give the output of a reply to a conversation its content, reasoning and tool calls."""
-        # A call's id differs from those earlier in the conversation, and is the same in every run.
-        output.content, output.reasoning, output.tool_calls = message_of(self.reply.parts, len(self.prompt))

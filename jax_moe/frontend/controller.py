@@ -1,6 +1,6 @@
 """Hands each request to a rank, and keeps track of what the ranks report. It takes no part in their steps.
 
-It never waits. Its owner receives the reports: a server on its event loop, and `generate` in `AllRanks.step`.
+The controller never waits. Its owner receives the reports: the server in `Engines`, and `generate` in `AllRanks`.
 """
 
 import functools
@@ -20,13 +20,13 @@ from jax_moe.sampling_params import SamplingParams
 
 @dataclass
 class _Rank:
-    """What the controller knows of one."""
+    """The controller's view of one rank."""
 
     link: Link | AsyncLink
     status: RankStatus = field(default_factory=RankStatus)
     unsent: Commands = field(default_factory=Commands)
-    sent: int = 0
-    silent_since: float | None = field(default_factory=time.monotonic)  # None while it is asleep.
+    sent: int = 0  # How many `Commands`.
+    silent_since: float | None = field(default_factory=time.monotonic)  # None while the rank is idle.
 
     def send(self) -> None:
         self.link.send(self.unsent)
@@ -57,12 +57,12 @@ class Controller:
         return not self._groups_to_tell and all(rank.silent_since is None for rank in self._ranks)
 
     def stalled_ranks(self, seconds: float) -> list[int]:
-        """Return those that have been in one step for longer than this."""
+        """Return the ranks that have been in one step for longer than this."""
         now = time.monotonic()
         return [number for number, rank in enumerate(self._ranks) if now - (rank.silent_since or now) > seconds]
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
-        """Any thread may call this."""
+        """Raise `ValueError` for a request that the ranks cannot run. Any thread may call this."""
         self._intake.check(prompt, params)
         try:  # A message that cannot be sent, or read, would end the job.
             decode(encode(params), SamplingParams)
@@ -78,7 +78,7 @@ class Controller:
         cache_salt: str | None = None,
         bad_words: Sequence[Sequence[int]] = (),
     ) -> int:
-        """As `Engine.add`, but the request leaves only with the next `send`."""
+        """Add a request as `Engine.add` does, and return its id. It leaves with the next `send`."""
         new = self._intake.new_request(prompt, params, choice, adapter, cache_salt, bad_words)
         self._commands_for(self.balancer.place(new)).add(new)
         return new.request_id
@@ -88,23 +88,24 @@ class Controller:
             self._commands_for(self.balancer.finish(request_id)).aborted.append(request_id)
 
     def unload(self, adapter: ServedAdapter) -> None:
-        """The requests that have been added keep it until they end."""
+        """Have every rank drop the adapter. The requests that use it keep it until they end."""
         for rank in range(len(self._ranks)):
             self._commands_for(rank).unloaded.append(adapter.key)
 
     def send(self) -> None:
+        """Send the waiting commands. All ranks of a group get a message, even an empty one, so they wake together."""
         while self._groups_to_tell:
             first = self._groups_to_tell.pop() * self._info.group_size
             for rank in self._ranks[first : first + self._info.group_size]:
                 rank.send()
 
     def tell_all(self, commands: Commands) -> None:
-        """Every rank must be asleep."""
+        """Send the same commands to every rank. All must be idle."""
         for rank in self._ranks:
             rank.unsent = commands
             rank.send()
 
-    def take(self, number: int, report: Report) -> list[Update]:
+    def take_report(self, number: int, report: Report) -> list[Update]:
         """Note the report of the rank with this number, and return its updates."""
         rank = self._ranks[number]
         rank.status = report.status

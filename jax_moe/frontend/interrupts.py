@@ -1,4 +1,4 @@
-"""Ctrl-C only between steps."""
+"""Holds Ctrl-C back until a step has ended."""
 
 import signal
 import threading
@@ -11,8 +11,8 @@ from types import FrameType
 def deferred_interrupts() -> Iterator[None]:
     """Hold a Ctrl-C back until the block ends. A second one is not held, so that a step that hangs can be left.
 
-    Inside a step it could leave the scheduler half updated, or land in torch's callback, from which XLA would raise
-    it as another error.
+    An interrupt inside a step could leave the scheduler half updated. It could also land in torch's callback, from
+    which XLA would raise it as another error.
     """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):

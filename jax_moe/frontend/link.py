@@ -21,7 +21,7 @@ def encode(message: object) -> bytes:
 
 
 def decode(data: bytes | bytearray, kind: Any) -> Any:
-    """`kind` is a record's type, or a union of several."""
+    """Decode a message of the type `kind`, which may be a union of several records."""
     return _decoder(kind).decode(data)
 
 
@@ -50,7 +50,7 @@ def _framed(message: object) -> bytes:
 
 
 class Link:
-    """One end of a connection. Any thread may send while one receives. Both raise `ConnectionError` at its end."""
+    """One end of a connection. Any thread may send while one receives. A lost peer raises `ConnectionError`."""
 
     def __init__(self, connection: socket.socket, peer: str) -> None:
         self._connection = connection
@@ -62,7 +62,7 @@ class Link:
         return self._connection.fileno()
 
     def send(self, message: object, waits: bool = True) -> None:
-        """Without `waits`, whatever the connection has no room for is left for `flush`."""
+        """Send a message. Without `waits`, whatever the connection has no room for is left for `flush`."""
         with self._sending:
             self._unsent += _framed(message)
         self.flush(waits)
@@ -97,7 +97,7 @@ class Link:
 
 
 class AsyncLink:
-    """The same for an event loop. Sending never waits, so a peer that is stuck holds up nothing else."""
+    """A `Link` for an event loop. Sending never waits, so a peer that is stuck holds up nothing else."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str) -> None:
         self._reader = reader
@@ -109,7 +109,7 @@ class AsyncLink:
         return cls(*await asyncio.open_connection(sock=connection), peer)
 
     def send(self, message: object) -> None:
-        """If the peer has gone, `receive` says so."""
+        """Queue a message. If the peer has gone, `receive` raises the error."""
         if not self._writer.is_closing():
             self._writer.write(_framed(message))
 

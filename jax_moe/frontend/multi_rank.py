@@ -25,8 +25,7 @@ class AllRanks:
     """Stands in for an `Engine`, with the engines of all ranks behind it."""
 
     def __init__(self, engine: Engine, connections: Sequence[socket.socket]) -> None:
-        """`engine` is this rank's. Only what never changes is read from it, since its worker steps it."""
-        self._engine = engine
+        self._engine = engine  # This rank's own. Its worker steps it, so only what never changes may be read here.
         self._links = [Link(connection, f"rank {rank}") for rank, connection in enumerate(connections)]
         self._controller = Controller(engine.info, self._links)
         self._selector = selectors.DefaultSelector()
@@ -38,8 +37,8 @@ class AllRanks:
         self.check = self._controller.check
         self.add = self._controller.add
         self.abort = self._controller.abort
-        self.idle = True  # Whether the last step found every rank asleep.
-        self._wait_until_all_idle()
+        self.idle = True  # Whether the last step found every rank idle.
+        self._wait_until_idle()
 
     @property
     def status(self) -> Status:
@@ -50,12 +49,15 @@ class AllRanks:
         return min(self._controller.balancer.loads) < 2 * self._engine.limits.slots
 
     def step(self) -> list[Update]:
-        """Send what has been added and aborted. Unless all ranks are asleep, wait for a report."""
+        """Send what has been added and aborted. Unless all ranks are idle, wait for a report."""
         try:
             self._controller.send()
             self.idle = self._controller.all_idle
-            ranks = [] if self.idle else [key.data for key, _ in self._selector.select()]
-            return [each for rank in ranks for each in self._controller.take(rank, self._links[rank].receive(Report))]
+            updates = []
+            for key, _ in [] if self.idle else self._selector.select():
+                rank = key.data
+                updates += self._controller.take_report(rank, self._links[rank].receive(Report))
+            return updates
         except Exception as error:  # A group might never wake together again.
             self._engine.ranks.abort(error)
             raise
@@ -65,20 +67,20 @@ class AllRanks:
         return self._engine.workload(longest_first[: ceil_div(len(prompts), len(self._links))])
 
     def compile_for(self, workload: Workload, progress: bool) -> None:
-        """Every request must have finished or been aborted, as for `shutdown`."""
-        self._wait_until_all_idle()
+        """Have every rank compile. All requests must have finished or been aborted."""
+        self._wait_until_idle()
         self._controller.tell_all(Commands(compile_for=workload, shows_progress=progress))
-        self._wait_until_all_idle()
+        self._wait_until_idle()
 
     def shutdown(self) -> None:
-        """Let the workers return."""
-        self._wait_until_all_idle()
+        """Let the workers return. All requests must have finished or been aborted."""
+        self._wait_until_idle()
         self._controller.tell_all(Commands(shutdown=True))
         self._selector.close()
         for link in self._links:
             link.close()
 
-    def _wait_until_all_idle(self) -> None:
+    def _wait_until_idle(self) -> None:
         while not self._controller.all_idle:
             self.step()
 
@@ -88,7 +90,7 @@ AnyEngine = Engine | AllRanks
 
 @contextmanager
 def controlling(engine: Engine) -> Iterator[AnyEngine]:
-    """On rank 0: what takes the whole job's requests. The other ranks must `follow` meanwhile."""
+    """Yield an engine that takes the whole job's requests. Call this on rank 0, and `run_worker` on the others."""
     if engine.ranks.size == 1:
         yield engine
         return
@@ -106,5 +108,5 @@ def controlling(engine: Engine) -> Iterator[AnyEngine]:
 
 
 def run_worker(engine: Engine) -> None:
-    """Run what rank 0 sends, until it stops `leading`."""
+    """Run what rank 0 sends, until it leaves `controlling`."""
     Worker(engine, Link(sockets.connect()[0], "rank 0")).run()

@@ -12,15 +12,18 @@ from jax_moe.outputs import CompletionOutput, RequestOutput
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.encoder import Prompt
 from jax_moe.text.grammar.matcher import check_compiled
-from jax_moe.text.reply import Part, joined_text
+from jax_moe.text.reply import Part, joined_text, message_of
 from jax_moe.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-OnTokens = Callable[[int, list[int], Sequence[Part]], None]  # Gets a task's index, its new tokens and its reply so far.
+# The callback gets a task's index, its new tokens, and its reply so far.
+OnTokens = Callable[[int, list[int], Sequence[Part]], None]
 
 
 class Task(NamedTuple):
+    """One prompt, with the settings for its completions."""
+
     name: str  # For error messages: "prompt 3", or a file and a line.
     prompt: Prompt
     params: SamplingParams
@@ -67,7 +70,7 @@ class _Run:
         self._has_warned = False
 
     def step(self) -> list[tuple[int, list[Completion]]]:
-        """Returns the tasks that have finished."""
+        """Start tasks while the engine has room, take one step, and return the tasks that have finished."""
         while self._engine.wants_requests and (entry := next(self._unstarted, None)):
             self._start(*entry)
 
@@ -113,7 +116,9 @@ def _request_output(index: int, task: Task, completions: list[Completion], token
     outputs = [_completion_output(completion, tokenizer) for completion in completions]
     if task.prompt.chat:
         for completion, output in zip(completions, outputs, strict=True):
-            completion.describe_message(output)
+            # With the prompt's length, a call's id differs from earlier ones, and is the same in every run.
+            message = message_of(completion.reply.parts, len(completion.prompt))
+            output.content, output.reasoning, output.tool_calls = message
 
     return RequestOutput(
         request_id=str(index),

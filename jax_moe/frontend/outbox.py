@@ -10,10 +10,10 @@ _SECONDS_PER_STREAM = 0.0004
 
 
 class Outbox:
-    """A request's first update and its last are due at once. Those between are joined, and spaced out."""
+    """Releases a request's first and last updates at once. Those in between are joined, and spaced out."""
 
     def __init__(self, ranks: int) -> None:
-        """All the `ranks` send to one receiver, and have about equally many streams."""
+        # All ranks send to one receiver, and have about equally many streams.
         self._seconds_per_stream = _SECONDS_PER_STREAM * ranks
         self._has_begun: dict[int, bool] = {}  # For each unfinished request: whether it has had an update.
         self._unsent: dict[int, Update] = {}
@@ -32,7 +32,7 @@ class Outbox:
         self._unsent.pop(request_id, None)
 
     def due_after(self, updates: Iterable[Update]) -> list[Update]:
-        """Take a step's updates, and give up all that should be sent now."""
+        """Take a step's updates, and return all that should be sent now."""
         due = []
         for update in updates:
             request_id = update.request_id

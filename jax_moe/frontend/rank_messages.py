@@ -1,4 +1,4 @@
-"""What the `Controller` and each rank's `Worker` say to each other."""
+"""The messages between the `Controller` and each rank's `Worker`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from jax_moe.sampling_params import SamplingParams
 
 
 class Added(Struct):
-    """Completions of one prompt. They share it on the wire, and in the engine."""
+    """New completions of one prompt. They share one copy of it, on the wire and in the engine."""
 
     prompt: Sequence[int]
     params: SamplingParams
@@ -30,12 +30,13 @@ class Added(Struct):
 
 
 class Commands(Struct, tag=True, omit_defaults=True):
-    """These wake a rank. All ranks of a group get equally many."""
+    """What a rank is to do next. All ranks of a group get equally many of these messages."""
 
     added: list[Added] = []
     aborted: list[int] = []
     unloaded: list[bytes] = []  # Adapters that no later request will name.
-    # Only for a rank that is asleep, and in place of those:
+
+    # Only an idle rank gets these, and never together with the fields above.
     compile_for: Workload | None = None
     shows_progress: bool = False
     shutdown: bool = False
@@ -58,7 +59,7 @@ def _differ_only_in_seeds(one: Added, other: Added) -> bool:
 
 
 class LoadAdapter(Struct, tag=True):
-    """A rank reads the adapter beside its steps, and answers with `AdapterLoaded`."""
+    """Asks a rank to read an adapter, on a thread beside its steps. It answers with `AdapterLoaded`."""
 
     key: bytes
     path: str
@@ -74,7 +75,7 @@ class RankStatus(NamedTuple):
     engine: Status = Status()
     balance: Balance = Balance()
     device_bytes: int = 0
-    failure: str | None = None  # Of a step, until a later one has succeeded.
+    failure: str | None = None  # Why a step failed, until a later one has succeeded.
 
 
 class Report(Struct, tag=True):

@@ -123,7 +123,7 @@ class Engines:
             while True:
                 message = await self._links[rank].receive(FromRank)
                 if isinstance(message, Report):
-                    self._deliver(self.controller.take(rank, message))
+                    self._deliver(self.controller.take_report(rank, message))
                 else:
                     self._loading[message.key].append(message)
                 self._reported.set()

@@ -45,6 +45,8 @@ def files(tmp_path, monkeypatch):
         "list": "- port",
         "broken": "port: [",
         "misspelt": "max-model-length: 9",
+        "spaced": "port: 1\ngreeting: good day",
+        "dotted": "speculative-config.method: ngram\nspeculative-config.num_speculative_tokens: 3",
     }.items():
         (tmp_path / f"{name}.yaml").write_text(text)
 
@@ -96,6 +98,7 @@ def resolved(line):
         ("--speculative_config.method ngram --speculative-config.num_speculative_tokens=3", 1, NGRAM),
         ("-sc.method=ngram -sc.num_speculative_tokens 3", 1, NGRAM),
         ("--spec-method ngram --spec-tokens 3", 1, NGRAM),
+        ("--config dotted.yaml", 1, NGRAM),
         ("--config=nested.yaml", 1, NGRAM | {"enable_prefix_caching": False}),
         ("--max-num-batched-tokens 7 --enable-prefix-caching --config hopper.yaml", 1, {"max_num_batched_tokens": 7}),
         # These ask for what is so anyway.
@@ -237,7 +240,8 @@ def test_the_recipes_that_are_refused_need_what_the_docs_list_as_missing(line):
         ("--config none.yaml", "none.yaml is not a file"),
         ("--config list.yaml", "list.yaml must hold lines such as"),
         ("--config broken.yaml", "broken.yaml is not valid YAML"),
-        ("--config misspelt.yaml", "unrecognized arguments: --max-model-length"),
+        ("--config misspelt.yaml", "misspelt.yaml has the key 'max-model-length', which is not a flag"),
+        ("--config spaced.yaml", "spaced.yaml has the key 'greeting'"),
         ("--config empty.yaml --config=hopper.yaml", "give --config only once"),
         ("--model other", "give the model once"),
         ("--port=PORT", "cannot listen on 127.0.0.1, port"),

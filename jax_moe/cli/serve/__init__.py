@@ -11,8 +11,8 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from jax_moe.cli import flags, launcher, listening, process
-from jax_moe.cli.serve import arguments, vllm_flags
-from jax_moe.server.options import RUNTIME_LORA_VARIABLE, ServerOptions
+from jax_moe.cli.serve import arguments
+from jax_moe.server.options import ServerOptions
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_GRAMMAR_SECONDS = 0.2  # Of one step, for which every client's stream waits.
+_GRAMMAR_SECONDS = 0.2  # The most that grammars may add to one step, for which every client's stream waits.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,14 +34,6 @@ def _bind(args: argparse.Namespace) -> socket.socket:
     if not args.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         logger.warning("There is no --api-key, so anyone who reaches %s can use the model", args.host)
     return listener
-
-
-def _updates_adapters(args: argparse.Namespace) -> bool:
-    """As in vLLM, the operator must allow it, since a client then names the paths that the server reads."""
-    is_allowed = vllm_flags.is_on(RUNTIME_LORA_VARIABLE)
-    if is_allowed and not args.enable_lora and launcher.local_ranks(args) == 1:  # Otherwise rank 0 gets here too.
-        logger.warning("%s has no effect without --enable-lora", RUNTIME_LORA_VARIABLE)
-    return is_allowed and args.enable_lora
 
 
 def _load_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
@@ -63,7 +55,7 @@ def _load_engine(args: argparse.Namespace, mesh: "Mesh | None") -> "Engine":
     )
 
     engine = Engine(model, options, args.seed)
-    for path in args.lora_modules.values():  # A bad one is told before the long wait.
+    for path in args.lora_modules.values():  # Report a bad adapter before the long warm-up.
         engine.read_adapter(path)
     return engine
 
@@ -79,8 +71,8 @@ def _warm_up(engine: "Engine") -> None:
     process.freeze_heap()
 
 
-def _lead(args: argparse.Namespace, options: ServerOptions, mesh: "Mesh | None") -> None:
-    """Rank 0 starts the front end first, which gets ready while the engine does."""
+def _run_rank_0(args: argparse.Namespace, options: ServerOptions, mesh: "Mesh | None") -> None:
+    """Run rank 0. It starts the front end first, so that the front end and the engine get ready side by side."""
     from jax_moe.server import process as front_ends
 
     process.allow_many_connections()
@@ -101,7 +93,7 @@ def _lead(args: argparse.Namespace, options: ServerOptions, mesh: "Mesh | None")
         Worker(engine, front_end.link).run()
 
 
-def _follow(args: argparse.Namespace, mesh: "Mesh | None") -> None:
+def _run_other_rank(args: argparse.Namespace, mesh: "Mesh | None") -> None:
     from jax_moe.frontend.link import Link
     from jax_moe.frontend.worker import Worker
     from jax_moe.server.process import PEER
@@ -114,16 +106,14 @@ def _follow(args: argparse.Namespace, mesh: "Mesh | None") -> None:
 
 
 def _connect_ranks() -> dict[int, socket.socket]:
-    from jax_moe.distributed import sockets
+    from jax_moe.distributed import sockets  # This imports JAX, for which a lone rank's front end should not wait.
 
     return sockets.connect()
 
 
 def run(args: argparse.Namespace) -> None:
     arguments.resolve(args)
-    options = dataclasses.replace(
-        arguments.server_options(args), adapters=args.lora_modules, updates_adapters=_updates_adapters(args)
-    )
+    options = arguments.server_options(args)
 
     local_ranks = launcher.local_ranks(args)
     if local_ranks > 1:
@@ -134,6 +124,6 @@ def run(args: argparse.Namespace) -> None:
     process.collect_seldom()
     with launcher.joined(args) as mesh:
         if launcher.leads(mesh):
-            _lead(args, options, mesh)
+            _run_rank_0(args, options, mesh)
         else:
-            _follow(args, mesh)
+            _run_other_rank(args, mesh)

@@ -2,15 +2,18 @@
 
 import argparse
 import json
+import logging
 import os
 import re
 
 from jax_moe.cli import flags, launcher, listening
 from jax_moe.cli.serve import vllm_flags
 from jax_moe.engine.options import EngineOptions
-from jax_moe.server.options import FLAG_FIELDS, ServerOptions, flag_of
+from jax_moe.server.options import FLAG_FIELDS, RUNTIME_LORA_VARIABLE, ServerOptions, flag_of
 from jax_moe.text.encoder import read_chat_template
 from jax_moe.textfile import parse_object
+
+logger = logging.getLogger(__name__)
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
@@ -54,7 +57,7 @@ def _api_keys(args: argparse.Namespace) -> list[str]:
 
 
 def _allowed_origins(words: list[str]) -> list[str]:
-    """vLLM takes them as one JSON list."""
+    """Return the checked origins. They may also come as one JSON list, as in vLLM."""
     origins = words
     if len(words) == 1 and words[0].startswith("["):
         try:
@@ -83,7 +86,7 @@ def _name_and_path(word: str) -> tuple[str, str]:
 
 
 def _lora_modules(args: argparse.Namespace) -> dict[str, str]:
-    """Each adapter's place, by its name."""
+    """Return each adapter's path, by its name."""
     if args.enable_lora is False and args.lora_modules:
         raise ValueError("--lora-modules contradicts --no-enable-lora")
 
@@ -112,9 +115,15 @@ def resolve(args: argparse.Namespace) -> None:
 
 
 def server_options(args: argparse.Namespace) -> ServerOptions:
-    """Return all but the adapters, which need the engine."""
+    # As in vLLM, the operator must allow this, since a client then names the paths that the server reads.
+    allows_updates = vllm_flags.is_on(RUNTIME_LORA_VARIABLE)
+    if allows_updates and not args.enable_lora and launcher.local_ranks(args) == 1:  # Otherwise rank 0 warns.
+        logger.warning("%s has no effect without --enable-lora", RUNTIME_LORA_VARIABLE)
+
     return ServerOptions(
         names=args.served_model_name or [args.model],
+        adapters=args.lora_modules,
+        updates_adapters=allows_updates and args.enable_lora,
         api_keys=args.api_key,
         allowed_origins=_allowed_origins(args.allowed_origins),
         chat_template=read_chat_template(args.chat_template),

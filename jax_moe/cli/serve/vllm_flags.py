@@ -129,7 +129,7 @@ def resolve(args: argparse.Namespace) -> None:
     is_invariant_by_variable = args.batch_invariant is None and is_on(_INVARIANCE_VARIABLE)
     args.batch_invariant = args.batch_invariant or is_invariant_by_variable
 
-    if launcher.local_ranks(args) == 1:  # Otherwise rank 0 gets here too.
+    if launcher.local_ranks(args) == 1:  # Otherwise rank 0 logs this.
         vllm_arguments.log_without_effect(ignored)
         if is_invariant_by_variable:
             logger.info("%s turns --batch-invariant on", _INVARIANCE_VARIABLE)
@@ -176,7 +176,7 @@ def _choose_exchange(args: argparse.Namespace) -> list[str]:
 
 
 def _multiply_ranks(args: argparse.Namespace) -> None:
-    """Take as many GPUs as vLLM would. It also spreads the experts over all of them."""
+    """Turn `--tensor-parallel-size` into more ranks, so that the job takes as many GPUs as it would in vLLM."""
     factor = args.tensor_parallel_size
     check_integer("--tensor-parallel-size", factor, 1, launcher.MAX_RANKS)
     if factor == 1:
