@@ -15,7 +15,7 @@ from jax_moe.checkpoint.checksum import checksum, checksum_on_host
 from jax_moe.config import ModelConfig
 from jax_moe.model import Model
 from jax_moe.model.constant import Constant
-from jax_moe.model.low_rank import Base
+from jax_moe.model.lora.low_rank import Base
 
 _SLAB_ROWS = 64  # Few enough to stay in a CPU's cache.
 

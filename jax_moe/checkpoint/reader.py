@@ -17,7 +17,7 @@ from jax_moe.checkpoint.formats.shards import Safetensors, shards_of
 from jax_moe.checkpoint.storage.source import Source, locate
 from jax_moe.checkpoint.weights import CheckpointWeights
 from jax_moe.model.lora import HEAD
-from jax_moe.model.low_rank import Base
+from jax_moe.model.lora.low_rank import Base
 from jax_moe.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]

@@ -24,7 +24,7 @@ from jax_moe.model.constant import Constant
 from jax_moe.model.layers import Attention, Block, MoE
 from jax_moe.model.linear import Linear, RMSNorm
 from jax_moe.model.lora import HostAdapter, Site
-from jax_moe.model.low_rank import Base, LowRank
+from jax_moe.model.lora.low_rank import Base, LowRank
 
 _OWN_MODULES = (Model, nnx.List, Block, Attention, MoE, Linear, RMSNorm, LowRank)
 _ADAPTER_ATTRIBUTES = {"lora", "experts_lora", "router_lora"}  # Of a block's attention and MoE.

@@ -25,7 +25,7 @@ from jax_moe.engine.speculation.costs import step_costs
 from jax_moe.engine.speculation.drafters import drafter_for
 from jax_moe.engine.speculation.policy import DraftPolicy
 from jax_moe.engine.workload import ANY_WORKLOAD, Workload
-from jax_moe.model import Model, lora, merging
+from jax_moe.model import Model, lora
 from jax_moe.sampling_params import SamplerVariant, SamplingParams
 from jax_moe.text.grammar.matcher import Grammars
 
@@ -77,7 +77,7 @@ class Engine:
     def _own_weights(self, model: Model) -> Model:
         if self._bank and lora.adapters_of(model):
             raise ValueError("enable_lora needs a base model, but this one has adapters of its own")
-        return merging.for_sampling(model)
+        return lora.for_sampling(model)
 
     def read_adapter(self, location: str | os.PathLike[str]) -> ServedAdapter:
         if self._bank is None:

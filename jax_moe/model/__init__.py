@@ -1,5 +1,8 @@
-"""GPT-OSS as a Flax NNX module."""
+"""GPT-OSS as a Flax NNX module.
 
-from jax_moe.model.transformer import Model
+Read `model` for what users call, `transformer` for the pass over the blocks, and `layers` for one block.
+"""
+
+from jax_moe.model.model import Model
 
 __all__ = ["Model"]

@@ -1,5 +1,7 @@
 """Checks of what users pass to the model. Under `jit` only shapes and dtypes can be checked."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,20 +10,38 @@ from jax.typing import ArrayLike
 from jax_moe.config import ModelConfig
 
 
-def is_concrete(*arrays: jax.Array | None) -> bool:
-    given = [array for array in arrays if array is not None]
-    return all(not isinstance(array, jax.core.Tracer) and array.is_fully_addressable for array in given)
+class Rows(NamedTuple):
+    """The checked arguments of `Model.logprobs`."""
+
+    tokens: jax.Array
+    lengths: jax.Array
+    expert_ids: jax.Array | None
+    segment_ids: jax.Array | None
+    temperatures: jax.Array | None
+    targets: jax.Array | None
 
 
-def _is_integer(array: jax.Array) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.integer)
+def rows(
+    config: ModelConfig,
+    tokens: ArrayLike,
+    lengths: ArrayLike | None,
+    expert_ids: ArrayLike | None,
+    segment_ids: ArrayLike | None,
+    temperature: ArrayLike,
+    targets: ArrayLike | None,
+) -> Rows:
+    tokens, lengths = tokens_and_lengths(config, tokens, lengths)
+    segment_ids = segments(segment_ids, tokens)
+    if expert_ids is not None:
+        expert_ids = _routing(config, expert_ids, tokens, lengths, segment_ids)
+    if targets is not None:
+        targets = _targets(config, targets, tokens, lengths, segment_ids)
+    return Rows(tokens, lengths, expert_ids, segment_ids, _temperatures(temperature, tokens), targets)
 
 
-def _describe(array: jax.Array) -> str:
-    return f"{array.dtype}{list(array.shape)}"
-
-
-def checked_tokens(config: ModelConfig, tokens: ArrayLike, lengths: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
+def tokens_and_lengths(
+    config: ModelConfig, tokens: ArrayLike, lengths: ArrayLike | None
+) -> tuple[jax.Array, jax.Array]:
     """Return `tokens` [batch, time] and `lengths` [batch], both as int32.
 
     Under `jit`, a row whose length is out of range becomes a full row of invalid ids, which give NaN.
@@ -39,7 +59,10 @@ def checked_tokens(config: ModelConfig, tokens: ArrayLike, lengths: ArrayLike | 
         raise ValueError(f"lengths must be {batch} integers, not {_describe(lengths)}")
 
     if is_concrete(tokens, lengths):
-        _check_values(config, np.asarray(tokens), np.asarray(lengths))
+        on_host = np.asarray(lengths)
+        if on_host.min() < 0 or on_host.max() > time:
+            raise ValueError(f"lengths must be from 0 to {time}, not {on_host.tolist()}")
+        _check_in_vocabulary(config, "token", np.asarray(tokens)[np.arange(time) < on_host[:, None]])
         return tokens.astype(jnp.int32), lengths.astype(jnp.int32)
 
     tokens, lengths = tokens.astype(jnp.int32), lengths.astype(jnp.int32)
@@ -49,21 +72,13 @@ def checked_tokens(config: ModelConfig, tokens: ArrayLike, lengths: ArrayLike | 
     return jnp.where(fits[:, None], tokens, -1), jnp.where(fits, lengths, time)
 
 
-def _check_values(config: ModelConfig, tokens: np.ndarray, lengths: np.ndarray) -> None:
-    time = tokens.shape[1]
-    if lengths.min() < 0 or lengths.max() > time:
-        raise ValueError(f"lengths must be from 0 to {time}, not {lengths.tolist()}")
-
-    _check_in_vocabulary(config, "token", tokens[np.arange(time) < lengths[:, None]])
-
-
 def _check_in_vocabulary(config: ModelConfig, kind: str, ids: np.ndarray) -> None:
     outside = ids[(ids < 0) | (ids >= config.vocab_size)]
     if outside.size:
         raise ValueError(f"{kind} id {outside[0]} is outside the vocabulary of {config.vocab_size}")
 
 
-def checked_segments(segment_ids: ArrayLike | None, tokens: jax.Array) -> jax.Array | None:
+def segments(segment_ids: ArrayLike | None, tokens: jax.Array) -> jax.Array | None:
     if segment_ids is None:
         return None
     segment_ids = jnp.asarray(segment_ids)
@@ -72,8 +87,8 @@ def checked_segments(segment_ids: ArrayLike | None, tokens: jax.Array) -> jax.Ar
     return segment_ids
 
 
-def checked_temperature(temperature: ArrayLike, tokens: jax.Array) -> jax.Array | None:
-    """float32 [batch], or None if it changes nothing."""
+def _temperatures(temperature: ArrayLike, tokens: jax.Array) -> jax.Array | None:
+    """Return each row's temperature in float32, or None if it changes nothing."""
     if isinstance(temperature, int | float):  # Under `jit` too, this is still a number.
         _check_positive(np.float32(temperature))
         if temperature == 1:
@@ -93,10 +108,10 @@ def _check_positive(temperature: np.ndarray | np.float32) -> None:
         raise ValueError(f"temperature must be finite and above 0, not {temperature}")
 
 
-def checked_routing(
+def _routing(
     config: ModelConfig, expert_ids: ArrayLike, tokens: jax.Array, lengths: jax.Array, segment_ids: jax.Array | None
 ) -> jax.Array:
-    """`expert_ids` as int32 [batch, time - 1, layers, top_k]."""
+    """Return `expert_ids` as int32 [batch, time - 1, layers, top_k]."""
     expert_ids = jnp.asarray(expert_ids)
     batch, time = tokens.shape
     shape = (batch, time - 1, config.num_layers, config.top_k)
@@ -112,7 +127,7 @@ def checked_routing(
     return expert_ids.astype(jnp.int32)
 
 
-def checked_targets(
+def _targets(
     config: ModelConfig, targets: ArrayLike, tokens: jax.Array, lengths: jax.Array, segment_ids: jax.Array | None
 ) -> jax.Array:
     """Return `targets` as int32 [batch, time - 1] or [batch, time - 1, k]."""
@@ -134,3 +149,17 @@ def _at_scored_positions(values: jax.Array, lengths: jax.Array, segment_ids: jax
     if segment_ids is not None:
         is_scored &= np.diff(segment_ids) == 0
     return np.asarray(values)[is_scored]
+
+
+def is_concrete(*arrays: jax.Array | None) -> bool:
+    """Return whether this process can read all the values now."""
+    given = [array for array in arrays if array is not None]
+    return all(not isinstance(array, jax.core.Tracer) and array.is_fully_addressable for array in given)
+
+
+def _is_integer(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.integer)
+
+
+def _describe(array: jax.Array) -> str:
+    return f"{array.dtype}{list(array.shape)}"

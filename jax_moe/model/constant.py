@@ -12,7 +12,7 @@ from flax import nnx
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Constant:
-    """Takes a parameter's place, and is read like one. It is no leaf of the model, so no optimiser can change it."""
+    """A tensor that is read like a parameter, but is no leaf of the model, so that no optimizer can change it."""
 
     values: tuple[float, ...]  # They repeat along the last axis.
     shape: tuple[int, ...]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 
 from jax_moe.model.linear import Linear, project_to_float32, project_to_logits
-from jax_moe.model.low_rank import LowRank
+from jax_moe.model.lora.low_rank import LowRank
 from jax_moe.ops.kernels import Kernels
 
 

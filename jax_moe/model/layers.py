@@ -11,7 +11,7 @@ from bridge.spec import Adapters
 from jax_moe.config import ModelConfig
 from jax_moe.model.constant import Constant, as_parameter
 from jax_moe.model.linear import Linear, RMSNorm, is_plain, norm_then_project, project_and_add, project_to_float32
-from jax_moe.model.low_rank import LowRank
+from jax_moe.model.lora.low_rank import LowRank
 from jax_moe.ops.attention import attend
 from jax_moe.ops.attention.step import AttentionStep
 from jax_moe.ops.kernels import Kernels

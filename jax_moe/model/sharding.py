@@ -19,7 +19,7 @@ def _spec_of(path: KeyPath, mesh: Mesh) -> PartitionSpec:
 
 
 def for_batch(batch: int, mesh: Mesh | None) -> NamedSharding | None:
-    """The sharding of arrays that have equally many rows for each of `batch` sequences."""
+    """Return the sharding of arrays that have equally many rows for each of `batch` sequences."""
     if mesh is None or not meshes.spans_ranks(mesh):
         return None
     meshes.check_batch_divides(batch, "sequences", mesh.size)
@@ -27,7 +27,7 @@ def for_batch(batch: int, mesh: Mesh | None) -> NamedSharding | None:
 
 
 def join(weights: Weights, mesh: Mesh) -> Weights:
-    """Global arrays from each rank's own weights. Nothing is copied or sent."""
+    """Make global arrays from each rank's own weights. Nothing is copied or sent."""
 
     def make_global(path: KeyPath, own: jax.Array) -> jax.Array:
         spec = _spec_of(path, mesh)
@@ -38,7 +38,7 @@ def join(weights: Weights, mesh: Mesh) -> Weights:
 
 
 def from_host(whole: np.ndarray, mesh: Mesh | None, per_expert: bool) -> jax.Array:
-    """A new weight, of which every process has all the values."""
+    """Put a new weight on the devices. Every process must have all its values."""
     if mesh is None:
         return jax.device_put(whole, jax.local_devices()[0])
     spec = meshes.by_experts(mesh) if per_expert else PartitionSpec()
@@ -46,7 +46,7 @@ def from_host(whole: np.ndarray, mesh: Mesh | None, per_expert: bool) -> jax.Arr
 
 
 def own_part(weights: Weights, mesh: Mesh | None) -> Weights:
-    """The inverse of `join`: arrays that this process can compute on alone."""
+    """Undo `join`, and so return arrays that this process can compute on alone."""
 
     def make_local(path: KeyPath, array: jax.Array) -> jax.Array:
         if mesh is None or mesh.size == 1:
@@ -58,7 +58,7 @@ def own_part(weights: Weights, mesh: Mesh | None) -> Weights:
 
 
 def on_each_rank(function: Callable[..., Result], mesh: Mesh | None, weights: object, *batch: object) -> Result:
-    """`function(weights, *batch)`, on each rank's rows. JAX then sends nothing: only the MoE layers communicate."""
+    """Call `function(weights, *batch)` on each rank's rows. JAX sends nothing: only the MoE layers communicate."""
     rows = for_batch(len(jax.tree.leaves(batch)[0]), mesh)
     if mesh is None or rows is None:
         return function(weights, *batch)

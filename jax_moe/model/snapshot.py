@@ -5,11 +5,11 @@ import operator
 import jax
 from flax import nnx
 
-from jax_moe.model.transformer import Model
+from jax_moe.model.model import Model
 
 
 class Snapshot:
-    """Remembers which objects a model is made of. Checking them is many times faster than flattening the model."""
+    """The objects that a model is made of. Comparing them is many times faster than flattening the model."""
 
     def __init__(self, model: Model) -> None:
         self.model = model

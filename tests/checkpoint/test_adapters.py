@@ -17,7 +17,7 @@ from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.cli import main
 from jax_moe.model.head import Head
 from jax_moe.model.linear import Linear
-from jax_moe.model.low_rank import LowRank
+from jax_moe.model.lora.low_rank import LowRank
 from jax_moe.ops import dense
 from jax_moe.ops.kernels import Kernels
 from tests.support.adapters import EVERYWHERE, EXPERTS, adapter_gradients, assert_stored, read_adapter, write_adapter

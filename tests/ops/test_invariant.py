@@ -10,7 +10,7 @@ from flax import nnx
 
 import jax_moe
 from bridge.spec import LowRank
-from jax_moe.model import transformer
+from jax_moe.model import scoring
 from jax_moe.ops import attention
 from jax_moe.ops.dense import LinearWeights, NormWeights
 from jax_moe.ops.kernels import Kernels
@@ -126,7 +126,7 @@ def test_gradients_equal_transformers_and_a_long_row_keeps_full_attention_if_the
 
     def attends(free_bytes):
         monkeypatch.setattr("jax_moe.distributed.memory.free_bytes", lambda: free_bytes)
-        transformer._score.clear_cache()
+        scoring.score.clear_cache()
         with mock.patch.object(launchers, "interpret", wraps=launchers.interpret) as interpret:
             ours = jax.device_get(by_name(nnx.jit(nnx.grad(lambda model: model.logprobs(ids).sum()))(model)))
         assert all(relative_error(ours[name], each) < 1e-4 for name, each in want.items())

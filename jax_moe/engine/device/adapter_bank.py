@@ -22,7 +22,7 @@ from jax_moe.engine.messages import Factors, ServedAdapter
 from jax_moe.engine.options import EngineOptions
 from jax_moe.model import Model, lora
 from jax_moe.model.lora import Site
-from jax_moe.model.low_rank import LowRank
+from jax_moe.model.lora.low_rank import LowRank
 from jax_moe.validation import ceil_div, next_power_of_two
 
 _KEPT_ON_HOST = 16  # Adapters that were read lately.

@@ -12,7 +12,7 @@ from jax_moe.checkpoint.storage.source import Source
 from jax_moe.config import ModelConfig
 from jax_moe.model import lora
 from jax_moe.model.lora import HostAdapter, Site
-from jax_moe.model.low_rank import Base
+from jax_moe.model.lora.low_rank import Base
 from jax_moe.textfile import parse_object
 
 # Each of these makes an adapter compute something else than a product added to its matrix.

@@ -23,7 +23,7 @@ from jax_moe.checkpoint.formats.peft.contents import (
 )
 from jax_moe.config import ModelConfig
 from jax_moe.model.lora import HEAD, HostAdapter, Site
-from jax_moe.model.low_rank import Base
+from jax_moe.model.lora.low_rank import Base
 from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.textfile import JsonObject
 

@@ -21,15 +21,15 @@ class Base:
     revision: str | None = None
     # The constants that loading multiplied into some matrices, by the matrix's name.
     factors: Mapping[str, float] = field(default_factory=dict, hash=False)
-    is_saved_with_factors: bool = False  # Whether `save` wrote it with those of an earlier base multiplied in.
-    # Of this rank's weights as the checkpoint has them, by name. They tell `save_adapter` what else was trained.
+    is_saved_with_factors: bool = False  # Whether `save` wrote it with an earlier base's factors multiplied in.
+    # The checksums of this rank's weights as they were loaded, which tell `save_adapter` what else was trained.
     checksums: Mapping[str, int] = field(default_factory=dict, hash=False, repr=False)
 
 
 class LowRank(nnx.Module):
-    """Its matrix [inputs, outputs] acts as if `factor * alpha / rank * a @ b` were added to it.
+    """An adapter, which adds `factor * alpha / rank * a @ b` to a matrix [inputs, outputs] without changing it.
 
-    `a` and `b` have PEFT's values, so that they also have its gradients. For the experts, a first axis counts them.
+    `a` and `b` have PEFT's values, so they also have its gradients. The experts' have a first axis, by expert.
     """
 
     def __init__(self, a: jax.Array, b: jax.Array, alpha: float, factor: float = 1.0) -> None:
@@ -43,7 +43,7 @@ class LowRank(nnx.Module):
         return self.a.shape[-1]
 
     def arrays(self, dtype: DTypeLike) -> spec.LowRank[jax.Array]:
-        """With the scale in `b`."""
+        """Return `a` and `b` in this dtype, with the scale multiplied into `b`."""
         scale = self.factor * self.alpha / self.rank
         b = self.b[...] if scale == 1 else self.b[...] * scale
         return spec.LowRank(self.a[...].astype(dtype), b.astype(dtype))

@@ -1,59 +1,35 @@
-"""Putting adapters on a model, and finding them again."""
+"""Puts low-rank adapters (LoRA) on a model, and finds them again."""
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jax_moe.config import ModelConfig
 from jax_moe.distributed.ranks import ranks_of
 from jax_moe.model import sharding
-from jax_moe.model.low_rank import LowRank
-from jax_moe.model.transformer import Model
+from jax_moe.model.lora.low_rank import LowRank
+from jax_moe.model.lora.targets import HEAD, MAX_RANK, TARGETS, Site, sites
 from jax_moe.validation import check_integer, check_number
 
-MAX_RANK = 256  # The experts' kernel holds a row of this length in registers.
-TARGETS = {
-    "attention": ("q", "k", "v", "out"),
-    "experts": ("gate_up", "down"),
-    "router": ("router",),
-    "head": ("head",),
-}
+if TYPE_CHECKING:  # The model's layers import this package for `LowRank`.
+    from jax_moe.model.model import Model
 
-
-class Site(NamedTuple):
-    """A matrix that can have an adapter."""
-
-    layer: int  # 0 for the head, which is in no layer: as a key of a pytree, a site must be sortable.
-    matrix: str  # One of those in `TARGETS`.
-
-    @property
-    def per_expert(self) -> bool:
-        return self.matrix in TARGETS["experts"]
-
-    def shapes(self, config: ModelConfig, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of an adapter's `a` and `b`."""
-        hidden = config.hidden_size
-        q_size, k_size, v_size = config.qkv_sizes
-        inputs, outputs = {
-            "q": (hidden, q_size),
-            "k": (hidden, k_size),
-            "v": (hidden, v_size),
-            "out": (q_size, hidden),
-            "gate_up": (hidden, 2 * config.intermediate_size),
-            "down": (config.intermediate_size, hidden),
-            "router": (hidden, config.num_experts),
-            "head": (hidden, config.vocab_size),
-        }[self.matrix]
-
-        experts = (config.num_experts,) if self.per_expert else ()
-        return (*experts, inputs, rank), (*experts, rank, outputs)
-
-
-HEAD = Site(0, "head")
+__all__ = [
+    "HEAD",
+    "MAX_RANK",
+    "TARGETS",
+    "HostAdapter",
+    "Site",
+    "adapters_of",
+    "add_lora",
+    "attach",
+    "for_sampling",
+    "put",
+    "sites",
+]
 
 
 class HostAdapter(NamedTuple):
@@ -65,7 +41,7 @@ class HostAdapter(NamedTuple):
 
 
 def add_lora(
-    model: Model,
+    model: "Model",
     rank: int = 16,
     alpha: float = 32,
     targets: Collection[str] = ("attention", "experts"),
@@ -101,22 +77,14 @@ def add_lora(
         attach(model, site, HostAdapter(a, np.zeros(b_shape, np.float32), alpha))
 
 
-def sites(config: ModelConfig, targets: Collection[str] = TARGETS) -> list[Site]:
-    if not targets or not set(targets) <= TARGETS.keys():
-        raise ValueError(f"targets must be a list with any of {', '.join(TARGETS)}, not {targets!r:.80}")
-
-    matrices = [matrix for target in TARGETS if target in targets for matrix in TARGETS[target]]
-    in_layers = [Site(layer, matrix) for layer in range(config.num_layers) for matrix in matrices if matrix != "head"]
-    return [*in_layers, HEAD] if "head" in matrices else in_layers
-
-
-def attach(model: Model, site: Site, adapter: HostAdapter) -> None:
+def attach(model: "Model", site: Site, adapter: HostAdapter) -> None:
+    """Copy an adapter to the model's devices, and put it on a matrix."""
     a = sharding.from_host(adapter.a, model.mesh, site.per_expert)
     b = sharding.from_host(adapter.b, model.mesh, site.per_expert)
     put(model, site, LowRank(a, b, float(adapter.alpha), model.base.factors.get(site.matrix, 1.0)))
 
 
-def put(model: Model, site: Site, adapter: LowRank) -> None:
+def put(model: "Model", site: Site, adapter: LowRank) -> None:
     block = model.blocks[site.layer]
     if site == HEAD:
         model.head_lora = nnx.data(adapter)
@@ -128,7 +96,7 @@ def put(model: Model, site: Site, adapter: LowRank) -> None:
         block.attention.lora = nnx.data({**(block.attention.lora or {}), site.matrix: adapter})
 
 
-def adapters_of(model: Model) -> dict[Site, LowRank]:
+def adapters_of(model: "Model") -> dict[Site, LowRank]:
     in_layers = {
         Site(layer, matrix): adapter
         for layer, block in enumerate(model.blocks)
@@ -136,3 +104,17 @@ def adapters_of(model: Model) -> dict[Site, LowRank]:
         for matrix, adapter in (adapters or {}).items()
     }
     return {site: adapter for site, adapter in (in_layers | {HEAD: model.head_lora}).items() if adapter is not None}
+
+
+def for_sampling(model: "Model") -> "Model":
+    """Return this rank's part of the model, with its adapters scaled and in the model's dtype.
+
+    The result shares every other array with `model`, which is left as it is. Adapters stay unmerged: packed experts
+    cannot take them, and rounding to bfloat16 would swallow a small update.
+    """
+    model = sharding.own_part(model.without_base(), model.mesh)
+    with jax.set_mesh(None):
+        for site, adapter in adapters_of(model).items():
+            a, b = adapter.arrays(model.dtype)
+            put(model, site, LowRank(a, b, alpha=adapter.rank))
+    return model
