@@ -38,6 +38,7 @@ HOMES = {
         "jax_moe.ops.launch",
         "jax_moe.ops.attention.kernels",
         "jax_moe.ops.invariant",
+        "jax_moe.ops.screen",
     ],
     "triton_kernels": ["bridge.kernels", "bridge.tools.vllm_routing"],
     "deep_ep": ["bridge.exchange.deepep"],

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler import ASTSource, CompiledKernel
 
-_TYPES = {"bfloat16": "bf16", "float32": "fp32", "int32": "i32", "float8_e4m3fn": "fp8e4nv"}
+_TYPES = {"bfloat16": "bf16", "float32": "fp32", "int32": "i32", "int8": "i8", "float8_e4m3fn": "fp8e4nv"}
 _ALIGNMENT = 16  # Of every buffer of XLA's, in bytes.
 _WARP_SIZE = 32
 _builder: Any = gpu_triton  # It has its functions only where JAX for CUDA is installed.

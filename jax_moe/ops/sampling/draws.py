@@ -19,15 +19,17 @@ class SamplingArrays(NamedTuple):
     edits: Edits | None = None  # For the full tier.
 
 
-def sample(logits: jax.Array, arrays: SamplingArrays, tier: SamplerTier) -> jax.Array:
-    """A token for each row of `logits` [rows, vocab]."""
+def sample(
+    logits: jax.Array, arrays: SamplingArrays, tier: SamplerTier, own_noise: jax.Array | None = None
+) -> jax.Array:
+    """Return a token for each row of `logits` [rows, vocab]. A caller that already has the `noise` passes it."""
     logits = _edited(logits, arrays)
     if tier == SamplerTier.GREEDY:
         return jnp.argmax(logits, axis=-1)
-    logits = logits / _temperatures(arrays)[:, None]
+    logits = logits / temperatures(arrays)[:, None]
 
     # The largest logit after Gumbel noise is a draw from the softmax.
-    noisy = logits + jnp.where(_is_greedy(arrays)[:, None], 0, _gumbel_noise(arrays, logits.shape[1]))
+    noisy = logits + (noise(arrays, logits.shape[1]) if own_noise is None else own_noise)
     if tier == SamplerTier.PLAIN:
         return jnp.argmax(noisy, axis=-1)
     return filters.draw(logits, noisy, _filters(arrays))
@@ -37,7 +39,7 @@ def processed(logits: jax.Array, arrays: SamplingArrays, tier: SamplerTier, toke
     """The logits from which `sample` drew `token_ids`: minus infinity for the tokens that it could not draw."""
     logits = _edited(logits, arrays)
     if tier > SamplerTier.GREEDY:
-        logits = logprobs.tempered(logits, _temperatures(arrays))
+        logits = logprobs.tempered(logits, temperatures(arrays))
     if tier < SamplerTier.FILTERED:
         return logits
 
@@ -55,7 +57,8 @@ def _edited(logits: jax.Array, arrays: SamplingArrays) -> jax.Array:
     return logits if arrays.edits is None else edits.apply(logits, arrays.edits, arrays.options)
 
 
-def _temperatures(arrays: SamplingArrays) -> jax.Array:
+def temperatures(arrays: SamplingArrays) -> jax.Array:
+    """Return what each row's logits are divided by."""
     return jnp.where(_is_greedy(arrays), 1, arrays.options["temperature"])
 
 
@@ -72,6 +75,11 @@ def _filters(arrays: SamplingArrays) -> Filters:
 def keys(arrays: SamplingArrays) -> jax.Array:
     """[rows]: the random key of each draw."""
     return jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(arrays.seed, impl="threefry2x32"), arrays.position)
+
+
+def noise(arrays: SamplingArrays, vocab: int) -> jax.Array:
+    """Return [rows, vocab]: what is added to the logits after the temperature. Greedy rows get zeros."""
+    return jnp.where(_is_greedy(arrays)[:, None], 0, _gumbel_noise(arrays, vocab))
 
 
 def _gumbel_noise(arrays: SamplingArrays, vocab: int) -> jax.Array:
