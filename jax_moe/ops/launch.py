@@ -17,7 +17,7 @@ from triton.compiler import ASTSource, CompiledKernel
 
 _TYPES = {"bfloat16": "bf16", "float32": "fp32", "int32": "i32", "int8": "i8", "float8_e4m3fn": "fp8e4nv"}
 _ALIGNMENT = 16  # Of every buffer of XLA's, in bytes.
-_WARP_SIZE = 32
+WARP_SIZE = 32
 _builder: Any = gpu_triton  # It has its functions only where JAX for CUDA is installed.
 
 
@@ -88,7 +88,7 @@ class Launcher:
 
         with _without_line_info():
             options = {"num_warps": call.warps, "num_stages": call.stages, "maxnreg": call.registers}
-            return triton.compile(source, GPUTarget("cuda", self.capability, _WARP_SIZE), options)
+            return triton.compile(source, GPUTarget("cuda", self.capability, WARP_SIZE), options)
 
 
 @contextmanager
