@@ -51,7 +51,7 @@ class Constraints:
         return {request: str(error) if error else None for request, error in errors.items()}
 
     def masks(self, step: LaunchedStep, read_drafts: Callable[[], list[list[int]]]) -> Masks:
-        """The host must know every token that comes before the step's."""
+        """Return the tokens that each draw allows. The host must know every token that comes before the step's."""
         draws = _masked_draws(step, read_drafts)
         if not draws:
             return Masks(None, {})
@@ -71,7 +71,7 @@ class Constraints:
         return Masks(masks, failures)
 
     def _matchers(self, draws: Mapping[int, _Draw]) -> dict[int, Matcher]:
-        """Of the draws that are still inside a grammar. One after a draft that the grammar forbids is never used."""
+        """Return the matchers of the draws that are still inside a grammar. A draw after a forbidden draft has none."""
         matchers: dict[int, Matcher] = {}
         for index, (request, drafts) in draws.items():
             if request.matcher and not drafts:

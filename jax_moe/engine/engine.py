@@ -37,7 +37,7 @@ class _InFlight(NamedTuple):
 
 
 class Engine:
-    """Tokens in, tokens out. One thread at a time may use it. A group's ranks step in lockstep, busy or not."""
+    """Turns requests into tokens. Only one thread may use it at a time. A group's ranks step together, busy or not."""
 
     def __init__(self, model: Model, options: EngineOptions, seed: int | None, limits: Limits | None = None) -> None:
         self.config = model.config
@@ -98,7 +98,7 @@ class Engine:
         cache_salt: str | None = None,
         bad_words: Sequence[Sequence[int]] = (),
     ) -> int:
-        """Queue one completion of a prompt that has passed `check`. Returns the id that its updates will have."""
+        """Queue one completion of a prompt that has passed `check`, and return the id that its updates will have."""
         new = self._intake.new_request(prompt, params, choice, adapter, cache_salt, bad_words)
         self.submit(new)
         self.idle = False
@@ -113,7 +113,7 @@ class Engine:
             self.scheduler.add(request)
 
     def abort(self, request_id: int) -> None:
-        """No more updates come for it. Harmless for a request that has finished."""
+        """Drop a request, which then gets no more updates. This does nothing if the request has finished."""
         request = self._requests.pop(request_id, None)
         if request and not self.constraints.compiling.pop(request, None):
             self.scheduler.finish(request, "abort")
@@ -196,7 +196,7 @@ class Engine:
 
     @property
     def wants_requests(self) -> bool:
-        """A short queue is enough to fill a step, and keeps memory flat however many prompts there are."""
+        """Return whether the queue has room. A short one fills a step, and keeps memory flat for any number of prompts."""
         return self._waiting < self.limits.slots
 
     @property
@@ -204,7 +204,7 @@ class Engine:
         return len(self.scheduler.waiting) + len(self.constraints.compiling)
 
     def workload(self, prompts: Sequence[tuple[int, SamplingParams]]) -> Workload:
-        """What one rank may get of prompts with these lengths and settings."""
+        """Describe the work that one rank may get from prompts with these lengths and settings."""
         return Workload.of(prompts)
 
     def compile_for(self, workload: Workload, progress: bool) -> None:
@@ -248,6 +248,6 @@ class Engine:
         self._pending = None
 
     def _drop_everything(self) -> None:
-        """Also the device's buffers: a step that fails takes the donated ones with it."""
+        """Drop the requests and the device's buffers. A step that fails has already lost the donated ones."""
         self._drop_requests()
         self.runner.release()

@@ -14,7 +14,7 @@ from jax_moe.text.tokenizer import Tokenizer
 
 
 class EngineInfo(NamedTuple):
-    """What never changes in an engine. It is the same on every rank, but for the number of pages."""
+    """What never changes in an engine. Only the number of pages differs between ranks."""
 
     config: ModelConfig
     tokenizer: Tokenizer

@@ -39,7 +39,7 @@ class Bucket(NamedTuple):
 
     @property
     def draws(self) -> int:
-        """One for each request, and one more for each draft."""
+        """Return the tokens that the sampler draws: one for each request, and one more for each draft."""
         return self.requests * (1 + self.drafts)
 
 
@@ -62,7 +62,7 @@ class Limits:
 
     @property
     def most_verified(self) -> int:
-        """The tokens of the largest step with drafts."""
+        """Return the number of tokens in the largest step with drafts."""
         return min(self.slots * (1 + self.drafts), _MOST_VERIFIED) if self.drafts else 0
 
     @functools.cached_property
@@ -79,7 +79,7 @@ class Limits:
 
     @property
     def window_pages(self) -> int:
-        """The most that a decoding request holds for the layers with a window."""
+        """Return the most pages that a decoding request holds for the layers with a window."""
         return ceil_div(self.window - 1, self.page_size) + 2 if self.window else 0
 
     @functools.cached_property

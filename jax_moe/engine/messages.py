@@ -79,7 +79,7 @@ class Status(NamedTuple):
 
     @property
     def acceptance_length(self) -> float:
-        """The tokens that a request gets from a step which verifies drafts of it."""
+        """Return the mean tokens that a request gets from a step that verifies its drafts."""
         return 1 + self.accepted_tokens / max(self.drafts, 1)
 
 

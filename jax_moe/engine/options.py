@@ -89,14 +89,14 @@ class EngineOptions:
 
     @property
     def lora_slots(self) -> int:
-        """Adapters that one step can use."""
+        """Return how many adapters one step can use."""
         if not self.enable_lora:
             return 0
         return self.max_loras or max(1, _USUAL_LORA_WIDTH // self.max_lora_rank)
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "EngineOptions":
-        """From those of a function's or a command's arguments that are engine options."""
+        """Pick the engine's options out of a function's or a command's arguments."""
         names = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in arguments.items() if name in names})
 

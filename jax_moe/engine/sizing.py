@@ -1,4 +1,4 @@
-"""From the user's options and the free memory to the engine's limits."""
+"""Works out the engine's limits from the user's options and the free memory."""
 
 import dataclasses
 import logging
@@ -36,7 +36,7 @@ class Defaults(NamedTuple):
     request_ladder: Ladder
 
     def halved(self) -> "Defaults":
-        """Slots go first, since a small cache could not fill them anyway."""
+        """Return smaller defaults. Slots shrink first, since a small cache could not fill them anyway."""
         prompt_tokens = self.prompt_tokens // 2 if self.slots <= 512 else self.prompt_tokens
         return self._replace(slots=self.slots // 2, prompt_tokens=prompt_tokens)
 

@@ -52,7 +52,7 @@ def _project(x: jax.Array, layer: Linear) -> jax.Array:
 
 
 class Eagle3Head(nnx.Module):
-    """States are [tokens, hidden] throughout."""
+    """The draft head's layer. States are [tokens, hidden] throughout."""
 
     def __init__(self, config: Eagle3Config, weights: Eagle3Weights) -> None:
         self.config = config
@@ -63,7 +63,7 @@ class Eagle3Head(nnx.Module):
         return self.weights.embedding.dtype
 
     def first_states(self, residuals: Sequence[jax.Array]) -> jax.Array:
-        """From the model's states before each block, and after the last."""
+        """Return the head's first states, from the model's states before each block and after the last."""
         taps = jnp.concatenate([residuals[tap] for tap in self.config.taps], axis=-1)
         if norms := self.weights.tap_norms:
             parts = jnp.split(taps, len(norms), axis=-1)
@@ -92,11 +92,11 @@ class Eagle3Head(nnx.Module):
         return step.backend.store(_project(inputs, self.weights.kv), pool, step)[1]
 
     def logits(self, states: jax.Array) -> jax.Array:
-        """Over the draft vocabulary, for states that the head has put out."""
+        """Return logits over the draft vocabulary, for states that the head has put out."""
         return dense.logits(states if self.config.norm_output else self.weights.norm(states), self.weights.head.arrays)
 
     def likeliest(self, states: jax.Array) -> jax.Array:
-        """As ids of the model's vocabulary."""
+        """Return each state's likeliest token, as an id of the model's vocabulary."""
         return self.weights.token_ids[...][jnp.argmax(self.logits(states), axis=-1)]
 
     def _inputs(self, states: jax.Array, following: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""From the last hidden states to the logits."""
+"""Turns the last hidden states into logits."""
 
 from dataclasses import dataclass
 

@@ -64,7 +64,7 @@ class Attention(nnx.Module):
         return jnp.concatenate([self._adapted(name, part, normed, step) for name, part in parts], axis=-1)
 
     def _adapted(self, matrix: str, output: jax.Array, x: jax.Array, step: Step) -> jax.Array:
-        """A matrix's output for x, plus its adapter's, if it has one."""
+        """Return a matrix's output for x, plus that of its adapter if it has one."""
         if not self.lora or matrix not in self.lora:
             return output
         return step.kernels.adapt(output, x, self.lora[matrix].arrays(x.dtype), step.adapter_mask)
@@ -97,7 +97,7 @@ class MoE(nnx.Module):
         return jax.tree.map(lambda each: each[...], self.experts, is_leaf=_is_tensor)
 
     def __call__(self, x: jax.Array, step: Step, expert_ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        """The experts' output, and their ids [tokens, top_k]. Given `expert_ids`, the router only weighs them."""
+        """Return the experts' output, and their ids [tokens, top_k]. Given `expert_ids`, the router only weighs them."""
         x, (expert_ids, gates) = self._route(x, step, expert_ids)
 
         adapters = {matrix: adapter.arrays(x.dtype) for matrix, adapter in (self.experts_lora or {}).items()}
@@ -114,7 +114,7 @@ class MoE(nnx.Module):
         return step.kernels.adapt(logits, normed, self.router_lora.arrays(normed.dtype), step.adapter_mask)
 
     def _route(self, x: jax.Array, step: Step, expert_ids: jax.Array | None) -> tuple[jax.Array, Routing]:
-        """The normed x, and its routing."""
+        """Return the normed x, and its routing."""
         kernels, valid = step.kernels, step.needed
         # The fused kernels know only the router's own matrix.
         if expert_ids is None and is_plain(self.router) and self.router_lora is None:
@@ -148,7 +148,7 @@ class Block(nnx.Module):
     def with_router_logits(
         self, x: jax.Array, step: Step, expert_ids: jax.Array | None
     ) -> tuple[BlockOutput, jax.Array]:
-        """The block without a cache, and its router's logits [tokens, experts]."""
+        """Run the block without a cache, and also return its router's logits [tokens, experts]."""
         x, _ = self.attention(x, step, None)
         mixed, expert_ids = self.moe(x, step, expert_ids)
         logits = self.moe.router_logits(step.kernels.norm(x, self.moe.norm.arrays), step)

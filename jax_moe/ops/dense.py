@@ -26,7 +26,7 @@ def use_matvec(x: jax.Array) -> bool:
 
 @jax.custom_jvp
 def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
-    """Under `jit` an id outside the vocabulary cannot raise, so it embeds as NaN."""
+    """Look up the tokens. Under `jit` an id outside the vocabulary cannot raise, so it embeds as NaN."""
     return table.at[tokens].get(mode="fill", wrap_negative_indices=False)
 
 
@@ -56,7 +56,7 @@ def _product(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) ->
 
 @jax.custom_jvp
 def _float32_product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """Its gradients are products in bfloat16. JAX's own rule would copy the weight to float32 for them."""
+    """Multiply into float32, with gradients in bfloat16. JAX's own rule would copy the weight to float32."""
     return _product(x, weight, jnp.float32)
 
 
@@ -88,7 +88,7 @@ def logits(x: jax.Array, head: LinearWeights) -> jax.Array:
 
 
 def adapt(output: jax.Array, x: jax.Array, adapter: LowRank[jax.Array], mask: jax.Array | None) -> jax.Array:
-    """`output + x @ a @ b`, in the output's dtype. `mask` [tokens, rank] is what each token uses."""
+    """Return `output + x @ a @ b`, in the output's dtype. `mask` [tokens, rank] is what each token uses."""
     precision = "highest" if x.dtype == jnp.float32 else None
     narrow = jnp.matmul(x, adapter.a, precision=precision)
     narrow = narrow if mask is None else jnp.where(mask, narrow, 0)

@@ -18,7 +18,7 @@ from jax_moe.ops.routing import Routing
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Kernels:
-    """The fastest for each size of step. They round differently, so a token's last bits depend on its batch."""
+    """The fastest kernels for each size of step. They round differently, so a token's last bits depend on its batch."""
 
     batch_invariant: ClassVar[bool] = False
 

@@ -38,7 +38,7 @@ Argument = jax.Array | Blocks | int
 
 @dataclass(frozen=True, kw_only=True)
 class KernelCall:
-    """The kernel's parameters are its inputs, its outputs and then its constants."""
+    """One launch of a kernel, whose parameters are its inputs, its outputs and then its constants."""
 
     kernel: triton.JITFunction
     inputs: Sequence[Argument]
@@ -76,7 +76,7 @@ class Launcher:
 
     @property
     def device_capability(self) -> int:
-        """The card for which the PTX is assembled. A test overrides this, to run an older card's kernels."""
+        """Return the card for which the PTX is assembled. A test overrides this, to run an older card's kernels."""
         return self.capability
 
     def compile(self, call: KernelCall) -> CompiledKernel:
@@ -93,7 +93,7 @@ class Launcher:
 
 @contextmanager
 def _without_line_info() -> Iterator[None]:
-    """Paths in the PTX would defeat JAX's compile cache.
+    """Keep paths out of the PTX, since they would defeat JAX's compile cache.
 
     Triton's own way to set this also changes the environment, and then XLA can fail to start `ptxas` on another thread.
     """

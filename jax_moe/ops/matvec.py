@@ -28,7 +28,7 @@ def tile_for(tokens: int) -> Tile:
 def call(
     x: jax.Array, layer: LinearWeights, norm: NormWeights | None, residual: jax.Array | None, dtype: DTypeLike
 ) -> KernelCall:
-    """Its output is `residual + linear(rms_norm(x))`, for x [tokens, inputs]."""
+    """Describe a launch that gives `residual + linear(rms_norm(x))`, for x [tokens, inputs]."""
     tokens, inputs = x.shape
     outputs = len(layer.weight)
     tile = tile_for(tokens)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 def continuation(
     tokens: jax.Array, last: jax.Array, shortest: int, longest: int, count: int
 ) -> tuple[jax.Array, jax.Array]:
-    """The `count` tokens that followed the longest earlier match of the sequence's end, and whether it has a match.
+    """Return the `count` tokens that followed the longest earlier match of the end, and whether there is one.
 
     The sequence is `tokens[: last + 1]`. A match has from `shortest` to `longest` tokens, and the first of equals wins.
     """

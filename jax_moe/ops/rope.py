@@ -28,7 +28,7 @@ class Rotation(NamedTuple):
 
 
 def yarn_ramp(yarn: Yarn, theta: float, head_dim: int) -> tuple[float, float]:
-    """The dimensions between which frequencies blend from unchanged to fully stretched."""
+    """Return the dimensions between which frequencies blend from unchanged to fully stretched."""
 
     def dimension_that_makes(turns: float) -> float:
         return head_dim * math.log(yarn.original_length / (turns * 2 * math.pi)) / (2 * math.log(theta))

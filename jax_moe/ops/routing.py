@@ -32,7 +32,7 @@ def replay(logits: jax.Array, valid: jax.Array, expert_ids: jax.Array) -> Routin
 def norm_and_choose(
     x: jax.Array, valid: jax.Array, norm: NormWeights, router: LinearWeights, top_k: int, backend: MoeBackend
 ) -> tuple[jax.Array, Routing]:
-    """The normed x and its routing. For a few tokens on a GPU that takes two kernels, where XLA would take eight."""
+    """Return the normed x and its routing. A few tokens on a GPU take two kernels, where XLA would take eight."""
 
     def in_xla(
         x: jax.Array, valid: jax.Array, scale: jax.Array, weight: jax.Array, bias: jax.Array | None

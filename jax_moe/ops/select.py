@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def kernels_for(batch_invariant: bool | None, dtype: jnp.dtype, head_dim: int, backend: str) -> Kernels:
-    """None asks for batch invariance where it can hold."""
+    """Return a model's kernels. A `batch_invariant` of None asks for invariance wherever it can hold."""
     if not isinstance(batch_invariant, bool | None):
         raise ValueError(f"batch_invariant must be True, False or None, not {batch_invariant!r:.80}")
     if batch_invariant is False:

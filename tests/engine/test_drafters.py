@@ -30,7 +30,7 @@ from tests.support.processes import ROOT
 
 ALONE = SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 8}
 # About GPT-OSS 20b on an H100, in GB.
-COSTS = StepCosts(fixed=4.2, experts=10.2, asleep=7 / 8, per_token=0.03, per_key=0, drafting=2.4)
+COSTS = StepCosts(fixed=4.2, experts=10.2, inactive=7 / 8, per_token=0.03, per_key=0, drafting=2.4)
 
 FLAT = {"speculators_model_type": None, "architectures": ["LlamaForCausalLMEagle3"], "vocab_size": 261}
 
@@ -275,7 +275,7 @@ def test_drafts_come_back_when_they_pay_again():
 @pytest.mark.parametrize("steps_in_a_launch", [1, 4])
 def test_plain_steps_pay_back_what_drafts_lost(steps_in_a_launch):
     """A rejected draft loses 1.505 steps here. Three leave the balance at -0.515, and each plain step adds 0.01."""
-    costs = StepCosts(fixed=1, experts=0, asleep=0, per_token=0, per_key=0, drafting=1.505)
+    costs = StepCosts(fixed=1, experts=0, inactive=0, per_token=0, per_key=0, drafting=1.505)
     policy = DraftPolicy(SpeculativeConfig.of(ngram(1)), costs)
     request = Request(NewRequest(0, [1], GREEDY, 0), 64, frozenset())
     while policy.wants_drafts:

@@ -76,7 +76,7 @@ class AdapterBank:
                 self._write_matrix(site, 0, None)
 
     def read(self, location: str | os.PathLike[str]) -> ServedAdapter:
-        """From PEFT's folder to the host. Files that have not changed since a recent read are not read again."""
+        """Read a PEFT folder into the host's memory. Files that have not changed since a recent read are skipped."""
         stored = locate_adapter(location)
         key = hashlib.sha256(stored.version().encode()).digest()
 

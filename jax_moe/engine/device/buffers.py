@@ -45,7 +45,7 @@ class Buffers:
         returns_routing: bool,
         mask_width: int,
     ) -> None:
-        """`mask_width` is the rank of the bank's wide adapter on the head, or 0 if there is none."""
+        """Allocate the buffers. `mask_width` is the rank of the bank's adapter on the head, or 0 if it has none."""
         self._config = config
         self._limits = limits
         self._device = jax.local_devices()[0]
@@ -120,7 +120,7 @@ class Buffers:
         return allowed.array
 
     def state_for(self, tier: SamplerTier) -> SamplerState:
-        """Leave out the token options, unless the tier reads them."""
+        """Return the sampler's state, without the token options unless the tier reads them."""
         return self.state if tier == SamplerTier.FULL else self.state._replace(token_options=None)
 
     def set_state(self, state: SamplerState) -> None:

@@ -31,7 +31,7 @@ _OPTION_NAMES = list(_OPTIONS.names or ())
 
 
 class Row(NamedTuple, Generic[Value]):
-    """One request of the step. All are zero for padding, but for its `query_start`, which is past every token."""
+    """One request of the step. For padding, `query_start` is past every token, and the other fields are zero."""
 
     slot: Value
     query_start: Value

@@ -43,7 +43,7 @@ _OPTIONS: dict[str, object] = {
 
 
 def decode_options() -> dict[str, object]:
-    """A decode step has many tiny kernels: let independent ones run at once, and add none to sum up a split product."""
+    """Return XLA's options for a small step: independent kernels run at once, and no product splits its sum."""
     options = _OPTIONS | {"xla_gpu_experimental_force_split_k": 1}
     # On compute capability 10.x, an older cuBLAS can corrupt the data of kernels that run beside it.
     if not on_gpu() or card().capability[0] != 10 or cublas_version() >= (13, 2):
@@ -124,7 +124,7 @@ def compile_all(calls: Sequence[Call], progress: bool) -> None:
 def _program(
     function: Callable[..., object], static: int, donated: tuple[str, ...], small: bool, eager: bool
 ) -> Wrapped:
-    """An eager step runs the same kernels as a captured one, so that it rounds alike."""
+    """Return the jitted function. An eager step runs the same kernels as a captured one, so that it rounds alike."""
     options = (decode_options() if small else _OPTIONS) | ({"xla_gpu_enable_command_buffer": ""} if eager else {})
     return jax.jit(
         function, static_argnums=range(static), donate_argnames=donated, keep_unused=True, compiler_options=options
@@ -176,7 +176,7 @@ def _draft(requests: int, drafter: Flat[Drafter], inputs: Inputs[jax.Array], sta
 
 
 def draft_program(eager: bool) -> Wrapped:
-    """A program of its own, so that the host can fill a grammar's masks for the drafts during the forward pass."""
+    """Return the drafter's own program. It lets the host fill a grammar's masks during the forward pass."""
     return _program(_draft, 1, ("state",), True, eager)
 
 
@@ -218,7 +218,7 @@ def _score_prompts(
 
 
 def score_program() -> Wrapped:
-    """It also returns where the next launch is to start, so that the host need not send that."""
+    """Return the program that scores prompts. That program works out the next launch's start, so the host need not."""
     return _program(_score_prompts, 2, ("start", "into"), False, False)
 
 

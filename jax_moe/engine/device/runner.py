@@ -42,7 +42,7 @@ class SampledStep(NamedTuple):
 
 
 class Runner:
-    """Its model is one rank's part, on one device."""
+    """Runs the steps of one rank's part of the model, on one device."""
 
     def __init__(
         self, model: Model, drafter: Drafter | None, limits: Limits, options: EngineOptions, bank: AdapterBank | None
@@ -77,7 +77,7 @@ class Runner:
         self._allocated = None
 
     def set_weights(self, model: Model) -> None:
-        """Nothing compiles, since weights are operands, unless the model's layers are wrapped in another way."""
+        """Replace the weights. They are operands, so nothing compiles unless the layers are wrapped in another way."""
         before = self._model.module()
         if _adapter_ranks(model) != _adapter_ranks(before):
             raise ValueError("the new weights have other adapters than the LLM's: call add_lora before making the LLM")
@@ -171,7 +171,7 @@ class Runner:
         return [each[1 : 1 + count] for each, count in zip(tokens, counts, strict=True)]
 
     def sample(self, step: LaunchedStep, allowed: np.ndarray | None = None) -> SampledStep:
-        """The step before must have been collected, since this one's output may take its place.
+        """Launch the sampler. The step before must have been collected, since this one's output may take its place.
 
         `allowed` has a set of `ops.sampling.edits` for each draw of the bucket. It needs the full tier, and one step.
         """
@@ -199,7 +199,7 @@ class Runner:
         return buffers.prompt_logprobs[top]
 
     def collect(self, step: SampledStep) -> Results:
-        """Wait for the device."""
+        """Wait for the device, and return the step's results."""
         (summary, logprobs, expert_ids), prompt_logprobs, prompt_expert_ids = jax.tree.map(np.array, step)
 
         counts, finite_counts, drafted = np.moveaxis(summary[..., :SUMMARY_FIELDS], -1, 0)

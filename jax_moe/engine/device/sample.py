@@ -39,7 +39,7 @@ class SamplerState(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """For the host: see `Results`. The small arrays are one, since each array is a transfer."""
+    """What the host reads of a step, as in `Results`. The small arrays are joined, since each is a transfer."""
 
     summary: jax.Array  # [requests, SUMMARY_FIELDS + draws]: its count, finite count and drafts, and then its tokens.
     logprobs: TokenLogprobs | None  # [requests, draws, ...]

@@ -14,7 +14,7 @@ from jax_moe.sampling_params import MAX_BIASES
 
 
 def row_size(vocab: int) -> int:
-    """The count of each token in the reply, the set of stop tokens, that of the prompt's, and the biases."""
+    """Return the length of a row. It holds the reply's token counts, the stop and prompt tokens, and the biases."""
     return (WORD + 2) * set_words(vocab) + 2 * MAX_BIASES
 
 

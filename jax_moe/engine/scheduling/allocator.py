@@ -80,14 +80,14 @@ class Allocator:
         table.published = end
 
     def release_behind_window(self, request: Request) -> None:
-        """Keep what a request that repeats this one's full pages would need, which is a little more than the window."""
+        """Free the pages that the window has passed, except those that a later request with this prefix would need."""
         table = request.pages
         first = self._first_in_window(min(request.computed, len(request.tokens) - 1) // self._size)
         while table.window and (index := next(iter(table.window))) < first:
             self.pages.release(table.window.pop(index), index in table.worth_keeping)
 
     def release(self, request: Request) -> None:
-        """A step in flight may still write these pages, but does so before any later step uses them."""
+        """Free the request's pages. A step in flight may still write them, but before any later step uses them."""
         self.release_behind_window(request)
         table = request.pages
         for page in reversed(table.full):  # So that a prefix outlives what follows it.

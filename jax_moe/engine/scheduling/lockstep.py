@@ -35,9 +35,9 @@ class Agreement(NamedTuple):
 
 
 def next_budget(loads: Sequence[Load], limits: Limits) -> Budget:
-    """A prompt on one rank pads every other's step. So while any rank decodes, each gets only the mean rank's share.
+    """Return the next step's budget. While any rank decodes, each gets only the mean rank's share of prompt tokens.
 
-    A lone prompt then spreads over several steps, which the prompts that come meanwhile can share.
+    A prompt on one rank pads every other's step. So a lone one is spread over several, which later prompts can share.
     """
     steps = min((load.decode_steps for load in loads if load.decode_steps), default=1)
     decodes = max(load.decodes for load in loads)

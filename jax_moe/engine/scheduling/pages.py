@@ -38,7 +38,7 @@ class Pages:
         return page
 
     def share(self, page: int) -> None:
-        """Use a published page. Having been found once, it is worth keeping."""
+        """Use a published page. A page that was found once is worth keeping."""
         self._spare.pop(page, None)
         self._kept.pop(page, None)
         self._worth_keeping.add(page)

@@ -31,7 +31,7 @@ class PageTable:
 
 @dataclass
 class DraftRecord:
-    """The `DraftPolicy` writes this."""
+    """How a request's drafts have fared. The `DraftPolicy` writes this."""
 
     accepted: float = 0.0  # Its recent drafts that were accepted.
     rejected: float = 0.0  # Its recent steps that rejected one.
@@ -85,12 +85,12 @@ class Request:
 
     @property
     def is_masked(self) -> bool:
-        """Whether each of its tokens needs a mask from the host."""
+        """Return whether each of the request's tokens needs a mask from the host."""
         return bool(self.matcher or (self.bad_words and self.bad_words.are_masked))
 
     @property
     def skippable(self) -> int:
-        """The positions that a cached prefix may cover. The others are needed, for a score or for a draw."""
+        """Return how many positions a cached prefix may cover. The others are needed for a score or a draw."""
         if self.params.prompt_logprobs is not None and not self.tokens.reply:
             return len(self.unsent.prompt_logprobs)
         return len(self.tokens) - 1

@@ -53,7 +53,7 @@ def process_results(
     scheduler: Scheduler,
     routing_log: RoutingLog | None,
 ) -> list[Update]:
-    """A request that has finished since the launch gets nothing from it."""
+    """Return the updates of one launch. A request that has finished since the launch gets none."""
     if scheduler.draft_policy:
         _tell_policy(scheduler.draft_policy, plan, results)
     by_request = (each.tolist() for each in (results.token_ids, results.counts, results.finite_counts))
@@ -142,7 +142,7 @@ def _add_details(
 def _keep_prompt_results(
     scheduled: Scheduled, start: int, first_token: int, results: Results, routing_log: RoutingLog | None
 ) -> None:
-    """A preempted request passes positions again whose results it has already."""
+    """Keep a prompt's logprobs and routing. A preempted request skips the positions that it has results for."""
     request = scheduled.request
     unsent = request.unsent
     end = start + scheduled.query_count
@@ -170,7 +170,7 @@ def _keep_routing(request: Request, expert_ids: np.ndarray) -> None:
 def _logprobs(
     scores: Logprobs, at: slice | tuple[int, slice], token_ids: Sequence[int], count: int
 ) -> list[PositionLogprobs]:
-    """Each position has its own token first, and then the `count` likeliest."""
+    """Return the logprobs at each position: its own token's first, and then those of the `count` likeliest."""
     own = map(Logprob, scores.logprob[at].tolist(), scores.rank[at].tolist())
     positions = [{token: logprob} for token, logprob in zip(token_ids, own, strict=True)]
     if not count:

@@ -9,7 +9,7 @@ from jax_moe.engine.limits import Limits
 
 
 class RoutingLog:
-    """It has the same pages as the cache, on the host, and is written in the order of the device's steps."""
+    """Mirrors the cache's pages on the host, and is written in the order of the device's steps."""
 
     def __init__(self, config: ModelConfig, limits: Limits) -> None:
         self._page_size = limits.page_size
@@ -17,7 +17,7 @@ class RoutingLog:
         self._expert_ids = np.zeros(shape, np.min_scalar_type(config.num_experts))
 
     def write(self, pages: Sequence[int], start: int, expert_ids: np.ndarray) -> None:
-        """`expert_ids` is [positions, layers, top_k]."""
+        """Record `expert_ids` [positions, layers, top_k] from the position `start` on."""
         self._expert_ids[self._places(pages, start, start + len(expert_ids))] = expert_ids
 
     def read(self, pages: Sequence[int], start: int, end: int) -> np.ndarray:

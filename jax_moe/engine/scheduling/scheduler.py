@@ -188,7 +188,7 @@ class Scheduler:
         return False
 
     def _decodes_with_drafts(self, requests: Sequence[Request]) -> list[Scheduled]:
-        """Drafts get only pages that are free: they preempt nobody."""
+        """Schedule each decode with its drafts. Drafts get only pages that are free, so they preempt nobody."""
         assert self.draft_policy is not None
         decodes = []
         for request, drafts in zip(requests, self.draft_policy.lengths(requests), strict=True):
@@ -220,7 +220,7 @@ class Scheduler:
         return pieces
 
     def _unfinished_prompt(self) -> Request | None:
-        """Only the youngest running request can be in its prompt."""
+        """Return the running request that is still in its prompt. Only the youngest can be."""
         return self.running[-1] if self.running and not self.running[-1].decoding else None
 
     def _admit(self) -> Request | None:

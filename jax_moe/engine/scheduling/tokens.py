@@ -29,7 +29,7 @@ class Tokens:
 
 
 class PageHasher:
-    """A page's digest covers its scope and every token up to the page's end."""
+    """Computes each page's digest, which covers the scope and every token up to the page's end."""
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size

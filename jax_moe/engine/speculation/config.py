@@ -49,7 +49,7 @@ class SpeculativeConfig:
 
     @classmethod
     def of(cls, given: object) -> "SpeculativeConfig":
-        """From a mapping, or its JSON."""
+        """Read a mapping, or its JSON."""
         if isinstance(given, str):
             given = parse_object(given, "speculative_config")
         if not isinstance(given, Mapping):
@@ -79,7 +79,7 @@ class SpeculativeConfig:
 
     @property
     def lookup(self) -> tuple[int, int]:
-        """The shortest and the longest n-gram. Either of the two stands in for the other."""
+        """Return the shortest and the longest n-gram. If only one is given, it stands for both."""
         shortest = self.prompt_lookup_min or self.prompt_lookup_max or _USUAL_LOOKUP
         return shortest, self.prompt_lookup_max or shortest
 
@@ -117,7 +117,7 @@ class SpeculativeConfig:
 
 
 def _own_values(given: Mapping[str, object]) -> dict[str, Any]:
-    """Those of our keys. Any other must be one of vLLM's, and ask for nothing. None counts as left out."""
+    """Return the values of our keys. Any other must be one of vLLM's, and ask for nothing. None counts as left out."""
     names = [field.name for field in dataclasses.fields(SpeculativeConfig)]
     for name, value in given.items():
         if name in _LACKING:

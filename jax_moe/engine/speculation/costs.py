@@ -24,7 +24,7 @@ _DEVICES = {
 
 
 def step_costs(model: Model, drafter: Drafter, drafts: int, ranks: int) -> StepCosts:
-    """`model` is one rank's part, and `ranks` share its experts."""
+    """Estimate the costs for one rank's part of a model whose experts `ranks` share."""
     config = model.config
     device = _DEVICES[jax.default_backend()]
     itemsize = model.dtype.itemsize
@@ -35,7 +35,7 @@ def step_costs(model: Model, drafter: Drafter, drafts: int, ranks: int) -> StepC
     return StepCosts(
         fixed=dense + config.num_layers * device.layer_overhead,
         experts=experts,
-        asleep=(1 - config.top_k / config.num_experts) ** ranks,
+        inactive=(1 - config.top_k / config.num_experts) ** ranks,
         per_token=2 * (dense / itemsize + chosen_weights) / device.flops_per_byte,
         per_key=config.windows.count(None) * sum(config.qkv_sizes[1:]) * itemsize,
         drafting=drafts * drafter.bytes_per_draft + dense * device.dense_again,

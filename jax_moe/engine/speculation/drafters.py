@@ -41,17 +41,17 @@ class Proposal(NamedTuple, Generic[Memory]):
 
 
 class Drafter(abc.ABC, Generic[Memory]):
-    """A pytree of weights. Its memory is another, which the engine keeps."""
+    """Guesses the next tokens. A drafter is a pytree of weights, and the engine keeps its memory, which is another."""
 
     def taps(self) -> tuple[int, ...]:
-        """Which of the model's `residuals` its features read."""
+        """Return the indices of the model's `residuals` that the features read."""
         return ()
 
     @abc.abstractmethod
     def allocate(self, pages: int, page_size: int, slots: int, device: jax.Device | None = None) -> Memory: ...
 
     def features(self, residuals: Sequence[jax.Array]) -> jax.Array | None:
-        """[tokens, hidden]: what it needs of the model's forward pass."""
+        """Return [tokens, hidden]: what the drafter needs of the model's forward pass."""
         return None
 
     @abc.abstractmethod
@@ -72,7 +72,7 @@ class Drafter(abc.ABC, Generic[Memory]):
 
     @property
     def bytes_per_draft(self) -> int:
-        """The weights that it reads."""
+        """Return the bytes of weights that one draft reads."""
         return 0
 
     def page_bytes(self, page_size: int) -> int:
@@ -82,7 +82,7 @@ class Drafter(abc.ABC, Generic[Memory]):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NgramDrafter(Drafter[jax.Array]):
-    """Its memory is the tokens themselves: [pages, page size]."""
+    """Repeats what followed an earlier match. Its memory is the tokens themselves: [pages, page size]."""
 
     shortest: int = field(metadata={"static": True})
     longest: int = field(metadata={"static": True})
@@ -161,7 +161,7 @@ class Eagle3Drafter(Drafter[Eagle3Memory]):
 
 @functools.singledispatch
 def drafter_for(config: SpeculativeConfig, model: Model) -> Drafter:
-    """`model` is one rank's part."""
+    """Return the configured drafter for one rank's part of the model."""
     if config.model is not None:
         return Eagle3Drafter(load_head(config.model, config.revision, model))
     return NgramDrafter(*config.lookup)

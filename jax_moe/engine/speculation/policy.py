@@ -1,6 +1,6 @@
 """How many drafts a step verifies. Plain host code, which reads no clock, so that a run can be repeated.
 
-Drafts wake more experts, so a step that verifies them can cost two plain ones. The policy keeps an account of what they
+Drafts activate more experts, so a step that verifies them can cost two plain ones. The policy keeps an account of what they
 have gained and lost, in plain steps, and asks for drafts only while it is in credit. Each step without them pays a
 little in, so that they are tried again, and yet can never cost more than that.
 """
@@ -33,18 +33,18 @@ class StepCosts:
 
     fixed: float
     experts: float  # All of this rank's.
-    asleep: float  # The share of them that one token on each rank leaves unused.
+    inactive: float  # The share of them that one token on each rank leaves unused.
     per_token: float
     per_key: float  # For each token, and each position before it.
     drafting: float  # What a step with drafts adds, however few of them it verifies.
 
     def of(self, tokens: int, context: float) -> float:
-        woken = self.experts * (1 - self.asleep**tokens)
-        return self.fixed + woken + tokens * (self.per_token + context * self.per_key)
+        active = self.experts * (1 - self.inactive**tokens)
+        return self.fixed + active + tokens * (self.per_token + context * self.per_key)
 
 
 class Outcome(NamedTuple):
-    """Of one request's drafts in one step."""
+    """What became of one request's drafts in one step."""
 
     request: Request
     drafted: int
@@ -69,7 +69,7 @@ class DraftPolicy:
         return self._credit > 0
 
     def expects_drafts(self, requests: Sequence[Request]) -> bool:
-        """An n-gram step that finds no match is wasted. The host is a launch behind, but matches come in runs."""
+        """Return whether a step is likely to find drafts. The host is a launch behind, but n-grams match in runs."""
         config = self._config
         if config.method != "ngram":
             return True
@@ -77,7 +77,7 @@ class DraftPolicy:
         return any(_ends_in_a_repeat(request, shortest) for request in requests)
 
     def lengths(self, requests: Sequence[Request]) -> list[int]:
-        """For each request, the drafts that are likely enough to be worth verifying; and one at least, to learn."""
+        """Return how many drafts are worth verifying for each request. Each gets at least one, so that it can improve."""
         context = _mean_context(requests)
         widths = range(1, self._config.num_speculative_tokens + 2)
         costs = [self._costs.of(width * len(requests), context) for width in widths]
@@ -96,7 +96,7 @@ class DraftPolicy:
         self._pay_in(steps * _CREDIT_PER_STEP)
 
     def note_drafts(self, outcomes: Sequence[Outcome]) -> None:
-        """Of all the rows of one step."""
+        """Enter one step's gain or loss in the account, and in each request's record."""
         rows = len(outcomes)
         drafted = sum(outcome.drafted for outcome in outcomes)
         accepted = sum(outcome.accepted for outcome in outcomes)
@@ -136,7 +136,7 @@ class DraftPolicy:
 
 
 def _ends_in_a_repeat(request: Request, length: int) -> bool:
-    """Bytes are searched many times faster than a list. A match across the tokens' edges only costs a step."""
+    """Return whether the last tokens occurred before. Searching bytes is fast, and a false match costs only a step."""
     text = request.drafts.token_bytes
     text += array("i", request.tokens.between(len(text) // _TOKEN_BYTES, len(request.tokens)))
     return text.rfind(text[max(len(text) - length * _TOKEN_BYTES, 0) :], 0, -_TOKEN_BYTES) >= 0

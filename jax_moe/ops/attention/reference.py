@@ -99,7 +99,7 @@ def _attend_row(q: jax.Array, k: jax.Array, v: jax.Array, first_keys: jax.Array,
 
 
 def _only_sinks(q: jax.Array, sinks: jax.Array) -> Softmax:
-    """A sink is a key that has a logit but no value."""
+    """Return the softmax before any key. A sink is a key that has a logit but no value."""
     lse = jnp.maximum(sinks.astype(jnp.float32), _NO_LOGIT)
     return jnp.zeros_like(q, jnp.float32), jnp.zeros_like(q[..., 0], jnp.float32) + lse
 

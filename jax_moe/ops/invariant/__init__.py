@@ -34,7 +34,7 @@ _PART = 512
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class InvariantKernels(Kernels):
-    """Gradients are those of the plain functions, and are not invariant."""
+    """The kernels of `batch_invariant`. Their gradients are those of the plain functions, and are not invariant."""
 
     launch: Launcher
     batch_invariant: ClassVar[bool] = True

@@ -33,7 +33,7 @@ class Form(NamedTuple):
 
 
 def call(x: jax.Array, layer: LinearWeights, residual: jax.Array | None, form: Form, tile: Tile) -> KernelCall:
-    """Its output is [parts, tokens, outputs]."""
+    """Describe a launch that gives [parts, tokens, outputs]."""
     dtype, inputs_first, part = form
     tokens, inputs = x.shape
     parts = triton.cdiv(inputs, part or inputs)

@@ -9,7 +9,7 @@ from jax_moe.ops.launch import KernelCall
 
 
 def call(logits: jax.Array, valid: jax.Array, given_ids: jax.Array | None, top_k: int) -> KernelCall:
-    """Its outputs are the ids and the gates. With `given_ids`, it only weighs those."""
+    """Describe a launch that gives the ids and the gates. With `given_ids`, the kernel only weighs those."""
     tokens, experts = logits.shape
     return KernelCall(
         kernel=choose_experts,

@@ -68,7 +68,7 @@ class _Residuals(NamedTuple):
 
 
 def _forward(kernels: Kernels, qkv: jax.Array, sinks: jax.Array, step: AttentionStep) -> tuple[jax.Array, _Residuals]:
-    """The keys and values go into a pool of one page, so that a trainer runs the sampler's kernels."""
+    """Attend through a pool of one page, so that a trainer runs the sampler's kernels."""
     heads = step.heads
     queries, pool = kernels.store(qkv, jnp.zeros((1, heads.kv, 2, len(qkv), heads.dim), qkv.dtype), step)
     out, lse = _attend(queries, pool, sinks, step)

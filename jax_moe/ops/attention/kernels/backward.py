@@ -35,13 +35,13 @@ class Saved(NamedTuple):
 
 
 def queries_call(saved: Saved, tuning: Tuning) -> KernelCall:
-    """Its output is the gradient of the rotated queries."""
+    """Describe a launch that gives the gradient of the rotated queries."""
     grid = (triton.cdiv(len(saved.queries), tuning.queries), len(saved.lse))
     return _call(query_gradients, saved, tuning, saved.queries.shape, grid)
 
 
 def keys_call(saved: Saved, tuning: Tuning) -> KernelCall:
-    """Its output is the gradient of the rotated keys and of the values: [tokens, 2, kv_heads, dim]."""
+    """Describe a launch that gives the gradient of the rotated keys and the values: [tokens, 2, kv_heads, dim]."""
     _, kv_heads, _, tokens, dim = saved.pool.shape
     return _call(key_gradients, saved, tuning, (tokens, 2, kv_heads, dim), (kv_heads, triton.cdiv(tokens, tuning.keys)))
 
@@ -194,7 +194,7 @@ def key_gradients(
 def _add_queries(
     rows, start, head, k, v, is_seen, d_k, d_v, QUERIES: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr
 ):
-    """The weights are transposed here: [keys, queries]."""
+    """Add one block of queries to the gradients. The weights are transposed here: [keys, queries]."""
     queries, d_outs, lse, deltas, padded_count = rows
     at = tl.multiple_of(head * padded_count + start, QUERIES) + tl.arange(0, QUERIES)
     q = queries.load([start, head * DIM])

@@ -44,7 +44,7 @@ def call(
     window: int | None,
     tuning: Tuning,
 ) -> KernelCall:
-    """Its outputs are the result, in place of the queries; the log-sum-exp, without a page table; and the parts."""
+    """Describe a launch that gives the result, the log-sum-exp if nothing is cached, and the partial results."""
     _, kv_heads, _, page_size, dim = pool.shape
     tokens, heads = len(queries), len(sinks)
     group = heads // kv_heads
@@ -268,7 +268,7 @@ def _load_whole(
 
 @triton.jit
 def _load_masked(keys, start, KV_HEADS: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr):
-    """Slots outside the tile's keys may hold NaN, which a weight of zero would not silence. They read as zero."""
+    """Load keys and values, with zero outside the tile. A slot there may hold NaN, which no weight would silence."""
     pool, _, _, _, page_size, key_start, key_end = keys
     position = start + tl.arange(0, KEYS)
     is_used = (position >= key_start) & (position < key_end)

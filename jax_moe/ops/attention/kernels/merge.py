@@ -16,7 +16,7 @@ _MOST_PROGRAMS = 192  # For each block of heads. If there are more splits, each 
 
 
 def call(out: jax.Array, parts: jax.Array, part_lse: jax.Array, splits: jax.Array, one_by_one: bool) -> KernelCall:
-    """Its output is `out`, with the rows of the split queries filled in."""
+    """Describe a launch that gives `out`, with the rows of the split queries filled in."""
     _, heads, dim = parts.shape
     block = 1 if one_by_one or len(splits) <= _FEW_SPLITS else min(heads & -heads, _MOST_HEADS)
     return KernelCall(

@@ -12,7 +12,7 @@ _ROWS = 32  # Heads that a program rotates at once.
 
 
 def call(qkv: jax.Array, rotation: Rotation, write_index: jax.Array, pool: jax.Array) -> KernelCall:
-    """Its outputs are the rotated queries, which are zero for padding, and the pool. `qkv` may have no queries."""
+    """Describe a launch that gives the rotated queries, zero for padding, and the pool. `qkv` may have no queries."""
     heads = Heads.of(qkv, pool)
     tokens = len(qkv)
     group = triton.next_power_of_2(max(heads.group, 1))

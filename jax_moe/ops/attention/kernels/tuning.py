@@ -23,7 +23,7 @@ def for_forward(capability: int, tokens: int, head_dim: int, window: int | None)
 
 
 def for_invariant_forward(capability: int, tokens: int, head_dim: int, window: int | None) -> forward.Tuning:
-    """Every size reads as many keys at once, and gives each warp whole rows, so that all sum in the same order."""
+    """Return sizes that all sum in one order: each reads as many keys at once, and gives each warp whole rows."""
     sizes = for_forward(capability, _MOST_DECODES, head_dim, window)
     if window:
         return sizes
@@ -52,5 +52,5 @@ def for_backward(capability: int, head_dim: int, window: int | None) -> tuple[ba
 
 
 def _is_tuned(capability: int, head_dim: int) -> bool:
-    """Other cards and heads get sizes that fit the smallest shared memory, of 99 KiB."""
+    """Return whether sizes were measured for this. Others get sizes that fit the smallest shared memory, of 99 KiB."""
     return capability == _HOPPER and head_dim <= 64
