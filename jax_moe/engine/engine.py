@@ -10,7 +10,8 @@ import jax
 from jax_moe.distributed.ranks import group_of, ranks_of
 from jax_moe.engine.constraints import Constraints
 from jax_moe.engine.device.adapter_bank import AdapterBank
-from jax_moe.engine.device.runner import LaunchedStep, Runner, SampledStep
+from jax_moe.engine.device.readback import SampledStep, collect
+from jax_moe.engine.device.runner import LaunchedStep, Runner
 from jax_moe.engine.intake import EngineInfo, Intake
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.messages import NewRequest, ServedAdapter, Status, Update
@@ -178,7 +179,7 @@ class Engine:
         if self._pending is None:
             return []
         plan, results, failures = self._pending
-        return process_results(plan, self.runner.collect(results), failures, self.scheduler, self._routing_log)
+        return process_results(plan, collect(results), failures, self.scheduler, self._routing_log)
 
     @property
     def status(self) -> Status:
@@ -196,7 +197,7 @@ class Engine:
 
     @property
     def wants_requests(self) -> bool:
-        """Return whether the queue has room. A short one fills a step, and keeps memory flat for any number of prompts."""
+        """Return whether the queue has room. A short one fills a step, and keeps memory flat for many prompts."""
         return self._waiting < self.limits.slots
 
     @property

@@ -97,7 +97,7 @@ class MoE(nnx.Module):
         return jax.tree.map(lambda each: each[...], self.experts, is_leaf=_is_tensor)
 
     def __call__(self, x: jax.Array, step: Step, expert_ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        """Return the experts' output, and their ids [tokens, top_k]. Given `expert_ids`, the router only weighs them."""
+        """Return the experts' output, and their ids [tokens, top_k]. The router only weighs ids that are given."""
         x, (expert_ids, gates) = self._route(x, step, expert_ids)
 
         adapters = {matrix: adapter.arrays(x.dtype) for matrix, adapter in (self.experts_lora or {}).items()}

@@ -9,7 +9,7 @@ import pytest
 from jax_moe import SamplingParams, StructuredOutputsParams
 from jax_moe.engine import engine as engine_module
 from jax_moe.engine import sizing
-from jax_moe.engine.device.programs import Flat
+from jax_moe.engine.device.weights import Flat
 from jax_moe.engine.workload import ANY_WORKLOAD
 from jax_moe.sampling_params import SamplerTier, SamplerVariant
 from jax_moe.text.grammar.matcher import Matcher

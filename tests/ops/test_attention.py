@@ -21,7 +21,7 @@ from jax_moe.ops.attention.tiles import Tile, part_starts, tiles_of
 from jax_moe.tools.weights import seeded
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
-from jax_moe.ops.attention.kernels import Kernels, tuning
+from jax_moe.ops.attention.kernels import TritonAttention, tuning
 from tests.support.launchers import Interpreter, OnThisCard
 
 pytestmark = pytest.mark.any_device
@@ -44,12 +44,12 @@ def backend(request, monkeypatch):
     if request.param == "invariant":
         if not ON_GPU:
             monkeypatch.setattr(tuning, "_INVARIANT_PART", 128)  # So that a short sequence has several.
-        return Kernels(attention.launcher() if ON_GPU else Interpreter(90), batch_invariant=True)
+        return TritonAttention(attention.launcher() if ON_GPU else Interpreter(90), batch_invariant=True)
     if request.param == "reference":
         return Reference()
     if request.param == "ampere":
-        return Kernels(OnThisCard(80))
-    return attention.backend_for(DTYPE, 64) if ON_GPU else Kernels(Interpreter(90))
+        return TritonAttention(OnThisCard(80))
+    return attention.backend_for(DTYPE, 64) if ON_GPU else TritonAttention(Interpreter(90))
 
 
 @pytest.fixture
@@ -299,7 +299,7 @@ SHARED = [
 @pytest.mark.parametrize(("page_size", "groups"), SHARED)
 def test_decodes_that_share_pages_read_them_in_one_tile(page_size, groups):
     """One step of decodes, over a pool that the reference has filled. All that is unused holds NaN."""
-    backend = attention.backend_for(DTYPE, 64) if ON_GPU else Kernels(Interpreter(90))
+    backend = attention.backend_for(DTYPE, 64) if ON_GPU else TritonAttention(Interpreter(90))
     generator = np.random.default_rng(0)
     sinks, width = random_sinks(generator, CONFIG), 3072 // page_size
     sequences, rows = [], []
@@ -333,7 +333,7 @@ def test_decodes_that_share_pages_read_them_in_one_tile(page_size, groups):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("window", "page_size"), [(None, 128), (None, 16), (128, 128)])
 def test_the_same_bits_however_a_sequence_is_cut_and_its_keys_are_split(window, page_size):
-    backend, generator = Kernels(attention.launcher(), batch_invariant=True), np.random.default_rng(0)
+    backend, generator = TritonAttention(attention.launcher(), batch_invariant=True), np.random.default_rng(0)
     qkv, sinks = random_qkv(generator, 6300, CONFIG), random_sinks(generator, CONFIG)
     whole = np.asarray(uncached(backend, CONFIG, window, Batch.of_rows(6300, jnp.array([6300])), qkv, sinks))
     assert worst_error(whole[:2500], written_out(qkv[:2500], sinks, CONFIG, window)) < TOLERANCE

@@ -63,7 +63,7 @@ def test_compute_sanitizer_finds_nothing():
         from jax_moe.ops import attention, dense
         from jax_moe.ops.attention.batch import Batch, PageTables
         from jax_moe.ops.attention.cache import empty_pool
-        from jax_moe.ops.attention.kernels import Kernels
+        from jax_moe.ops.attention.kernels import TritonAttention
         from jax_moe.ops.invariant import InvariantKernels
         from jax_moe.tools.weights import seeded
         from tests.support.launchers import ThroughTorch
@@ -78,7 +78,7 @@ def test_compute_sanitizer_finds_nothing():
             tables = PageTables(table, table, jnp.array([0])) if page_size else None
             position = jnp.array([2294 - count if page_size else 0])
             batch = Batch.of(tokens, jnp.array([tokens - count]), jnp.array([count]), position, tables)
-            step = attention.prepare(Kernels(launcher, invariant), config, window, batch, page_size)
+            step = attention.prepare(TritonAttention(launcher, invariant), config, window, batch, page_size)
             pool = empty_pool(config, dtype, pages, page_size) if page_size else None
             return attention.attend(qkv, jnp.zeros(config.num_heads), pool, step)[0].astype(jnp.float32).sum()
 

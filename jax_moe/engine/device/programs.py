@@ -8,29 +8,25 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.stages import Wrapped
-from jax.tree_util import PyTreeDef
 from tqdm.auto import tqdm
 
 from bridge.interop import card, cublas_version, on_gpu, release_torch_cache
 from jax_moe.engine.device import forward, sample
-from jax_moe.engine.device.adapter_bank import BankWeights, wide_adapter
 from jax_moe.engine.device.forward import Hidden, Memory, SlotState
 from jax_moe.engine.device.inputs import Inputs
 from jax_moe.engine.device.sample import Sampled, Sampler, SamplerState
+from jax_moe.engine.device.weights import Flat, HeadWeights, Weights
 from jax_moe.engine.limits import Bucket
 from jax_moe.engine.speculation.drafters import Drafter
-from jax_moe.model import Model
-from jax_moe.model.head import Head
 from jax_moe.ops.attention.cache import KVCache
 from jax_moe.ops.sampling.logprobs import TokenLogprobs
 
-Module = TypeVar("Module")
+Tree = TypeVar("Tree")
 
 _MOST_CONCURRENT_TOKENS = 1024
 _OPTIONS: dict[str, object] = {
@@ -49,45 +45,6 @@ def decode_options() -> dict[str, object]:
     if not on_gpu() or card().capability[0] != 10 or cublas_version() >= (13, 2):
         options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
     return options
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Flat(Generic[Module]):
-    """A module that is flattened once. `jit` dispatches it many times faster than the module itself."""
-
-    leaves: list[jax.Array]
-    tree: PyTreeDef = field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, module: Module) -> "Flat[Module]":
-        return cls(*jax.tree.flatten(module))
-
-    def module(self) -> Module:
-        return self.tree.unflatten(self.leaves)
-
-
-class Weights(NamedTuple):
-    model: Flat[Model]
-    drafter: Flat[Drafter | None]
-    bank: BankWeights | None
-
-    def adapted_model(self) -> Model:
-        model = self.model.module()
-        if self.bank:
-            self.bank.put_on(model)
-        return model
-
-
-class HeadWeights(NamedTuple):
-    """The part of `Weights` that gives the logits. A program that takes only these is quicker to launch."""
-
-    head: Flat[Head]
-    bank: tuple[jax.Array, jax.Array] | None  # The bank's matrices for the head.
-
-    def adapted_head(self) -> Head:
-        head = self.head.module()
-        return head if self.bank is None else Head(head.kernels, head.layer, wide_adapter(self.bank))
 
 
 class LoopState(NamedTuple):
@@ -223,7 +180,7 @@ def score_program() -> Wrapped:
 
 
 @functools.partial(jax.jit, donate_argnames="into", keep_unused=True)
-def copy(arrays: Module, into: Module) -> Module:
+def copy(arrays: Tree, into: Tree) -> Tree:
     return jax.tree.map(jnp.copy, arrays)
 
 

@@ -1,22 +1,22 @@
 """Launches steps on the device without waiting for them: `forward`, then `sample`, and later `collect`."""
 
-import functools
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from bridge.interop import release_torch_cache, shapes_of
+from bridge.interop import release_torch_cache
 from jax_moe.engine.device import programs, token_options
 from jax_moe.engine.device.adapter_bank import AdapterBank
 from jax_moe.engine.device.buffers import Buffers, output_key
 from jax_moe.engine.device.forward import Memory
-from jax_moe.engine.device.programs import Call, Flat, HeadWeights, LoopState, Weights
-from jax_moe.engine.device.sample import SUMMARY_FIELDS, Sampled, Sampler
+from jax_moe.engine.device.programs import Call, LoopState
+from jax_moe.engine.device.readback import SampledStep, collect
+from jax_moe.engine.device.sample import Sampler
+from jax_moe.engine.device.weights import Flat, HeadWeights, Weights, check_replacement, share_programs
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.options import EngineOptions
-from jax_moe.engine.scheduling.results import Logprobs, Results
 from jax_moe.engine.scheduling.scheduler import Plan
 from jax_moe.engine.sizing import cache_dtype
 from jax_moe.engine.speculation.drafters import Drafter
@@ -31,14 +31,6 @@ class LaunchedStep(NamedTuple):
     plan: Plan
     bucket: Bucket
     variant: SamplerVariant
-
-
-class SampledStep(NamedTuple):
-    """The results of a launch, on their way to the host."""
-
-    output: Sampled
-    prompt_logprobs: TokenLogprobs | None
-    prompt_expert_ids: jax.Array | None
 
 
 class Runner:
@@ -79,15 +71,8 @@ class Runner:
     def set_weights(self, model: Model) -> None:
         """Replace the weights. They are operands, so nothing compiles unless the layers are wrapped in another way."""
         before = self._model.module()
-        if _adapter_ranks(model) != _adapter_ranks(before):
-            raise ValueError("the new weights have other adapters than the LLM's: call add_lora before making the LLM")
-        if _architecture(model) != _architecture(before):
-            raise ValueError(
-                "the new weights differ from the LLM's in architecture, dtype, backend, batch_invariant "
-                "or number of ranks"
-            )
-
-        if _layers(model) == _layers(before):
+        check_replacement(model, before)
+        if share_programs(model, before):
             self._model = Flat(jax.tree.leaves(model), self._model.tree)
         else:
             self._model = Flat.of(model)
@@ -140,7 +125,7 @@ class Runner:
         for variant in variants:
             if launched is None or bucket.steps > 1:  # A single step's samplers can all follow one forward pass.
                 launched = self.forward(Plan(), bucket, variant)
-            self.collect(self.sample(launched._replace(variant=variant)))
+            collect(self.sample(launched._replace(variant=variant)))
 
     def forward(self, plan: Plan, bucket: Bucket, variant: SamplerVariant) -> LaunchedStep:
         variant = min((each for each in self.precompiled if each.covers(variant)), default=variant)
@@ -198,28 +183,6 @@ class Runner:
             buffers.scored_tokens, buffers.prompt_logprobs[top] = self._score_call(top).launch()
         return buffers.prompt_logprobs[top]
 
-    def collect(self, step: SampledStep) -> Results:
-        """Wait for the device, and return the step's results."""
-        (summary, logprobs, expert_ids), prompt_logprobs, prompt_expert_ids = jax.tree.map(np.array, step)
-
-        counts, finite_counts, drafted = np.moveaxis(summary[..., :SUMMARY_FIELDS], -1, 0)
-        by_request = functools.partial(_join_steps, counts)
-        # The first step with logits that are not finite decides.
-        before_fault = np.where(
-            finite_counts < counts, counts.cumsum(axis=0) - counts + finite_counts, counts.sum(axis=0)
-        )
-        return Results(
-            token_ids=by_request(summary[..., SUMMARY_FIELDS:]),
-            counts=counts.sum(axis=0),
-            finite_counts=before_fault.min(axis=0),
-            drafted=drafted,
-            accepted=counts - 1,
-            logprobs=Logprobs(*map(by_request, logprobs)) if logprobs else None,
-            expert_ids=None if expert_ids is None else by_request(expert_ids),
-            prompt_logprobs=Logprobs(*prompt_logprobs) if prompt_logprobs else None,
-            prompt_expert_ids=prompt_expert_ids,
-        )
-
     def _weights(self) -> Weights:
         return Weights(self._model, self._drafter, self._bank.weights if self._bank else None)
 
@@ -268,29 +231,3 @@ class Runner:
 
     def _routing_call(self) -> Call:
         return Call(programs.copy, (self.buffers.hidden.expert_ids, self.buffers.prompt_expert_ids))
-
-
-def _join_steps(counts: np.ndarray, array: np.ndarray) -> np.ndarray:
-    """Turn [steps, requests, draws, ...] into [requests, all draws, ...], in which those that count come first."""
-    steps, requests, draws = array.shape[:3]
-    if steps == 1:
-        return array[0]
-    is_rejected = np.arange(draws) >= counts.T[:, :, None]
-    step, draw = divmod(np.argsort(is_rejected.reshape(requests, -1), kind="stable"), draws)
-    return array[step, np.arange(requests)[:, None], draw]
-
-
-def _adapter_ranks(model: Model) -> dict[lora.Site, int]:
-    return {site: adapter.rank for site, adapter in lora.adapters_of(model).items()}
-
-
-def _architecture(model: Model) -> object:
-    """Return what the cache and the memory's budget were made for."""
-    experts = [(block.moe.backend, shapes_of(jax.tree.leaves(block.moe.experts))) for block in model.blocks]
-    return model.config, model.dtype, model.kernels, experts
-
-
-def _layers(model: Model) -> object:
-    """Return all that a program is compiled for. The tokenizer may differ."""
-    leaves, tree = jax.tree.flatten((model.embedding, model.blocks, model.norm, model.adapted_head))
-    return shapes_of(leaves), tree

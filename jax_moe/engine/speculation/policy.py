@@ -1,8 +1,8 @@
 """How many drafts a step verifies. Plain host code, which reads no clock, so that a run can be repeated.
 
-Drafts activate more experts, so a step that verifies them can cost two plain ones. The policy keeps an account of what they
-have gained and lost, in plain steps, and asks for drafts only while it is in credit. Each step without them pays a
-little in, so that they are tried again, and yet can never cost more than that.
+Drafts activate more experts, so a step that verifies them can cost two plain ones.
+The policy keeps an account of what drafts have gained and lost, in plain steps, and asks for them while in credit.
+Each step without drafts pays a little in, so that they are tried again and yet can never cost more than that.
 """
 
 import logging
@@ -77,7 +77,7 @@ class DraftPolicy:
         return any(_ends_in_a_repeat(request, shortest) for request in requests)
 
     def lengths(self, requests: Sequence[Request]) -> list[int]:
-        """Return how many drafts are worth verifying for each request. Each gets at least one, so that it can improve."""
+        """Return how many drafts are worth verifying for each request. Each gets one at least, to learn from."""
         context = _mean_context(requests)
         widths = range(1, self._config.num_speculative_tokens + 2)
         costs = [self._costs.of(width * len(requests), context) for width in widths]

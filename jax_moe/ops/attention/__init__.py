@@ -44,9 +44,9 @@ def backend_for(dtype: jnp.dtype, head_dim: int) -> Backend:
         return Reference()
 
     # Imported late, because most machines without a GPU have no Triton.
-    from jax_moe.ops.attention.kernels import Kernels
+    from jax_moe.ops.attention.kernels import TritonAttention
 
-    return Kernels(launcher())
+    return TritonAttention(launcher())
 
 
 def launcher() -> "Launcher":

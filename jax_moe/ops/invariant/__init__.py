@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from bridge.experts import MoeBackend
 from bridge.spec import LowRank
 from jax_moe.ops import dense, routing
-from jax_moe.ops.attention.kernels import Kernels as AttentionKernels
+from jax_moe.ops.attention.kernels import TritonAttention
 from jax_moe.ops.attention.step import Backend
 from jax_moe.ops.dense import LinearWeights, NormWeights
 from jax_moe.ops.invariant import norm as norm_kernel
@@ -40,7 +40,7 @@ class InvariantKernels(Kernels):
     batch_invariant: ClassVar[bool] = True
 
     def attention(self, dtype: jnp.dtype, head_dim: int) -> Backend:
-        return AttentionKernels(self.launch, batch_invariant=True)
+        return TritonAttention(self.launch, batch_invariant=True)
 
     def norm(self, x: jax.Array, norm: NormWeights) -> jax.Array:
         def kernel(x: jax.Array, scale: jax.Array) -> jax.Array:

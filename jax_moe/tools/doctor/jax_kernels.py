@@ -10,7 +10,7 @@ from jax_moe.config import ModelConfig
 from jax_moe.ops import attention
 from jax_moe.ops.attention.batch import Batch, PageTables
 from jax_moe.ops.attention.cache import PAGE_SIZE, empty_pool
-from jax_moe.ops.attention.kernels import Kernels
+from jax_moe.ops.attention.kernels import TritonAttention
 from jax_moe.ops.dense import LinearWeights, NormWeights
 from jax_moe.ops.invariant import InvariantKernels
 from jax_moe.ops.launch import KernelCall, Launcher
@@ -34,7 +34,7 @@ def compile_attention(
 ) -> list[int]:
     """Compile the forward pass for these counts of tokens, and the backward pass. Return each kernel's shared bytes."""
     launcher = _CompileOnly(capability)
-    backend = Kernels(launcher, batch_invariant)
+    backend = TritonAttention(launcher, batch_invariant)
 
     def attend(qkv: jax.Array, window: int | None, is_cached: bool) -> jax.Array:
         table = jnp.zeros((1, 1), jnp.int32)

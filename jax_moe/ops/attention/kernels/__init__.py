@@ -18,7 +18,7 @@ from jax_moe.ops.launch import Launcher
 
 
 @dataclass(frozen=True)
-class Kernels:
+class TritonAttention:
     launch: Launcher
     batch_invariant: bool = False
 
@@ -49,7 +49,7 @@ class Kernels:
 
 def _attend(queries: jax.Array, pool: jax.Array, sinks: jax.Array, step: AttentionStep) -> tuple[jax.Array, jax.Array]:
     """Return the result, and the log-sum-exp if nothing is cached."""
-    assert isinstance(step.backend, Kernels)
+    assert isinstance(step.backend, TritonAttention)
     launch, tiles = step.backend.launch, step.tiles
     sizes = step.backend.sizes(len(queries), step.heads.dim, step.window)
     out, lse, parts, part_lse = launch(forward.call(queries, pool, step.page_table, tiles, sinks, step.window, sizes))
@@ -67,7 +67,9 @@ class _Residuals(NamedTuple):
     step: AttentionStep
 
 
-def _forward(kernels: Kernels, qkv: jax.Array, sinks: jax.Array, step: AttentionStep) -> tuple[jax.Array, _Residuals]:
+def _forward(
+    kernels: TritonAttention, qkv: jax.Array, sinks: jax.Array, step: AttentionStep
+) -> tuple[jax.Array, _Residuals]:
     """Attend through a pool of one page, so that a trainer runs the sampler's kernels."""
     heads = step.heads
     queries, pool = kernels.store(qkv, jnp.zeros((1, heads.kv, 2, len(qkv), heads.dim), qkv.dtype), step)
@@ -77,7 +79,7 @@ def _forward(kernels: Kernels, qkv: jax.Array, sinks: jax.Array, step: Attention
     return out, _Residuals(queries, pool, sinks, out, lse, step)
 
 
-def _backward(kernels: Kernels, residuals: _Residuals, d_out: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+def _backward(kernels: TritonAttention, residuals: _Residuals, d_out: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     queries, pool, sinks, out, lse, step = residuals
     assert step.first_keys is not None
     tokens = len(queries)
@@ -102,7 +104,7 @@ def _backward(kernels: Kernels, residuals: _Residuals, d_out: jax.Array) -> tupl
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _uncached(kernels: Kernels, qkv: jax.Array, sinks: jax.Array, step: AttentionStep) -> jax.Array:
+def _uncached(kernels: TritonAttention, qkv: jax.Array, sinks: jax.Array, step: AttentionStep) -> jax.Array:
     return _forward(kernels, qkv, sinks, step)[0]
 
 
