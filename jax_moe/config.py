@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 class InconsistentConfigError(ValueError):
-    """Each size is plausible, but they do not fit together."""
+    """A config's sizes do not fit together, though each is plausible."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Yarn:
 
 @dataclass(frozen=True, kw_only=True)
 class Llama3Scaling(Yarn):
-    """The same, but the blend between the two betas follows a dimension's turns, not its index."""
+    """Llama 3's way to stretch RoPE, which blends between the betas by a dimension's turns and not by its index."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +59,12 @@ class ModelConfig:
 
     @property
     def widest_window(self) -> int | None:
-        """The widest of the sliding windows, or None if no layer has one."""
+        """Return the widest of the sliding windows, or None if no layer has one."""
         return max(filter(None, self.windows), default=None)
 
     @property
     def qkv_sizes(self) -> tuple[int, int, int]:
-        """The widths of a token's queries, keys and values."""
+        """Return the widths of a token's queries, keys and values."""
         query_size = self.num_heads * self.head_dim
         kv_size = self.num_kv_heads * self.head_dim
         return query_size, kv_size, kv_size

@@ -53,7 +53,7 @@ class LLM:
         exchange: As for `jax_moe.load`.
         revision: As for `jax_moe.load`.
         batch_invariant: As for `jax_moe.load`. A loaded model keeps its own.
-        seed: Seeds the requests that have no seed of their own. None differs from run to run.
+        seed: Seeds the requests that have no seed of their own. With None, every run differs.
         chat_template: A Jinja template or its file, for `chat` to use in place of the model's own chat format.
         parse_special_tokens: Read the control tokens that a text prompt spells. Only for text that you trust.
         options: The engine's, such as `max_model_len` and `enable_lora`: see `EngineOptions`. Other arguments of vLLM's
@@ -94,7 +94,7 @@ class LLM:
         self._engine = Engine(model, engine_options, seed)
         self._encoder = PromptEncoder(model.tokenizer, self._engine.limits.context, template, parse_special_tokens)
         self._lock = threading.Lock()
-        self._weights = Snapshot(model)
+        self._snapshot = Snapshot(model)
 
     def generate(
         self,
@@ -132,7 +132,7 @@ class LLM:
 
         Args:
             chat_template_kwargs: Variables of the chat template, such as `reasoning_effort`.
-            add_generation_prompt: End the prompt with the start of a new reply. None: unless one is continued.
+            add_generation_prompt: End the prompt with the start of a new reply. By default, unless one is continued.
             continue_final_message: Go on with the last message.
             tool_choice: As in OpenAI's API: "auto", "none", "required", or the function that must be called.
         """
@@ -150,14 +150,14 @@ class LLM:
         return self._run(_list_of_conversations(messages), encode, sampling_params, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> tokenizers.Tokenizer:
-        """The checkpoint's tokenizer. It encodes the spelling of a control token as `generate` does."""
+        """Return the checkpoint's tokenizer, which encodes the spelling of a control token as `generate` does."""
         tokenizer = self._engine.tokenizer
         return tokenizer.library_that_parses_control_tokens if self._encoder.parse_special_tokens else tokenizer.library
 
     def update_weights(self, model: Model) -> None:
         """Generate with `model`'s weights and adapters from now on. Nothing compiles."""
         with self._lock:
-            self._follow(model)
+            self._take_weights(model)
 
     def sleep(self, level: int = 1) -> None:
         """Free the KV cache, to leave room for training. The weights stay, at either of vLLM's levels."""
@@ -176,58 +176,61 @@ class LLM:
             with self._lock:
                 self._engine.wake_up()
 
-    def _follow(self, model: Model) -> None:
+    def _take_weights(self, model: Model) -> None:
         if any(weight.is_deleted() for weight in jax.tree.leaves(model) if isinstance(weight, jax.Array)):
             raise ValueError("the model's weights were donated or deleted: pass the new model to update_weights")
         self._engine.update_weights(model)
-        self._weights = Snapshot(model)
+        self._snapshot = Snapshot(model)
 
     def _run(
         self, inputs: Sequence[JsonValue], encode: Encode, params: Params, adapters: Adapters, use_tqdm: bool
     ) -> list[RequestOutput]:
         with self._lock:
             with self._engine.group.synchronized():  # Bad input on one rank is an error on all that wait for it.
-                if not self._weights.is_current:
-                    self._follow(self._weights.model)
-                tasks = self._checked_tasks(inputs, encode, params, self._read_adapters(adapters, len(inputs)))
+                if not self._snapshot.is_current:
+                    self._take_weights(self._snapshot.model)
+                tasks = _checked_tasks(self._engine, inputs, encode, params, adapters)
 
             with closing(offline.generate(self._engine, tasks, progress=use_tqdm)) as finished:
                 bar = tqdm(finished, "Generating", len(tasks), unit="prompt", disable=None if use_tqdm else True)
                 results = dict(iter(bar))
         return [results[index] for index in range(len(tasks))]
 
-    def _read_adapters(self, requests: Adapters, count: int) -> list[ServedAdapter | None]:
-        given: Sequence[object] = requests if isinstance(requests, list | tuple) else [requests] * count
-        each = [request for request in given if isinstance(request, LoRARequest | None)]
-        if len(given) != count:
-            raise ValueError(f"there are {count} prompts but {len(given)} lora_requests")
-        if len(each) != count:
-            raise ValueError("lora_request must be a LoRARequest, or a list with one or None for each prompt")
 
-        paths = [request.lora_path if request else None for request in each]
-        adapters = {path: self._engine.read_adapter(path) for path in set(paths) if path is not None}
-        return [None if path is None else adapters[path] for path in paths]
+def _checked_tasks(
+    engine: Engine, inputs: Sequence[JsonValue], encode: Encode, params: Params, requests: Adapters
+) -> list[offline.Task]:
+    adapters = _read_adapters(engine, requests, len(inputs))
+    if params is None or isinstance(params, SamplingParams):
+        params = [params or SamplingParams()] * len(inputs)
+    if len(params) != len(inputs):
+        raise ValueError(f"there are {len(inputs)} prompts but {len(params)} sampling_params")
 
-    def _checked_tasks(
-        self, inputs: Sequence[JsonValue], encode: Encode, params: Params, adapters: Sequence[ServedAdapter | None]
-    ) -> list[offline.Task]:
-        if params is None or isinstance(params, SamplingParams):
-            params = [params or SamplingParams()] * len(inputs)
-        if len(params) != len(inputs):
-            raise ValueError(f"there are {len(inputs)} prompts but {len(params)} sampling_params")
+    tasks = []
+    for index, given in enumerate(inputs):
+        name = f"prompt {index}"
+        try:
+            prompt = encode(given, params[index])
+            task = offline.Task(name, prompt, prompt.constrained(params[index]), adapters[index])
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
 
-        tasks = []
-        for index, given in enumerate(inputs):
-            name = f"prompt {index}"
-            try:
-                prompt = encode(given, params[index])
-                task = offline.Task(name, prompt, prompt.constrained(params[index]), adapters[index])
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}") from None
+        offline.check(engine, task)
+        tasks.append(task)
+    return tasks
 
-            offline.check(self._engine, task)
-            tasks.append(task)
-        return tasks
+
+def _read_adapters(engine: Engine, requests: Adapters, count: int) -> list[ServedAdapter | None]:
+    """Return the adapter of each of `count` prompts. Each folder is read once."""
+    given: Sequence[object] = requests if isinstance(requests, list | tuple) else [requests] * count
+    if len(given) != count:
+        raise ValueError(f"there are {count} prompts but {len(given)} lora_requests")
+    if not all(isinstance(request, LoRARequest | None) for request in given):
+        raise ValueError("lora_request must be a LoRARequest, or a list with one or None for each prompt")
+
+    paths = [request.lora_path if isinstance(request, LoRARequest) else None for request in given]
+    adapters = {path: engine.read_adapter(path) for path in set(paths) if path is not None}
+    return [None if path is None else adapters[path] for path in paths]
 
 
 def _list_of_prompts(prompts: PromptLike | Sequence[PromptLike]) -> Sequence[PromptLike]:

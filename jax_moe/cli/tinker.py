@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
 
 async def _serve(service: "Service", listener: socket.socket, given_key: str | None) -> None:
     from jax_moe.server.app import stop_on, url_of
-    from jax_moe.tinker.app import serving
+    from jax_moe.tinker.http.app import serving
 
     key = given_key or _KEY_PREFIX + secrets.token_urlsafe(24)
     is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN

@@ -40,21 +40,23 @@ class NotFoundError(ValueError):
 
 
 class RunInfo(msgspec.Struct, frozen=True):
-    """What stays the same for all of a training client's life."""
+    """The facts of a training run that never change."""
 
     id: str
     base_model: str  # The name that clients know it by.
-    base_digest: str  # Of its weights.
+    base_digest: str  # It tells the base's weights from others of the same name.
     shape: AdapterShape
     user_metadata: JsonObject | None = None
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """The contents of `tinker.json`."""
+
     version: int = VERSION
     run: RunInfo
     kind: Kind
     name: str
-    steps: int  # Of the optimizer.
+    steps: int  # How many the optimizer has taken.
     time: datetime
     expires_at: datetime | None = None
     user_metadata: dict[str, str] | None = None
@@ -70,7 +72,7 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    """Any thread may look a checkpoint up, but only one may write."""
+    """The folder of all checkpoints. Any thread may look one up, but only one thread may write."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
@@ -106,11 +108,11 @@ class Checkpoints:
             f"there is no checkpoint {path!r:.300}: it has expired, was deleted or moved, or was never saved"
         )
 
-    def of_run(self, run_id: str) -> list[Checkpoint]:
-        return [each for each in self._present() if each.record.run.id == run_id]
+    def of_run(self, run_id: str) -> list[Record]:
+        return [record for record, _ in self._present() if record.run.id == run_id]
 
     def _present(self) -> list[Checkpoint]:
-        """Return the oldest first. The user may have moved or deleted a folder."""
+        """Return the checkpoints whose folders the user has not moved or deleted, the oldest first."""
         present = [each for each in list(self._by_path.values()) if each.folder.exists()]
         return sorted(present, key=lambda each: each.record.time)
 
@@ -160,7 +162,7 @@ class Checkpoints:
 
 
 def _delete(folder: Path) -> None:
-    """Rename it first, so that a kill leaves no half of a checkpoint."""
+    """Rename the folder and then delete it, so that a kill leaves no half of a checkpoint."""
     if folder.exists():
         shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.partial-deleted")))
 

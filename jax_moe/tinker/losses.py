@@ -1,4 +1,4 @@
-"""Tinker's built-in losses. Each is a sum over tokens, and is written as its value for each token."""
+"""Tinker's built-in losses. Each is a sum over tokens, and its function returns the terms of that sum."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ Settings = Mapping[str, float]
 class Tokens(NamedTuple):
     """What a loss knows of a packed row. Each array is [positions, targets], and is zero for padding."""
 
-    logprobs: jax.Array  # Of the targets, under the weights that are trained.
+    logprobs: jax.Array  # The targets' logprobs under the weights that are trained.
     inputs: Mapping[str, jax.Array]  # The `loss_fn_inputs` of its examples, beside `target_tokens`.
     example_ids: jax.Array  # [positions]
 
@@ -58,7 +58,7 @@ def _dro(tokens: Tokens, settings: Settings) -> jax.Array:
 
 
 def _gspo(tokens: Tokens, settings: Settings) -> jax.Array:
-    """Every token has the value of its example's ratio, and the gradient of its own logprob."""
+    """Clip as PPO does, where a token's ratio has the value of its example's and the gradient of its own logprob."""
 
     def example_sums(values: jax.Array) -> jax.Array:
         return jax.ops.segment_sum(values, tokens.example_ids, len(values))[tokens.example_ids]
@@ -72,7 +72,7 @@ def _gspo(tokens: Tokens, settings: Settings) -> jax.Array:
 class Loss(NamedTuple):
     per_token: Callable[[Tokens, Settings], jax.Array]
     inputs: tuple[str, ...] = ("logprobs", "advantages")  # Beside `target_tokens`.
-    defaults: Mapping[str, float | None] = {}  # Of its settings. None means that the client must give it.
+    defaults: Mapping[str, float | None] = {}  # None marks a setting that the client must give.
     takes_several_targets: bool = False
 
 

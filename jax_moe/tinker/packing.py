@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jax_moe.tinker.data import Example
+from jax_moe.tinker.wire.training import Example
 from jax_moe.validation import next_power_of_two
 
 _FULL_ROW = {"gpu": 8192, "cpu": 512}  # Tokens. Only an example that is longer gets a longer row.
@@ -30,31 +30,32 @@ def pack(examples: Sequence[Example], context_length: int) -> Iterator[tuple[Row
     """Yield each row, and the position at which each of its examples starts, by the example's index."""
     full = full_row_tokens(context_length)
     sizes = [len(example.tokens) + 1 for example in examples]
-    widest = next_power_of_two(max(example.targets[0].size for example in examples))
+    num_targets = next_power_of_two(max(example.targets[0].size for example in examples))
 
-    groups: list[dict[int, int]] = []
-    used: list[int] = []
+    # Put each example into the first row that has room for it, the longest example first.
+    starts_by_row: list[dict[int, int]] = []
+    lengths: list[int] = []
     for index in sorted(range(len(examples)), key=lambda index: -sizes[index]):
-        row = next((row for row, taken in enumerate(used) if taken + sizes[index] <= full), len(used))
-        if row == len(used):
-            groups.append({})
-            used.append(0)
-        groups[row][index] = used[row]
-        used[row] += sizes[index]
+        row = next((row for row, length in enumerate(lengths) if length + sizes[index] <= full), len(lengths))
+        if row == len(lengths):
+            starts_by_row.append({})
+            lengths.append(0)
+        starts_by_row[row][index] = lengths[row]
+        lengths[row] += sizes[index]
 
-    for starts, length in zip(groups, used, strict=True):
+    for starts, length in zip(starts_by_row, lengths, strict=True):
         time = next((size for size in (full // 16, full // 4, full) if size >= length), next_power_of_two(length))
         placed = {start: examples[index] for index, start in starts.items()}
-        yield _row(placed, length, min(time, context_length), widest), starts
+        yield _row(placed, length, min(time, context_length), num_targets), starts
 
 
-def _row(placed: dict[int, Example], length: int, time: int, widest: int) -> Row:
+def _row(placed: dict[int, Example], length: int, time: int, num_targets: int) -> Row:
     row = Row(
         tokens=np.zeros(time, np.int32),
         length=np.array(length, np.int32),
         example_ids=np.zeros(time, np.int32),
-        targets=np.zeros((time - 1, widest), np.int32),
-        inputs={name: np.zeros((time - 1, widest), np.float32) for name in placed[0].inputs},
+        targets=np.zeros((time - 1, num_targets), np.int32),
+        inputs={name: np.zeros((time - 1, num_targets), np.float32) for name in placed[0].inputs},
     )
     for number, (start, example) in enumerate(placed.items()):
         count = len(example.tokens)

@@ -1,7 +1,6 @@
 """A training run: one client's trainer, and the checkpoints that it saves and starts from."""
 
 import logging
-from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -47,10 +46,10 @@ class Run:
     def save_state(
         self, name: str, ttl_seconds: int | None, user_metadata: dict[str, str] | None, overwrite: bool
     ) -> Checkpoint:
-        def write(folder: Path) -> None:
-            orbax.write_shard(folder, "state", self.trainer.tensors())
-
-        checkpoint = self._save("weights", name, ttl_seconds, user_metadata, write, overwrite)
+        record = self._record("weights", name, ttl_seconds, user_metadata)
+        checkpoint = self._checkpoints.save(
+            record, lambda folder: orbax.write_shard(folder, "state", self.trainer.tensors()), overwrite
+        )
         self._saved_steps = self.trainer.steps
         return checkpoint
 
@@ -59,10 +58,10 @@ class Run:
             model = self.trainer.model
             saving.write_adapter(folder, model, lora.adapters_of(model), whole=[], base=model.base)
 
-        return self._save("sampler_weights", name, ttl_seconds, user_metadata, write, overwrite=False)
+        return self._checkpoints.save(self._record("sampler_weights", name, ttl_seconds, user_metadata), write)
 
     def close(self, reason: str) -> None:
-        """Give back the device's memory. Steps that the client has not saved are saved for a week."""
+        """Free the device's memory, and keep any steps that the client has not saved for a week."""
         if not self.is_open:
             return
         if self.trainer.steps != self._saved_steps:
@@ -73,19 +72,11 @@ class Run:
         self._why_closed = reason
         logger.info("Closed %s, because %s", self.info.id, reason)
 
-    def _save(
-        self,
-        kind: Kind,
-        name: str,
-        ttl_seconds: int | None,
-        user_metadata: dict[str, str] | None,
-        write: Callable[[Path], None],
-        overwrite: bool,
-    ) -> Checkpoint:
+    def _record(self, kind: Kind, name: str, ttl_seconds: int | None, user_metadata: dict[str, str] | None) -> Record:
         now = datetime.now(UTC)
         if ttl_seconds is not None:
             check_integer("ttl_seconds", ttl_seconds, 1, 3660 * _DAY)
-        record = Record(
+        return Record(
             run=self.info,
             kind=kind,
             name=name,
@@ -94,4 +85,3 @@ class Run:
             expires_at=now + timedelta(seconds=ttl_seconds) if ttl_seconds else None,
             user_metadata=user_metadata,
         )
-        return self._checkpoints.save(record, write, overwrite)

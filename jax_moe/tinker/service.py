@@ -1,12 +1,9 @@
-"""What each of the SDK's calls does. A method that uses the device or the disk must run on the worker's thread."""
+"""Carries out the SDK's calls. A method that uses the device or the disk must run on the worker's thread."""
 
 import hashlib
 import logging
 import secrets
-import time
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tinker import types
 from tinker.proto import tinker_public_pb2 as proto
@@ -16,13 +13,15 @@ from jax_moe.engine.options import EngineOptions
 from jax_moe.frontend.completion import Completion
 from jax_moe.model import Model, lora
 from jax_moe.textfile import JsonObject
-from jax_moe.tinker import data, samples, sizes
-from jax_moe.tinker.checkpoints import Checkpoint, Checkpoints, Kind, NotFoundError, RunInfo
+from jax_moe.tinker import sizes
+from jax_moe.tinker.checkpoints import Checkpoint, Checkpoints, Kind, RunInfo
+from jax_moe.tinker.clients import Clients, SamplingClient
 from jax_moe.tinker.runs import Run
 from jax_moe.tinker.sampler import Sampler
-from jax_moe.tinker.sizes import NO_ADAPTER, TARGET_OF_SWITCH, AdapterShape
+from jax_moe.tinker.sizes import NO_ADAPTER, TARGET_OF_FLAG, AdapterShape
 from jax_moe.tinker.trainer import Trainer
 from jax_moe.tinker.weights import RecentWeights, SamplerWeights
+from jax_moe.tinker.wire import sampling, training
 from jax_moe.validation import check_integer
 
 logger = logging.getLogger(__name__)
@@ -31,20 +30,6 @@ logger = logging.getLogger(__name__)
 SILENT_SECONDS = 3600
 SILENT_SECONDS_IF_FULL = 60
 _SAVED_BY = {"weights": "save_state", "sampler_weights": "save_weights_for_sampler"}
-
-
-@dataclass
-class Session:
-    """One `ServiceClient`."""
-
-    last_heard: float = field(default_factory=time.monotonic)
-    runs: list[Run] = field(default_factory=list)
-    unnamed_weights: list[SamplerWeights] = field(default_factory=list)
-
-
-class SamplingClient(NamedTuple):
-    source: SamplerWeights | Run  # An inflight client follows its run.
-    model_path: str | None = None
 
 
 class Service:
@@ -57,55 +42,22 @@ class Service:
         self.checkpoints = checkpoints
         self.sampler = Sampler(model, options)
         self.recent_weights = RecentWeights()
-        self._sessions: dict[str, Session] = {}
-        self._runs: dict[str, Run] = {}
-        self._sampling_clients: dict[str, SamplingClient] = {}
-        self._named_weights: dict[str, SamplerWeights] = {}  # By the checkpoint's folder.
+        self.clients = Clients()
 
     # These are quick, and any thread may call them.
 
-    def create_session(self) -> str:
-        session_id = secrets.token_hex(8)
-        self._sessions[session_id] = Session()
-        return session_id
-
-    def session(self, session_id: str) -> Session:
-        if session := self._sessions.get(session_id):
-            session.last_heard = time.monotonic()
-            return session
-        raise NotFoundError("the session has ended, or the server has restarted: make a new ServiceClient")
-
-    def run(self, model_id: str) -> Run:
-        if run := self._runs.get(model_id):
-            return run
-        raise NotFoundError(f"there is no training client {model_id!r:.80}: after a restart, resume from a saved state")
-
     def run_info(self, model_id: str) -> RunInfo:
-        """Describe a run, also one from before a restart."""
+        """Describe a run, even one from before a restart."""
         saved = self.checkpoints.of_run(model_id)
-        return saved[0].record.run if saved else self.run(model_id).info
-
-    def sampling_client(self, client_id: str | None) -> SamplingClient:
-        if client := self._sampling_clients.get(client_id or ""):
-            return client
-        raise NotFoundError(f"there is no sampling client {client_id!r:.80}: after a restart, make a new one")
+        return saved[0].run if saved else self.clients.run(model_id).info
 
     def create_sampling_client(self, request: types.CreateSamplingSessionRequest) -> str:
-        self.session(request.session_id)
+        self.clients.session(request.session_id)
         self._check_base(request.base_model)
         weights = SamplerWeights(NO_ADAPTER)
         if request.model_path:
-            weights = self._weights_of(self._checkpoint(request.model_path, "sampler_weights"))
-        return self._add_sampling_client(SamplingClient(weights, request.model_path))
-
-    def _add_sampling_client(self, client: SamplingClient) -> str:
-        client_id = secrets.token_hex(8)
-        self._sampling_clients[client_id] = client
-        return client_id
-
-    def _weights_of(self, checkpoint: Checkpoint) -> SamplerWeights:
-        weights = SamplerWeights(checkpoint.record.run.shape, folder=checkpoint.folder)
-        return self._named_weights.setdefault(checkpoint.folder.name, weights)
+            weights = self.recent_weights.of_checkpoint(self._checkpoint(request.model_path, "sampler_weights"))
+        return self.clients.add_sampling_client(SamplingClient(weights, request.model_path))
 
     def _check_base(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -127,7 +79,7 @@ class Service:
         if (config := request.lora_config) is None:
             raise ValueError("only adapters can be trained, so lora_config is needed")
         check_integer("rank", config.rank, 1, lora.MAX_RANK)
-        targets = tuple(target for switch, target in TARGET_OF_SWITCH.items() if getattr(config, switch))
+        targets = tuple(target for flag, target in TARGET_OF_FLAG.items() if getattr(config, flag))
         seed = secrets.randbits(32) if config.seed is None else config.seed
         run = self._new_run(request, AdapterShape(config.rank, targets), seed)
         return {"model_id": self._register(run, request.session_id)}
@@ -141,96 +93,86 @@ class Service:
     def _new_run(
         self, request: types.CreateModelRequest | types.LoadWeightsRequest, shape: AdapterShape, seed: int
     ) -> Run:
-        self.session(request.session_id)
+        self.clients.session(request.session_id)
         self._check_base(request.base_model)
         if request.optimizer_config and request.optimizer_config.type != "adamw":
             raise ValueError(f"the only optimizer is adamw, not {request.optimizer_config.type!r:.80}")
 
-        self._close_silent_runs(SILENT_SECONDS)
-        self.sampler.reset(self._open_shapes())
+        self.clients.close_silent_runs(SILENT_SECONDS)
+        self.sampler.reset(self.clients.open_shapes())
         try:
-            sizes.check_fits(self.model, shape, self._open_shapes())
+            sizes.check_fits(self.model, shape, self.clients.open_shapes())
         except ValueError:
-            self._close_silent_runs(SILENT_SECONDS_IF_FULL)
-            sizes.check_fits(self.model, shape, self._open_shapes())
+            self.clients.close_silent_runs(SILENT_SECONDS_IF_FULL)
+            sizes.check_fits(self.model, shape, self.clients.open_shapes())
 
         info = RunInfo(model_id_of(request), self.name, self._base_digest, shape, request.user_metadata)
         return Run(info, Trainer(self.model, shape, seed), self.checkpoints)
 
     def _register(self, run: Run, session_id: str) -> str:
-        self.session(session_id).runs.append(run)
-        self._runs[run.info.id] = run
-        self.sampler.reset(self._open_shapes())
+        self.clients.add_run(run, session_id)
+        self.sampler.reset(self.clients.open_shapes())
         logger.info("Training %s: rank %d on %s", run.info.id, run.info.shape.rank, ", ".join(run.info.shape.targets))
         return run.info.id
 
-    def _open_shapes(self) -> list[AdapterShape]:
-        return [run.info.shape for run in self._runs.values() if run.is_open]
-
-    def _close_silent_runs(self, seconds: float) -> None:
-        for session in list(self._sessions.values()):
-            if time.monotonic() - session.last_heard > seconds:
-                for run in session.runs:
-                    run.close(f"its process was silent for over {seconds} seconds")
-
     def forward_backward(self, request: proto.ForwardBackwardRequest) -> proto.ForwardBackwardOutput:
-        trainer = self.run(request.model_id).trainer
-        batch = data.read_batch(request, self.model.config)
+        trainer = self.clients.run(request.model_id).trainer
+        batch = training.read_batch(request, self.model.config)
         self.sampler.free_cache()
-        return data.write_output(*trainer.forward(batch, backward=not request.forward_only))
+        return training.write_output(*trainer.forward(batch, backward=not request.forward_only))
 
     def optim_step(self, request: types.OptimStepRequest) -> JsonObject:
         if not isinstance(request.optim_params, types.AdamParams):
             raise ValueError("the only optimizer is adamw, so optim_step takes AdamParams")
-        return {"metrics": self.run(request.model_id).trainer.optim_step(request.optim_params)}
+        return {"metrics": self.clients.run(request.model_id).trainer.optim_step(request.optim_params)}
 
     def save_weights(self, request: types.SaveWeightsRequest) -> JsonObject:
-        run = self.run(request.model_id)
+        run = self.clients.run(request.model_id)
         checkpoint = run.save_state(request.path or "", request.ttl_seconds, request.user_metadata, request.overwrite)
         return {"path": checkpoint.record.path}
 
     def save_weights_for_sampler(self, request: types.SaveWeightsForSamplerRequest) -> JsonObject:
-        run = self.run(request.model_id)
+        run = self.clients.run(request.model_id)
         snapshot = run.trainer.snapshot()
         if request.path is not None:
             checkpoint = run.save_for_sampler(request.path, request.ttl_seconds, request.user_metadata)
-            self.recent_weights.add(self._weights_of(checkpoint), snapshot)
+            self.recent_weights.add(self.recent_weights.of_checkpoint(checkpoint), snapshot)
             return {"path": checkpoint.record.path}
 
         weights = SamplerWeights(run.info.shape)
-        self.session(run.info.id.partition(":")[0]).unnamed_weights.append(weights)
+        self.clients.session(run.info.id.partition(":")[0]).unnamed_weights.append(weights)
         self.recent_weights.add(weights, snapshot)
         if request.kind == "inflight":
             run.inflight = weights
         client = SamplingClient(run if request.kind == "inflight" else weights)
-        return {"sampling_session_id": self._add_sampling_client(client)}
+        return {"sampling_session_id": self.clients.add_sampling_client(client)}
 
     def start_sampling(self, request: types.SampleRequest, result: Future[list[Completion]]) -> None:
-        source = self.sampling_client(request.sampling_session_id).source
+        source = self.clients.sampling_client(request.sampling_session_id).source
         weights = source.inflight if isinstance(source, Run) else source
         assert weights
         self.recent_weights.mark_used(weights)
-        self.sampler.start(weights, *samples.read_request(request), result)
+        self.sampler.start(weights, *sampling.read_request(request), result)
 
     def finish_session(self, session_id: str, reason: str = "its ServiceClient was closed") -> None:
-        if session := self._sessions.get(session_id):
+        if session := self.clients.sessions.get(session_id):
             for run in session.runs:
                 run.close(reason)
             for weights in session.unnamed_weights:
                 self.recent_weights.forget(weights)
-            del self._sessions[session_id]
+            del self.clients.sessions[session_id]
 
     def close(self) -> None:
-        for session_id in list(self._sessions):
+        for session_id in list(self.clients.sessions):
             self.finish_session(session_id, "the server was stopped")
 
 
 def _digest_of(model: Model) -> str:
-    """Tell a base's weights from any others, wherever they are kept. Records store this, so it must not change."""
+    """Return a digest of the base's weights, wherever they are kept. Checkpoints store it, so it must not change."""
     parts = reader.Checkpoint(model.base.name, model.base.revision).weights().samples()
     return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
 
 def model_id_of(request: types.CreateModelRequest | types.LoadWeightsRequest) -> str:
-    """The SDK works this id out by itself."""
+    """Return a new run's id, which must be the one that the SDK works out by itself."""
     return f"{request.session_id}:train:{request.model_seq_id}"

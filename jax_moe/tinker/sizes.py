@@ -10,13 +10,13 @@ from jax_moe.model import Model, lora
 from jax_moe.ops import loss
 from jax_moe.tinker.packing import full_row_tokens
 
-ALPHA = 32  # Tinker's, at every rank. Its cookbook's learning rates assume it.
-TARGET_OF_SWITCH = {"train_attn": "attention", "train_mlp": "experts", "train_unembed": "head"}
+ALPHA = 32  # Tinker has this alpha at every rank, and its cookbook's learning rates assume it.
+TARGET_OF_FLAG = {"train_attn": "attention", "train_mlp": "experts", "train_unembed": "head"}
 
 # Bytes for each parameter. A client keeps its adapter, its gradients and Adam's two moments in float32, and a snapshot
 # for sampling in bfloat16. While it trains, it has the gradients of a request and of a row, and a copy in bfloat16.
-_KEPT = 4 * 4 + 2
-_WHILE_TRAINING = 2 * 4 + 2
+_BYTES_KEPT = 4 * 4 + 2
+_BYTES_WHILE_TRAINING = 2 * 4 + 2
 
 
 class AdapterShape(NamedTuple):
@@ -32,7 +32,7 @@ class AdapterShape(NamedTuple):
 
     @property
     def lora_slots(self) -> int:
-        """How many adapters of this shape are sampled from at once. Every step pays for the ranks of them all."""
+        """Return how many adapters of this shape are sampled from at once. Every step pays for all their ranks."""
         return min(EngineOptions(enable_lora=True, max_lora_rank=self.rank).lora_slots, 4)
 
     def parameters(self, model: Model) -> int:
@@ -44,14 +44,14 @@ NO_ADAPTER = AdapterShape(0, ())
 
 
 def check_fits(model: Model, shape: AdapterShape, others: Sequence[AdapterShape]) -> None:
-    """Refuse a client with which it, or one of the others, could not take a step. The sampler must hold no memory."""
+    """Refuse a new adapter if it, or one of the others, could then not train. The sampler must hold no memory."""
     free = memory.free_bytes()
 
     def needed(new: AdapterShape) -> int:
         bank = AdapterShape.covering([new, *others])
         sampling = bank.lora_slots * bank.parameters(model) * model.dtype.itemsize
-        training = _WHILE_TRAINING * max(each.parameters(model) for each in (new, *others)) + _row_bytes(model)
-        return _KEPT * new.parameters(model) + sampling + training
+        training = _BYTES_WHILE_TRAINING * max(each.parameters(model) for each in (new, *others)) + _row_bytes(model)
+        return _BYTES_KEPT * new.parameters(model) + sampling + training
 
     def highest_rank(targets: tuple[str, ...]) -> int:
         return next((rank for rank in range(shape.rank, 0, -1) if needed(AdapterShape(rank, targets)) <= free), 0)
@@ -59,16 +59,16 @@ def check_fits(model: Model, shape: AdapterShape, others: Sequence[AdapterShape]
     if needed(shape) <= free:
         return
 
-    cures = []
+    remedies = []
     if rank := highest_rank(shape.targets):
-        cures.append(f"rank {rank} would fit")
+        remedies.append(f"rank {rank} would fit")
     without_experts = tuple(target for target in shape.targets if target != "experts")
     if without_experts not in ((), shape.targets) and (rank := highest_rank(without_experts)):
-        cures.append(f"with train_mlp=False, rank {rank} would fit")
+        remedies.append(f"with train_mlp=False, rank {rank} would fit")
     raise ValueError(
         f"an adapter of rank {shape.rank} has {shape.parameters(model):,} parameters, and training it needs "
         f"{needed(shape) / 1e9:.2f} GB, but {free / 1e9:.2f} GB are free: "
-        + ("; ".join(cures) or "no rank would fit, so close other training clients or use a larger GPU")
+        + ("; ".join(remedies) or "no rank would fit, so close other training clients or use a larger GPU")
     )
 
 

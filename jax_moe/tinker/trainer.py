@@ -17,10 +17,10 @@ from tinker.types import AdamParams
 from jax_moe.engine.messages import ServedAdapter
 from jax_moe.model import Model, lora
 from jax_moe.tinker import packing
-from jax_moe.tinker.data import Batch
 from jax_moe.tinker.losses import LOSSES, Settings, Tokens
 from jax_moe.tinker.packing import Row
 from jax_moe.tinker.sizes import ALPHA, AdapterShape
+from jax_moe.tinker.wire.training import Batch
 from jax_moe.validation import check_number
 
 Arrays = dict[str, jax.Array]  # By their NNX state paths. JAX flattens these many times faster than a model.

@@ -9,9 +9,10 @@ import psutil
 
 from jax_moe.engine.engine import Engine
 from jax_moe.engine.messages import ServedAdapter
+from jax_moe.tinker.checkpoints import Checkpoint
 from jax_moe.tinker.sizes import NO_ADAPTER, AdapterShape
 
-_HOST_SHARE = 0.25  # Of the host's memory.
+_HOST_SHARE = 0.25  # The share of the host's memory that the weights may take.
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class SamplerWeights:
     folder: Path | None = None  # If they were saved under a name.
 
     def adapter(self, engine: Engine) -> ServedAdapter | None:
+        """Return the adapter from memory or else from its folder, or None for the base model."""
         if self.in_memory or self.shape == NO_ADAPTER:
             return self.in_memory
         if self.folder is None:
@@ -34,11 +36,20 @@ class SamplerWeights:
 
 
 class RecentWeights:
-    """The SDK never says that a sampling client is done with, and a loop makes one at every step."""
+    """Keeps the weights that were used last in memory.
+
+    A training loop makes a sampling client at every step, and the SDK never says that it is done with one.
+    """
 
     def __init__(self) -> None:
         self.most_bytes = _HOST_SHARE * psutil.virtual_memory().total
         self._bytes: OrderedDict[SamplerWeights, int] = OrderedDict()  # Those used longest ago come first.
+        self._saved: dict[Path, SamplerWeights] = {}
+
+    def of_checkpoint(self, checkpoint: Checkpoint) -> SamplerWeights:
+        """Return the one object that all clients of this checkpoint share."""
+        weights = SamplerWeights(checkpoint.record.run.shape, folder=checkpoint.folder)
+        return self._saved.setdefault(checkpoint.folder, weights)
 
     def add(self, weights: SamplerWeights, adapter: ServedAdapter) -> None:
         weights.in_memory = adapter

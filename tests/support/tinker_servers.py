@@ -15,8 +15,8 @@ import tinker
 
 from jax_moe.engine.options import EngineOptions
 from jax_moe.server.app import url_of
-from jax_moe.tinker.app import serving
 from jax_moe.tinker.checkpoints import Checkpoints
+from jax_moe.tinker.http.app import serving
 from jax_moe.tinker.service import Service
 from tests.support.processes import environment, free_port
 from tests.support.servers import eventually

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from jax_moe.tinker import packing
-from jax_moe.tinker.data import Example
 from jax_moe.tinker.losses import LOSSES, Tokens, checked_settings
+from jax_moe.tinker.wire.training import Example
 
 
 def surrogate(ratio, advantages, low, high):

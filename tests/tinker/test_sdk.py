@@ -358,7 +358,9 @@ def test_a_silent_client_makes_room_and_loses_nothing(server, client, trainer, m
         new_trainer(other)
         np.testing.assert_array_equal(scores(trainer), want)
 
-        patch.setattr(memory, "free_bytes", lambda: 0 if server.service.run(trainer.model_id).is_open else 1 << 30)
+        patch.setattr(
+            memory, "free_bytes", lambda: 0 if server.service.clients.run(trainer.model_id).is_open else 1 << 30
+        )
         new_trainer(other)
 
     with pytest.raises(FAILED, match="was silent") as failure:
@@ -442,7 +444,7 @@ def test_a_retried_request_is_applied_once_and_in_order(server, trainer):
 
     status, body = post(server, "optim_step", step | {"seq_id": 4})
     assert (status, "after a later one" in body["detail"]) == (400, True)
-    assert server.service.run(trainer.model_id).trainer.steps == 1
+    assert server.service.clients.run(trainer.model_id).trainer.steps == 1
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ import tinker
 from jax_moe.engine.options import EngineOptions
 from jax_moe.model import Model
 from jax_moe.server.app import url_of
-from jax_moe.tinker.app import serving
 from jax_moe.tinker.checkpoints import Checkpoints
+from jax_moe.tinker.http.app import serving
 from jax_moe.tinker.service import Service
 from jax_moe.tools.bench.rows import Row, TinkerLoopRow, TinkerStepRow
 from jax_moe.tools.bench.training.cases import RANK, TrainingCase, time_steps

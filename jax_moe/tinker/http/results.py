@@ -20,7 +20,10 @@ Result: TypeAlias = JsonObject | Message
 
 
 class Results:
-    """An id is made from the client's own numbering, so a request that is sent again finds its first result."""
+    """The results of slow requests, by id.
+
+    An id is made from the client's own numbering, so a request that is sent again finds its first result.
+    """
 
     def __init__(self) -> None:
         self._by_id: dict[str, asyncio.Future[Result]] = {}

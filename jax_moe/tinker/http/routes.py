@@ -5,29 +5,33 @@ import secrets
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from datetime import UTC, datetime
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import pydantic
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from google.protobuf.message import DecodeError
 from tinker import types
 from tinker.proto import tinker_public_pb2 as proto
 
 from jax_moe.frontend.completion import Completion
 from jax_moe.sampling_params import MAX_CHOICES
 from jax_moe.textfile import JsonObject
-from jax_moe.tinker import samples
-from jax_moe.tinker.checkpoints import Checkpoint, RunInfo
-from jax_moe.tinker.results import Result, Results
+from jax_moe.tinker.http.results import Result, Results
 from jax_moe.tinker.service import Service, model_id_of
-from jax_moe.tinker.sizes import TARGET_OF_SWITCH
+from jax_moe.tinker.wire import descriptions, sampling, training
 from jax_moe.tinker.worker import Worker
 
 Value = TypeVar("Value")
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 Creation = TypeVar("Creation", types.CreateModelRequest, types.LoadWeightsRequest)
+Training = TypeVar(
+    "Training",
+    proto.ForwardBackwardRequest,
+    types.OptimStepRequest,
+    types.SaveWeightsRequest,
+    types.SaveWeightsForSamplerRequest,
+)
 
 _CLIENT_CONFIG = {
     # A call is then one request, which succeeds or fails whole, and a client's requests arrive in their order.
@@ -35,19 +39,6 @@ _CLIENT_CONFIG = {
     "fwdbwd_max_chunk_bytes_count": 1 << 40,
     "parallel_fwdbwd_chunks": False,
 }
-
-
-class _Numbered(Protocol):
-    """A request of a training client, which numbers them from 1."""
-
-    @property
-    def model_id(self) -> str: ...
-
-    @property
-    def seq_id(self) -> int | None: ...
-
-
-Numbered = TypeVar("Numbered", bound=_Numbered)
 
 
 class _Arrival(NamedTuple):
@@ -62,41 +53,42 @@ class _PathBody(pydantic.BaseModel):
 class Routes:
     def __init__(self, service: Service, worker: Worker, results: Results) -> None:
         self._service = service
+        self._clients = service.clients
         self._worker = worker
         self._results = results
-        self._last_requests: dict[str, _Arrival] = {}  # Of each training client.
+        self._last_requests: dict[str, _Arrival] = {}  # By the training client's id.
 
     def table(self) -> list[web.RouteDef]:
-        service = self._service
+        service, clients = self._service, self._clients
         capabilities = {"model_name": service.name, "max_context_length": service.model.config.context_length}
         gets = {
             "healthz": _constant({"status": "ok"}),
             "get_server_capabilities": _constant({"supported_models": [capabilities]}),
-            "samplers/{id}": self._get_sampler,
-            "training_runs/{id}": self._get_run,
-            "training_runs/{id}/checkpoints": self._list_checkpoints,
+            "samplers/{id}": _by_id(self._get_sampler),
+            "training_runs/{id}": _by_id(self._get_run),
+            "training_runs/{id}/checkpoints": _by_id(self._list_checkpoints),
         }
         posts = {
             "client/config": _constant(_CLIENT_CONFIG),
             "client/dynamic_config": _constant({"sample_cancel_enabled": True}),
             "telemetry": _constant({"status": "accepted"}),  # It is not kept.
-            "create_session": _quick(types.CreateSessionRequest, lambda _: {"session_id": service.create_session()}),
-            "session_heartbeat": _quick(types.SessionHeartbeatRequest, self._heartbeat),
+            "create_session": _by_body(types.CreateSessionRequest, lambda _: {"session_id": clients.add_session()}),
+            "session_heartbeat": _by_body(types.SessionHeartbeatRequest, self._heartbeat),
             "sessions/{id}/finish": self._finish_session,
             "create_model": self._creating(types.CreateModelRequest, service.create_model),
             "load_weights": self._creating(types.LoadWeightsRequest, service.load_weights),
-            "get_info": _quick(types.GetInfoRequest, self._get_info),
-            "weights_info": _quick(_PathBody, self._weights_info),
-            "forward_backward": self._training(_read_protobuf, service.forward_backward),
+            "get_info": _by_body(types.GetInfoRequest, self._get_info),
+            "weights_info": _by_body(_PathBody, self._weights_info),
+            "forward_backward": self._training(training.parse_request, service.forward_backward),
             "optim_step": self._training(types.OptimStepRequest.model_validate_json, service.optim_step),
             "save_weights": self._training(types.SaveWeightsRequest.model_validate_json, service.save_weights),
             "save_weights_for_sampler": self._training(
                 types.SaveWeightsForSamplerRequest.model_validate_json, service.save_weights_for_sampler
             ),
-            "create_sampling_session": _quick(types.CreateSamplingSessionRequest, self._create_sampling_client),
-            "asample": _quick(types.SampleRequest, self._sample),
+            "create_sampling_session": _by_body(types.CreateSamplingSessionRequest, self._create_sampling_client),
+            "asample": _by_body(types.SampleRequest, self._sample),
             "retrieve_future": self._retrieve,
-            "cancel_future": _quick(types.FutureRetrieveRequest, self._cancel),
+            "cancel_future": _by_body(types.FutureRetrieveRequest, self._cancel),
         }
         return [
             *(web.get(f"/api/v1/{path}", handler) for path, handler in gets.items()),
@@ -108,16 +100,15 @@ class Routes:
         return asyncio.wrap_future(self._worker.submit(task))
 
     def _creating(self, kind: type[Creation], create: Callable[[Creation], JsonObject]) -> Handler:
-        def answer(body: Creation) -> JsonObject:
-            model_id = model_id_of(body)
-            return self._in_order(model_id, 0, lambda: create(body))
+        """Return the handler of a request that makes a training client, and so counts as its request 0."""
+        return _by_body(kind, lambda body: self._in_order(model_id_of(body), 0, lambda: create(body)))
 
-        return _quick(kind, answer)
+    def _training(self, read: Callable[[bytes], Training], apply: Callable[[Training], Result]) -> Handler:
+        """Return the handler of a training client's request, which answers with the id of its future result."""
 
-    def _training(self, read: Callable[[bytes], Numbered], apply: Callable[[Numbered], Result]) -> Handler:
         async def handler(request: web.Request) -> web.Response:
             body = read(await request.read())
-            self._service.run(body.model_id)
+            self._clients.run(body.model_id)
             if not body.seq_id:
                 raise ValueError("seq_id must number a training client's requests from 1")
             return web.json_response(self._in_order(body.model_id, body.seq_id, lambda: apply(body)))
@@ -125,7 +116,7 @@ class Routes:
         return handler
 
     def _in_order(self, model_id: str, seq_id: int, task: Callable[[], Result]) -> JsonObject:
-        """Queue a training client's request, unless it has been here before.
+        """Queue a training client's request, unless it has arrived before.
 
         A gap in the numbers is no error: the SDK sends each request once the one before is accepted or has failed.
         """
@@ -142,11 +133,11 @@ class Routes:
             completions: Future[list[Completion]] = Future()
             try:
                 await self._on_worker(lambda: self._service.start_sampling(body, completions))
-                return samples.write_response(body, await asyncio.wrap_future(completions))
+                return sampling.write_response(body, await asyncio.wrap_future(completions))
             finally:
                 completions.cancel()  # The client may cancel while the worker is still starting them.
 
-        self._service.sampling_client(body.sampling_session_id)
+        self._clients.sampling_client(body.sampling_session_id)
         request_id = f"{body.sampling_session_id}/{secrets.token_hex(8) if body.seq_id is None else body.seq_id}"
         self._results.start_once(request_id, sampled, is_sampling=True)
         sequence_ids = [f"{request_id}/{index}" for index in range(min(body.num_samples, MAX_CHOICES))]
@@ -161,7 +152,7 @@ class Routes:
         return {}
 
     def _heartbeat(self, body: types.SessionHeartbeatRequest) -> JsonObject:
-        self._service.session(body.session_id)
+        self._clients.session(body.session_id)
         return {}
 
     async def _finish_session(self, request: web.Request) -> web.Response:
@@ -171,40 +162,24 @@ class Routes:
     def _create_sampling_client(self, body: types.CreateSamplingSessionRequest) -> JsonObject:
         return {"sampling_session_id": self._service.create_sampling_client(body)}
 
-    async def _get_sampler(self, request: web.Request) -> web.Response:
-        client_id = request.match_info["id"]
-        path = self._service.sampling_client(client_id).model_path
-        return web.json_response({"sampler_id": client_id, "base_model": self._service.name, "model_path": path})
+    def _get_sampler(self, client_id: str) -> JsonObject:
+        path = self._clients.sampling_client(client_id).model_path
+        return {"sampler_id": client_id, "base_model": self._service.name, "model_path": path}
 
     def _get_info(self, body: types.GetInfoRequest) -> JsonObject:
-        run = self._service.run(body.model_id).info
-        model = self._service.model
-        model_data = {"arch": model.config.model_type, "model_name": run.base_model, "tokenizer_id": run.base_model}
-        return _described(run) | {"model_id": run.id, "model_name": run.base_model, "model_data": model_data}
+        return descriptions.model_info(self._clients.run(body.model_id).info, self._service.model.config.model_type)
 
     def _weights_info(self, body: _PathBody) -> JsonObject:
-        run = self._service.checkpoints.find(body.tinker_path).record.run
-        return _described(run) | {switch: target in run.shape.targets for switch, target in TARGET_OF_SWITCH.items()}
+        return descriptions.weights_info(self._service.checkpoints.find(body.tinker_path).record.run)
 
-    async def _get_run(self, request: web.Request) -> web.Response:
-        run = self._service.run_info(request.match_info["id"])
+    def _get_run(self, run_id: str) -> JsonObject:
+        run = self._service.run_info(run_id)
         saved = self._service.checkpoints.of_run(run.id)
-        latest = {each.record.kind: _listed(each) for each in saved}
-        last_request = self._last_requests.get(run.id)
-        body = {
-            "training_run_id": run.id,
-            "model_owner": "jax-moe",
-            "user_metadata": run.user_metadata,
-            "last_request_time": last_request.time if last_request else saved[-1].record.time,
-            "last_checkpoint": latest.get("weights"),
-            "last_sampler_checkpoint": latest.get("sampler_weights"),
-        }
-        return web.json_response(body=msgspec.json.encode(_described(run) | body))
+        return descriptions.training_run(run, saved, (self._last_requests.get(run.id) or saved[-1]).time)
 
-    async def _list_checkpoints(self, request: web.Request) -> web.Response:
-        run = self._service.run_info(request.match_info["id"])
-        listed = [_listed(each) for each in self._service.checkpoints.of_run(run.id)]
-        return web.json_response(body=msgspec.json.encode({"checkpoints": listed}))
+    def _list_checkpoints(self, run_id: str) -> JsonObject:
+        saved = self._service.checkpoints.of_run(self._service.run_info(run_id).id)
+        return {"checkpoints": [descriptions.checkpoint(record) for record in saved]}
 
     async def _delete_checkpoint(self, request: web.Request) -> web.Response:
         path = "tinker://{id}/{kind}/{name}".format_map(request.match_info)
@@ -219,32 +194,15 @@ def _constant(body: JsonObject) -> Handler:
     return handler
 
 
-def _quick(kind: type[Body], answer: Callable[[Body], JsonObject]) -> Handler:
+def _by_body(kind: type[Body], answer: Callable[[Body], JsonObject]) -> Handler:
     async def handler(request: web.Request) -> web.Response:
         return web.json_response(answer(kind.model_validate_json(await request.read())))
 
     return handler
 
 
-def _read_protobuf(body: bytes) -> proto.ForwardBackwardRequest:
-    try:
-        return proto.ForwardBackwardRequest.FromString(body)
-    except DecodeError:
-        raise ValueError("the body is not the protobuf that this server's version of the SDK sends") from None
+def _by_id(answer: Callable[[str], JsonObject]) -> Handler:
+    async def handler(request: web.Request) -> web.Response:
+        return web.json_response(body=msgspec.json.encode(answer(request.match_info["id"])))
 
-
-def _described(run: RunInfo) -> JsonObject:
-    return {"base_model": run.base_model, "is_lora": True, "lora_rank": run.shape.rank}
-
-
-def _listed(checkpoint: Checkpoint) -> JsonObject:
-    record = checkpoint.record
-    return {
-        "checkpoint_id": f"{record.kind}/{record.name}",
-        "checkpoint_type": "training" if record.kind == "weights" else "sampler",
-        "tinker_path": record.path,
-        "base_model": record.run.base_model,
-        "time": record.time,
-        "expires_at": record.expires_at,
-        "user_metadata": record.user_metadata,
-    }
+    return handler

@@ -1,4 +1,4 @@
-"""From the SDK's request for samples to the engine's settings, and from completions to its response."""
+"""Reads a request for samples into the engine's settings, and writes its completions as the SDK's protobuf."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Starting the server, stopping it, and what stands around every route: the API key, and errors as responses."""
+"""Starts and stops the server. Its middleware checks the API key, and turns errors into responses."""
 
 import asyncio
 import hmac
@@ -10,8 +10,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from jax_moe.tinker.checkpoints import NotFoundError
-from jax_moe.tinker.results import Results
-from jax_moe.tinker.routes import Routes
+from jax_moe.tinker.http.results import Results
+from jax_moe.tinker.http.routes import Routes
 from jax_moe.tinker.service import Service
 from jax_moe.tinker.worker import Worker
 
@@ -21,7 +21,7 @@ _BACKLOG = 4096
 
 @asynccontextmanager
 async def serving(service: Service, listener: socket.socket, api_key: str) -> AsyncIterator[None]:
-    """At the block's end sampling is cancelled, accepted training is finished, and unsaved steps are saved."""
+    """Serve until the block ends. Then cancel sampling, finish the accepted training, and save unsaved steps."""
     worker = Worker(service.sampler)
     results = Results()
     app = web.Application(middlewares=[_guard(api_key)], client_max_size=_MAX_BODY_BYTES)

@@ -1,16 +1,17 @@
-"""The data of `forward` and `forward_backward`: from the SDK's protobuf to checked arrays, and the results back."""
+"""Reads the protobuf of `forward` and `forward_backward` into checked arrays, and writes their results."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from tinker.proto import tinker_public_pb2 as proto
 
 from jax_moe.config import ModelConfig
 from jax_moe.tinker.losses import LOSSES, Settings, checked_settings
 
-MAX_TARGETS = 1024  # At one position.
+MAX_TARGETS = 1024  # The most ids to score at one position.
 _DTYPES = {proto.DTYPE_FLOAT32: np.float32, proto.DTYPE_INT64: np.int64, proto.DTYPE_INT32: np.int32}
 
 
@@ -24,6 +25,13 @@ class Batch(NamedTuple):
     examples: Sequence[Example]
     loss: str
     settings: Settings
+
+
+def parse_request(body: bytes) -> proto.ForwardBackwardRequest:
+    try:
+        return proto.ForwardBackwardRequest.FromString(body)
+    except DecodeError:
+        raise ValueError("the body is not the protobuf that this server's version of the SDK sends") from None
 
 
 def read_batch(request: proto.ForwardBackwardRequest, config: ModelConfig) -> Batch:

@@ -1,0 +1,1 @@
+"""The formats of the SDK's requests and responses."""
