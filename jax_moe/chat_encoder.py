@@ -16,12 +16,12 @@ from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.encoder import PromptEncoder, read_chat_template
 from jax_moe.text.harmony import HarmonyReply, speaks_harmony
 from jax_moe.text.openai_chat import read_request
+from jax_moe.text.prompts import is_integer_list
 from jax_moe.text.reply import Reply, message_of
 from jax_moe.text.tokenizer import Tokenizer
-from jax_moe.text.training.episodes import Episodes
+from jax_moe.text.training.episodes import EpisodeExtender
 from jax_moe.text.training.examples import EncodedChat, Messages, encode_example
 from jax_moe.textfile import JsonObject, JsonValue
-from jax_moe.validation import is_integer
 
 TokenIds = Sequence[int] | np.ndarray
 Tools = Sequence[Mapping[str, JsonValue]]
@@ -83,7 +83,9 @@ class ChatEncoder:
         chat_template_kwargs: Mapping[str, JsonValue] | None = None,
         last_reply_only: bool = False,
     ) -> EncodedChat:
-        """The mask covers what a sampler would have drawn: each reply, from after its prompt to its stop token.
+        """Return a finished conversation's tokens, and a mask of those that the assistant wrote.
+
+        The mask covers what a sampler would have drawn: each reply, from after its prompt to its stop token.
 
         Args:
             messages: As for `LLM.chat`. The last is the assistant's. One with a `weight` of 0 is not in the mask.
@@ -128,25 +130,24 @@ class ChatEncoder:
             token_ids: An episode up to the end of its latest reply. With none, the result is its first prompt.
             messages: Those that follow, such as the results of tools or a user's turn.
             tools: As for `LLM.chat`. After the first prompt, they are refused unless they change the new tokens.
-            chat_template_kwargs: The same.
+            chat_template_kwargs: As for `LLM.chat`, and refused in the same way.
         """
         ids = self._checked_ids("token_ids", token_ids)
         clock, given = _clock(), _given_variables(tools, chat_template_kwargs)
         if not ids:
             return self._prompts.render(read_request(messages, None, None, **clock | given))
 
-        episodes = Episodes(self._tokenizer, self._prompts.render, has_own_template=self._template is not None)
-        following = episodes.following(ids, read_request(messages, None, None, **clock | given))
+        extender = EpisodeExtender(self._tokenizer, self._prompts.render, has_own_template=self._template is not None)
+        following = extender.new_tokens(ids, read_request(messages, None, None, **clock | given))
         for name in [name for name, value in given.items() if value is not None]:
             others = {other: value for other, value in given.items() if other != name}
-            if episodes.writes(following, ids, read_request(messages, None, None, **clock | others)):
+            if extender.gives_same_tokens(following, ids, read_request(messages, None, None, **clock | others)):
                 raise ValueError(f"{name} would change none of the new tokens: pass it only for the first prompt")
         return ids + following
 
     def _checked_ids(self, name: str, given: TokenIds) -> list[int]:
         ids = given.tolist() if hasattr(given, "tolist") else given
-        # Testing only the types is far quicker, and settles nearly every list.
-        if not isinstance(ids, list | tuple) or not (set(map(type, ids)) <= {int} or all(map(is_integer, ids))):
+        if not is_integer_list(ids):
             raise ValueError(f"{name} must be a list of integers, or an array of them with one axis")
 
         for token in (min(ids, default=0), max(ids, default=0)):

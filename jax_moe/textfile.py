@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 JsonValue = Any  # Whoever reads one checks its type.
 JsonObject = dict[str, JsonValue]
 
-LFS_POINTER = b"version https://git-lfs"
-MAX_LINE = 64 << 20
+_LFS_POINTER = b"version https://git-lfs"
+_MAX_LINE = 64 << 20
 
 
 class Line(NamedTuple):
@@ -20,14 +20,14 @@ class Line(NamedTuple):
     is_ended: bool  # Only a file's last line can lack its line end.
 
 
-def encoding_of(head: bytes) -> str:
-    """UTF-8, unless a byte-order mark says UTF-16, as in files that PowerShell writes."""
+def _encoding_of(head: bytes) -> str:
+    """Return UTF-8, unless a byte-order mark says UTF-16, as in files that PowerShell writes."""
     return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
-        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
 
@@ -38,7 +38,7 @@ def read_text(path: Path, limit: int) -> str:
 
     data = path.read_bytes()
     try:
-        return data.decode(encoding_of(data)).replace("\r\n", "\n")
+        return data.decode(_encoding_of(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error}") from None
 
@@ -48,11 +48,11 @@ def json_lines(path: Path) -> Iterator[Line]:
     try:
         with path.open("rb") as raw:
             # Bytes that are not text become surrogates, so that the error can name their line.
-            file = io.TextIOWrapper(raw, encoding_of(raw.peek(2)), errors="surrogateescape")
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start=1):
+            file = io.TextIOWrapper(raw, _encoding_of(raw.peek(2)), errors="surrogateescape")
+            for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE + 1), ""), start=1):
                 name = f"{path}, line {number}"
-                if len(line) > MAX_LINE:
-                    raise ValueError(f"{name}: longer than the limit of {MAX_LINE >> 20} MiB")
+                if len(line) > _MAX_LINE:
+                    raise ValueError(f"{name}: longer than the limit of {_MAX_LINE >> 20} MiB")
                 try:
                     line.encode()
                 except UnicodeEncodeError:
@@ -68,7 +68,7 @@ def json_lines(path: Path) -> Iterator[Line]:
 
 
 def parse_object(text: str, where: object) -> JsonObject:
-    """`where` names the text's file, or its line, in an error."""
+    """Parse a JSON object. `where` names the text's file, or its line, in an error."""
     try:
         value = json.loads(text)
     except RecursionError:

@@ -1,12 +1,14 @@
-"""A conversation as the chat formats see it, whichever API it came through."""
+"""A conversation as the chat formats see it, whichever API it came through, and what a chat format does with it."""
 
+import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from jax_moe.outputs import ToolCall
-from jax_moe.sampling_params import StructuredOutputsParams
+from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
+from jax_moe.text.reply import ReplyParser
 from jax_moe.textfile import JsonObject
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -43,7 +45,7 @@ class Message:
         return not (self.content or self.tool_calls)
 
     def fields(self) -> JsonObject:
-        """In the form of OpenAI's chat API, without those that are empty."""
+        """Return the message in the form of OpenAI's chat API, without its empty fields."""
         given = dataclasses.asdict(dataclasses.replace(self, as_given=None))
         return {name: value for name, value in given.items() if value or name == "content"}
 
@@ -81,7 +83,7 @@ class AnswerFormat:
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """All that decides the prompt of a reply, and its grammar."""
+    """Everything that decides the prompt of a reply, and its grammar."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
@@ -109,7 +111,7 @@ class ChatRequest:
 
     @property
     def offered_tools(self) -> Sequence[Tool]:
-        """Those that the model is told of."""
+        """The tools that the model is told of."""
         return () if self.tool_choice.mode == "none" else self.tools
 
     @property
@@ -118,3 +120,33 @@ class ChatRequest:
             return self.offered_tools
         names = set(self.tool_choice.names)
         return [tool for tool in self.offered_tools if tool.name in names]
+
+
+class ChatFormat(abc.ABC):
+    """How a model chats: it renders a conversation as a prompt, and parses the reply."""
+
+    reasons_and_calls_tools: bool  # Whether the parser tells reasoning and tool calls from content.
+
+    @abc.abstractmethod
+    def load(self) -> None:
+        """Do now what would make the first `render` slow."""
+
+    @abc.abstractmethod
+    def render(self, request: ChatRequest) -> list[int]:
+        """Return the prompt for the next reply. Users' text never becomes a control token."""
+
+    @abc.abstractmethod
+    def grammar(self, request: ChatRequest) -> StructuredOutputsParams | None:
+        """Return what the whole reply must match, if anything."""
+
+    @abc.abstractmethod
+    def parser(self, request: ChatRequest, params: SamplingParams) -> ReplyParser:
+        """Return a parser for one reply."""
+
+    def unknown_variables(self, request: ChatRequest) -> set[str]:
+        """Return those of the request's template variables that surely have no effect."""
+        return set()
+
+    def bad_words(self, request: ChatRequest) -> Sequence[Sequence[int]]:
+        """Return the runs of tokens that a reply without a grammar must not hold."""
+        return ()

@@ -1,4 +1,4 @@
-"""Tokens as text: decoded as they come, and cut at a stop string."""
+"""From tokens to text: decoding them as they come, cutting at a stop string, and finding each token's offset."""
 
 import codecs
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class _Stream:
         self._skipped = tokenizer.control_tokens if skip_special_tokens else {}
         self._is_byte_level = isinstance(self._library.decoder, ByteLevel)  # Then only a cut character needs context.
         self._window: list[int] = []  # A token's text can depend on the tokens before it.
-        self._shown = 0  # Characters of the window's text.
+        self._shown = 0  # The characters of the window's text that were returned already.
         self._context = 0  # The window's tokens that came before the last text was returned.
         self._waits = 0  # Calls in a row whose text has ended in a replacement character.
 
@@ -57,7 +57,7 @@ class _Stream:
 
 
 class Detokenizer:
-    """Without a tokenizer, or with `detokenize` off, the text stays empty."""
+    """Decodes a reply up to its first stop string. Without a tokenizer or `detokenize`, the text stays empty."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, heeds_stop_strings: bool = True) -> None:
         self.stop_string: str | None = None
@@ -70,12 +70,12 @@ class Detokenizer:
         self._held_back = max(map(len, self._stops), default=1) - 1  # Characters that could yet begin a stop string.
 
     def add(self, position: int, token: int) -> str:
-        """`position` is in the whole reply. Returns the text that can now be shown, and will not be taken back."""
+        """Take the token at that position of the reply. Return the text that can now be shown for good."""
         self._may_stop = position >= self._params.min_tokens
         return self._release(self._stream.add([token]), self._held_back) if self._stream else ""
 
     def extend(self, tokens: Sequence[int]) -> str:
-        """Several times faster than `add` for each, but only where there are no stop strings to look for."""
+        """Decode several tokens at once. This is several times faster than `add`, but finds no stop strings."""
         return self._stream.add(tokens) if self._stream else ""
 
     def close(self) -> str:
@@ -100,16 +100,16 @@ class Detokenizer:
 
 
 class TextOffsets:
-    """A token can begin or end inside a character, so the lengths of the tokens' own spellings do not add up."""
+    """Finds where each token stands in the decoded text, even one that begins or ends inside a character."""
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, start: int = 0) -> None:
         self._tokenizer = tokenizer
         self._skipped = set(tokenizer.control_tokens.values()) if tokenizer.available and skip_special_tokens else ()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._characters = start  # That are complete.
+        self._characters = start  # The number of complete characters so far.
 
     def add(self, token: int) -> int:
-        """The index of the character that holds its first byte. A token with no text stands where the text ends."""
+        """Return the index of the character with the token's first byte, or the text's length if it has no bytes."""
         is_in_text = self._tokenizer.available and token not in self._skipped
         data = self._tokenizer.token_bytes(token) if is_in_text else b""
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
-from jax_moe.text.chat import ChatRequest
-from jax_moe.text.formats import ChatFormat, chat_format
+from jax_moe.text.chat import ChatFormat, ChatRequest
+from jax_moe.text.harmony import HarmonyFormat, speaks_harmony
 from jax_moe.text.openai_chat import read_request
 from jax_moe.text.prompts import CHAT_FIELDS, PromptTooLongError, check_form, checked_text
 from jax_moe.text.reply import Reply, ReplyParser
+from jax_moe.text.template import TemplateFormat
 from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.textfile import JsonValue, read_text
 
@@ -42,7 +43,7 @@ class Prompt(NamedTuple):
     cache_salt: str | None = None  # Only prompts with the same salt share the prefix cache.
 
     def constrained(self, params: SamplingParams) -> SamplingParams:
-        """For the engine. In a chat, the answer's format is only a part of the reply's grammar."""
+        """Return the parameters for the engine. In a chat, the whole reply's grammar replaces the answer's format."""
         grammar = self.chat and self.chat.grammar
         return dataclasses.replace(params, structured_outputs=grammar) if grammar else params
 
@@ -57,7 +58,8 @@ class Prompt(NamedTuple):
 
 
 class PromptEncoder:
-    """
+    """Turns text, token ids or a conversation into a `Prompt`.
+
     Args:
         context: A text that has far more tokens than this is refused before all of it is tokenised.
         chat_template: The source of a Jinja template, to take the place of the model's own chat format.
@@ -67,7 +69,10 @@ class PromptEncoder:
     def __init__(
         self, tokenizer: Tokenizer, context: int, chat_template: str | None = None, parse_special_tokens: bool = False
     ) -> None:
-        self.chat_format = chat_format(tokenizer, chat_template)
+        template = TemplateFormat(tokenizer, chat_template)
+        self.chat_format: ChatFormat = template
+        if speaks_harmony(tokenizer):
+            self.chat_format = HarmonyFormat(tokenizer, template.render if chat_template else None)
         self.parse_special_tokens = parse_special_tokens
         self._tokenizer = tokenizer
         self._context = context
@@ -80,7 +85,7 @@ class PromptEncoder:
         /,
         **variables: JsonValue,
     ) -> Prompt:
-        """`fields` hold one of the `FORMS`. `structured` is for the answer in a chat, `variables` for its template."""
+        """Encode one of the `FORMS`. In a chat, `structured` is the answer's format, and `variables` the template's."""
         check_form(fields)
         if "messages" in fields:
             variables |= {name: fields[name] for name in CHAT_FIELDS if name in fields}
@@ -93,7 +98,7 @@ class PromptEncoder:
         return prompt._replace(cache_salt=fields.get("cache_salt"))
 
     def chat(self, request: ChatRequest, max_tokens: int = 0) -> Prompt:
-        """`max_tokens` lets a prompt pass that is longer than the context."""
+        """Encode a conversation for sampling. `max_tokens` lets a prompt pass that is longer than the context."""
         token_ids = self.render(request, max_tokens)
         return Prompt(None, token_ids, Chat(self.chat_format, request, self.chat_format.grammar(request)))
 
@@ -105,7 +110,7 @@ class PromptEncoder:
         return self.chat_format.render(request)
 
     def text(self, text: str, add_special_tokens: bool = True, max_tokens: int = 0) -> Prompt:
-        """The special tokens are those that the tokenizer puts around a prompt, if any."""
+        """Encode a text. The special tokens to add are those that the tokenizer puts around a prompt, if any."""
         self._refuse_far_too_long(text, max(max_tokens, self._context))
         control = None if self.parse_special_tokens else self._tokenizer.control_pattern.search(text)
         if control and control[0] not in self._mentioned:
@@ -117,18 +122,18 @@ class PromptEncoder:
         return Prompt(text, self._tokenizer.encode(text, whole_prompt=add_special_tokens, parse_control_tokens=parses))
 
     def _refuse_far_too_long(self, text: str, limit: int) -> None:
-        """A text that is only a little too long passes, and `check_token_ids` refuses it."""
+        """Count a long text's tokens piece by piece. `check_token_ids` refuses one that is only a little too long."""
         count = 0
         for start in range(0, len(text) - _COUNTED_AT_ONCE, _COUNTED_AT_ONCE):
             piece = text[start : start + _COUNTED_AT_ONCE]
-            ids = self._tokenizer.encode(piece, whole_prompt=False, parse_control_tokens=self.parse_special_tokens)
+            ids = self._tokenizer.encode(piece, parse_control_tokens=self.parse_special_tokens)
             count += len(ids)
             if count > _COUNTING_SLACK * limit:
                 raise PromptTooLongError(f"the prompt has more than {limit} tokens, and so does not fit")
 
 
 def read_chat_template(given: str | os.PathLike[str] | None) -> str | None:
-    """From a file, unless it is the template itself."""
+    """Return a template's source. `given` is either that source, or the path of a file that holds it."""
     if given is None or (isinstance(given, str) and ("{{" in given or "{%" in given)):
         return given
 

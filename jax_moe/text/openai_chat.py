@@ -43,7 +43,7 @@ class CalledFunction(Record):
 
 
 class ChatCall(CalledFunction):
-    """The function's fields stand under `function`, or at the top."""
+    """A tool call. Its function's fields stand under `function`, or at the top."""
 
     id: str | None = None
     function: CalledFunction | None = None
@@ -108,7 +108,7 @@ class ChatMessage(Record):
 
 
 class OfferedFunction(Record):
-    """What a function tool has in every API."""
+    """The fields that a function tool has in every API."""
 
     ignored = (*LABELS, "output_schema")  # That describes the results to programs, and not to the model.
 
@@ -129,7 +129,7 @@ class ChatFunction(OfferedFunction):
 
 
 class ChatTool(ChatFunction):
-    """The function's fields stand under `function`, or at the top."""
+    """A tool that is offered. Its function's fields stand under `function`, or at the top."""
 
     type: Literal["function"] | None = None
     function: ChatFunction | None = None
@@ -201,7 +201,7 @@ def read_request(
 
 
 def read_messages(given: object) -> list[Message]:
-    """Unknown fields are kept for a chat template. The server refuses them."""
+    """Read a list of messages. Unknown fields, which the server refuses, are kept here for a chat template."""
     if not isinstance(given, list | tuple) or not given:
         raise ValueError("messages must be a list of at least one message")
 
@@ -210,13 +210,13 @@ def read_messages(given: object) -> list[Message]:
 
 
 def _with_plain_calls(message: object) -> object:
-    """A message may hold the `ToolCall` objects of an earlier result."""
+    """Turn the `ToolCall` objects that a message may have from an earlier result into dictionaries."""
     if not isinstance(message, Mapping) or not isinstance(calls := message.get("tool_calls"), list | tuple):
         return message
     return {**message, "tool_calls": [dataclasses.asdict(c) if isinstance(c, ToolCall) else c for c in calls]}
 
 
 def read_tools(given: JsonValue) -> list[Tool]:
-    """A tool of another form than OpenAI's gets no name. A template may still know what to do with it."""
+    """Read a list of tools. One in another form than OpenAI's gets no name, but a template may still read it."""
     records = read(given, list[ChatTool] | None, "tools", allows_unknown=True) or ()
     return [dataclasses.replace(record.parsed(), as_given=given[index]) for index, record in enumerate(records)]

@@ -9,7 +9,7 @@ from jax_moe.textfile import JsonValue
 from jax_moe.validation import is_integer
 
 FORMS = ("prompt", "prompt_token_ids", "messages")
-CHAT_FIELDS = ("tools", "reasoning_effort")  # That can stand beside messages.
+CHAT_FIELDS = ("tools", "reasoning_effort")  # These can stand only beside messages.
 FIELDS = (*FORMS, *CHAT_FIELDS, "cache_salt")
 MAX_CHARACTERS = 8 << 20  # Several times what the longest context holds; tokenising more would only waste time.
 MAX_TOOL_CHARACTERS = 750_000  # Of the tools' definitions. Real ones would overfill the longest context.
@@ -21,7 +21,7 @@ class PromptTooLongError(ValueError):
 
 
 def check_form(fields: Mapping[str, JsonValue]) -> None:
-    """What can be checked without a checkpoint."""
+    """Check all of a prompt that can be checked without a checkpoint."""
     if sum(form in fields for form in FORMS) != 1:
         raise ValueError(f"give exactly one of {', '.join(FORMS)}")
 
@@ -38,10 +38,14 @@ def check_form(fields: Mapping[str, JsonValue]) -> None:
             _check_items(len(fields["messages"]))
         checked_text(ChatRequest(read_messages(fields["messages"]), read_tools(fields.get("tools"))))
     elif "prompt" in fields:
-        _check_text(fields["prompt"])
-        _check_characters("the prompt has", len(fields["prompt"]), MAX_CHARACTERS)
+        if not isinstance(text := fields["prompt"], str):
+            raise ValueError(f"prompt must be a string, not {type(text).__name__}")
+        _check_not_empty(text)
+        _check_characters("the prompt has", len(text), MAX_CHARACTERS)
     else:
-        _check_integers(fields["prompt_token_ids"])
+        if not is_integer_list(fields["prompt_token_ids"]):
+            raise ValueError("prompt_token_ids must be a list of integers")
+        _check_not_empty(fields["prompt_token_ids"])
 
 
 def checked_text(request: ChatRequest) -> str:
@@ -70,25 +74,19 @@ def _check_characters(subject: str, count: int, limit: int) -> None:
         raise PromptTooLongError(f"{subject} {count} characters, more than the limit of {limit}")
 
 
-def _check_text(text: object) -> None:
-    if not isinstance(text, str):
-        raise ValueError(f"prompt must be a string, not {type(text).__name__}")
-    if not text:
+def _check_not_empty(prompt: Sequence[object]) -> None:
+    if not prompt:
         raise ValueError("the prompt is empty")
 
 
-def _check_integers(ids: object) -> None:
-    # Testing only the types is far quicker, and settles nearly every prompt.
-    if not isinstance(ids, list | tuple) or not (set(map(type, ids)) == {int} or all(map(is_integer, ids))):
-        raise ValueError("prompt_token_ids must be a list of integers")
-    if not ids:
-        raise ValueError("the prompt is empty")
+def is_integer_list(ids: object) -> bool:
+    # Testing only the types is far quicker, and settles nearly every list.
+    return isinstance(ids, list | tuple) and (set(map(type, ids)) == {int} or all(map(is_integer, ids)))
 
 
 def check_token_ids(ids: Sequence[int], config: ModelConfig, context: int | None = None) -> None:
-    """`context` is an engine's, which can be shorter than the model's."""
-    if not ids:
-        raise ValueError("the prompt is empty")
+    """Refuse ids that the model cannot take. `context` is an engine's, which can be shorter than the model's."""
+    _check_not_empty(ids)
 
     context = context or config.context_length
     if len(ids) >= context:

@@ -68,7 +68,7 @@ def unknown_field(path: str, name: str) -> FieldError:
 
 
 def _refuse_unknown(given: JsonValue, value: object, path: str) -> None:
-    """`msgspec` can refuse unknown fields itself, but it would refuse the nulls that clients send back too."""
+    """Refuse unknown fields unless they are null. `msgspec` would refuse the nulls that clients send back too."""
     if isinstance(value, list) and value and isinstance(value[0], Record):
         for index, pair in enumerate(zip(given, value, strict=True)):
             _refuse_unknown(*pair, f"{path}[{index}]")

@@ -1,9 +1,10 @@
 """A model's reply, read token by token into its parts: reasoning, content and tool calls."""
 
+import abc
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from jax_moe.outputs import FunctionCall, ToolCall
 from jax_moe.sampling_params import SamplingParams
@@ -26,62 +27,60 @@ class Part:
 
 
 class Delta(NamedTuple):
-    """What a part has gained."""
+    """The text and the tokens that a part has gained since it was last reported."""
 
     part: Part
-    opens: bool
+    opens: bool  # Whether the part is new.
     text: str
     positions: list[int]
 
 
-class ReplyParser(Protocol):
-    parts: list[Part]  # Only the last one can still grow.
-    stop_string: str | None  # Once one is found, the reply takes no more tokens.
-
-    def add(self, position: int, token: int) -> None: ...
-
-    def extend(self, position: int, tokens: Sequence[int]) -> None:
-        """As `add` for each, from that position on. It is for a reply without stop strings."""
-
-    def close(self, is_cut_off: bool) -> None:
-        """No more tokens will come, so the text that was held back joins the parts. The limit on tokens cuts it off."""
-
-    def deltas(self) -> list[Delta]:
-        """What the parts have gained since the last call."""
-
-
-class DeltaTracker:
-    """Remembers how much of a reply has been reported."""
+class ReplyParser(abc.ABC):
+    """Takes a reply's tokens as they are sampled, and builds its parts."""
 
     def __init__(self) -> None:
-        self._parts = 0
-        self._characters = 0  # Of the last reported part.
-        self._tokens = 0
+        self.parts: list[Part] = []  # Only the last one can still grow.
+        self.stop_string: str | None = None  # Once one is found, the reply takes no more tokens.
+        self._reported_parts = 0
+        self._reported_characters = 0  # Of the last reported part.
+        self._reported_tokens = 0
 
-    def deltas(self, parts: Sequence[Part]) -> list[Delta]:
+    @abc.abstractmethod
+    def add(self, position: int, token: int) -> None: ...
+
+    @abc.abstractmethod
+    def extend(self, position: int, tokens: Sequence[int]) -> None:
+        """Add several tokens, from that position on. This is faster than `add`, but finds no stop strings."""
+
+    @abc.abstractmethod
+    def close(self, is_cut_off: bool) -> None:
+        """End the reply, and release the text that was held back. A reply is cut off if no stop token ended it."""
+
+    def deltas(self) -> list[Delta]:
+        """Return what the parts have gained since the last call."""
         deltas = []
-        if self._parts:
-            last = parts[self._parts - 1]
-            deltas.append(Delta(last, False, last.text[self._characters :], last.positions[self._tokens :]))
-        for part in parts[self._parts :]:
+        if self._reported_parts:
+            last = self.parts[self._reported_parts - 1]
+            text, positions = last.text[self._reported_characters :], last.positions[self._reported_tokens :]
+            deltas.append(Delta(last, False, text, positions))
+        for part in self.parts[self._reported_parts :]:
             deltas.append(Delta(part, True, part.text, list(part.positions)))
 
-        if parts:
-            self._parts = len(parts)
-            self._characters = len(parts[-1].text)
-            self._tokens = len(parts[-1].positions)
+        if self.parts:
+            self._reported_parts = len(self.parts)
+            self._reported_characters = len(self.parts[-1].text)
+            self._reported_tokens = len(self.parts[-1].positions)
         return deltas
 
 
-class Reply:
+class Reply(ReplyParser):
     """A reply that is all content."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        super().__init__()
         self._content = Part("content")
         self._detokenizer = Detokenizer(tokenizer, params)
-        self._tracker = DeltaTracker()
-        self.parts = [self._content]
-        self.stop_string: str | None = None
+        self.parts.append(self._content)
 
     def add(self, position: int, token: int) -> None:
         self._content.positions.append(position)
@@ -95,9 +94,6 @@ class Reply:
     def close(self, is_cut_off: bool) -> None:
         self._content.text += self._detokenizer.close()
         self.stop_string = self._detokenizer.stop_string
-
-    def deltas(self) -> list[Delta]:
-        return self._tracker.deltas(self.parts)
 
 
 def joined_text(parts: Sequence[Part], kind: Kind) -> str | None:

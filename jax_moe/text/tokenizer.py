@@ -34,7 +34,7 @@ _BYTE_OF_LETTER = dict(enumerate(_UNPRINTABLE_BYTES, start=0x100))
 
 
 class Spelling(NamedTuple):
-    """Of a control token, in a text."""
+    """Where a text spells a control token."""
 
     start: int
     text: str
@@ -105,7 +105,7 @@ class Tokenizer:
 
     @functools.cached_property
     def control_pattern(self) -> re.Pattern[str]:
-        """Finds the spelling of a control token, the longest that fits."""
+        """A pattern that matches the spelling of a control token, the longest that fits."""
         spellings = sorted(self.control_tokens, key=len, reverse=True)
         alternatives = "|".join(map(re.escape, spellings)) or _MATCHES_NOTHING
         return re.compile(f"({alternatives})")
@@ -113,8 +113,8 @@ class Tokenizer:
     def settings(self, name: str) -> JsonObject:
         return parse_object(self.files.get(name, "{}"), self.folder / name)
 
-    def encode(self, text: str, *, whole_prompt: bool, parse_control_tokens: bool = False) -> list[int]:
-        """A whole prompt also gets what the tokenizer puts around one, such as a start token."""
+    def encode(self, text: str, *, whole_prompt: bool = False, parse_control_tokens: bool = False) -> list[int]:
+        """Return the text's tokens. A whole prompt also gets those that go around one, such as a start token."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -126,7 +126,7 @@ class Tokenizer:
         return library.encode(text, add_special_tokens=whole_prompt).ids
 
     def encode_with_control_tokens(self, text: str, spellings: Sequence[Spelling]) -> list[int]:
-        """Only `spellings`, which are in order, become control tokens."""
+        """Return the text's tokens. Only `spellings`, which must be in order, become control tokens."""
         ids: list[int] = []
         start = 0
         for spelling in spellings:
@@ -141,15 +141,15 @@ class Tokenizer:
                 while text[start : start + 1].isspace():
                     start += 1
 
-            ids += self.encode(before, whole_prompt=False)
+            ids += self.encode(before)
             ids.append(token)
-        return ids + self.encode(text[start:], whole_prompt=False)
+        return ids + self.encode(text[start:])
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         return self.library.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def token_bytes(self, token: int) -> bytes:
-        """A token can be a part of a character. An id that the tokenizer lacks is empty."""
+        """Return a token's bytes, which can be a part of a character. An id that the tokenizer lacks has none."""
         if isinstance(self.library.decoder, ByteLevel) and token not in self._added_tokens:
             letters = self.library.id_to_token(token) or ""
             return letters.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")

@@ -1,6 +1,6 @@
 """Structured output in Lark, the language of `llguidance`'s grammars.
 
-`source` parses what users wrote, which can take any time, so only the process of `grammar_trial` calls it.
+`source` parses what users wrote, which can take any time, so only the process of `trial.py` calls it.
 """
 
 import json
@@ -20,43 +20,45 @@ _SIGN_OF_LARK = re.compile(r"^[ \t]*(%llguidance\b|start\s*:)", re.MULTILINE)
 _PARAMETRIC_RULE = re.compile(r"::\s*_\s*[:.\[{]")
 
 
-class Part(NamedTuple):
+class Subgrammar(NamedTuple):
     """A user's schema or grammar, as one rule of a larger grammar."""
 
     structured: StructuredOutputsParams
     lenient: bool = False  # Pass over the keywords that cannot be enforced, which are otherwise an error.
 
 
-def composed(rules: str, parts: Mapping[str, Part]) -> StructuredOutputsParams:
-    """Return the grammar of our own `rules`, which refer to `parts` by name. The parts are not parsed yet."""
-    packed = {name: [_given_fields(part.structured), part.lenient] for name, part in parts.items()}
+def composed(rules: str, subgrammars: Mapping[str, Subgrammar]) -> StructuredOutputsParams:
+    """Return the grammar of our own `rules`, which refer to `subgrammars` by name. Nothing is parsed yet."""
+    packed = {name: [_given_fields(each.structured), each.lenient] for name, each in subgrammars.items()}
     return StructuredOutputsParams(_composed=json.dumps([rules, packed], ensure_ascii=False, separators=(",", ":")))
 
 
 def source(structured: StructuredOutputsParams, loosens: bool = False) -> str:
-    """Return the whole grammar in Lark. `loosens` takes the time to find the lenient parts that do not compile."""
+    """Return the whole grammar in Lark. `loosens` takes the time to mend lenient subgrammars that do not compile."""
     if structured._composed:
         rules, packed = json.loads(structured._composed)
-        parts = {name: Part(StructuredOutputsParams(**given), lenient) for name, (given, lenient) in packed.items()}
+        subgrammars = {
+            name: Subgrammar(StructuredOutputsParams(**given), lenient) for name, (given, lenient) in packed.items()
+        }
     else:
-        rules, parts = "", {"start": Part(structured)}
+        rules, subgrammars = "", {"start": Subgrammar(structured)}
 
     if loosens:
-        parts = {name: _loosened(part) if part.lenient else part for name, part in parts.items()}
+        subgrammars = {name: _loosened(each) if each.lenient else each for name, each in subgrammars.items()}
 
     # To force a text, the library would tokenise it, and so turn the spelling of a control token into the token.
     options = '%llguidance {"no_forcing": true}'
-    return "\n".join([options, *(f"{name}: {_expression(part)}" for name, part in parts.items()), rules])
+    return "\n".join([options, *(f"{name}: {_expression(each)}" for name, each in subgrammars.items()), rules])
 
 
 def literal(text: str) -> str:
     return json.dumps(text)
 
 
-def _loosened(part: Part) -> Part:
-    """The library's own leniency covers only unknown keywords. Drop the patterns that it lacks, or else the schema."""
-    schema = _without_unsupported_patterns(part.structured.schema)
-    return Part(StructuredOutputsParams(json=schema if _compiles(schema) else {"type": "object"}), lenient=True)
+def _loosened(subgrammar: Subgrammar) -> Subgrammar:
+    """Drop the patterns that the library lacks, or else the schema. Its own leniency covers only unknown keywords."""
+    schema = _without_unsupported_patterns(subgrammar.structured.schema)
+    return Subgrammar(StructuredOutputsParams(json=schema if _compiles(schema) else {"type": "object"}), lenient=True)
 
 
 def _without_unsupported_patterns(schema: JsonValue) -> JsonValue:
@@ -87,11 +89,11 @@ def _given_fields(structured: StructuredOutputsParams) -> JsonObject:
     return {name: value for name, value in vars(structured).items() if value is not None}
 
 
-def _expression(part: Part) -> str:
-    """Return the body of a rule that matches the part."""
+def _expression(subgrammar: Subgrammar) -> str:
+    """Return the body of a rule that matches the subgrammar."""
     from llguidance import regex_to_lark  # Only structured output needs `llguidance`.
 
-    structured = part.structured
+    structured = subgrammar.structured
     if structured.regex is not None:
         return f"/{regex_to_lark(structured.regex, use_ascii='dw')}/" if structured.regex else '""'
     if structured.choice is not None:
@@ -99,7 +101,7 @@ def _expression(part: Part) -> str:
         return _nested(f"start: LABEL\nLABEL: {' | '.join(map(literal, structured.choice))}")
     if structured.grammar is not None:
         return _nested(_as_lark(structured.grammar))
-    return _json_expression(structured.schema or {}, part.lenient)
+    return _json_expression(structured.schema or {}, subgrammar.lenient)
 
 
 def _nested(lark: str) -> str:
@@ -131,7 +133,10 @@ def _as_lark(grammar: str) -> str:
 
 
 def _from_gbnf(grammar: str) -> str:
-    """The library makes a terminal of each rule without recursion, whose masks are far quicker, but not of the root."""
+    """Translate GBNF into Lark, and make a terminal of a root without recursion, whose masks are far quicker.
+
+    The library does that for every rule but the root.
+    """
     from llguidance import gbnf_to_lark as gbnf
 
     rules = gbnf.GrammarParser().parse(grammar)

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next, by `llguidance`. Its calls report errors in the matcher, and do not raise."""
+"""Computing which tokens a grammar allows next. `llguidance` reports errors in its matcher, and does not raise."""
 
 import functools
 import os
@@ -28,12 +28,12 @@ _OWN_ERROR = re.compile(r"(?:failed to compile JSON schema: |(?=invalid regex))(
 
 
 class Matcher:
-    """One completion's place in its grammar."""
+    """One completion's position in its grammar."""
 
     def __init__(self, compiled: "LLMatcher", stop_ids: frozenset[int], grammar_time: GrammarTime) -> None:
         self.compiled = compiled  # All completions of one grammar share it.
-        self.length = 0  # The tokens that it has taken.
-        self.has_ended = False  # At a stop token. With `ignore_eos`, what follows is free.
+        self.length = 0  # The number of tokens that it has taken.
+        self.has_ended = False  # Whether it has taken a stop token. With `ignore_eos`, what follows is free.
         self.is_timed = False  # Whether its next mask is computed alone, because a step's masks were slow.
         self.refusal: str | None = None  # Why it gets no more masks.
         self._stop_ids = stop_ids
@@ -41,12 +41,12 @@ class Matcher:
 
     @functools.cached_property
     def library(self) -> "LLMatcher":
-        """The copy can take megabytes, so a completion that still waits has none."""
+        """This completion's copy of `compiled`. It can take megabytes, so a completion that still waits has none."""
         return self.compiled.deep_copy()
 
     @property
     def error(self) -> str | None:
-        """A grammar can turn out to be too complex only once a completion is far into it."""
+        """Why the grammar can go no further. It can turn out to be too complex only far into a completion."""
         return self.refusal or (_readable(self.library.get_error()) if self.library.is_error() else None)
 
     def advance(self, token_ids: Sequence[int]) -> None:
@@ -54,23 +54,23 @@ class Matcher:
         for token in token_ids:
             self.has_ended |= token in self._stop_ids
             if not self.has_ended:
-                self.in_time(functools.partial(self._consume, token))
+                self.run_timed(functools.partial(self._consume, token))
 
     def after_draft(self, token: int) -> "Matcher | None":
-        """Return a copy that has taken the token, since not every grammar can roll back. None if it is forbidden."""
+        """Return a copy that has taken the token, or None if that is forbidden. Not every grammar can roll back."""
         if self.refusal or not self.library.validate_tokens([token]):
             return None
 
         copy = Matcher(self.compiled, self._stop_ids, self._time)
-        copy.in_time(functools.partial(copy._go_on_from, self))
+        copy.run_timed(functools.partial(copy._copy_state_of, self))
         copy.advance([token])
         return copy
 
-    def in_time(self, work: Callable[[], object]) -> None:
+    def run_timed(self, work: Callable[[], object]) -> None:
         """Do the work on this thread, or refuse the completion if its grammar has had its share of the step."""
         self.refusal = self.refusal or self._time.run(self.compiled, work)
 
-    def _go_on_from(self, other: "Matcher") -> None:
+    def _copy_state_of(self, other: "Matcher") -> None:
         self.library = other.library.deep_copy()
 
     def _consume(self, token: int) -> None:
@@ -105,7 +105,7 @@ class Grammars:
         return Matcher(compiled, self.tokenizer.stop_ids, self.time)
 
     def masks(self, matchers: Mapping[int, Matcher], rows: int) -> np.ndarray:
-        """int32 [rows, words], with a bit for each token. A row that has no matcher allows them all."""
+        """Return int32 [rows, words], with a bit for each allowed token. A row without a matcher allows all."""
         from llguidance.numpy import allocate_token_bitmask
 
         masks = allocate_token_bitmask(rows, self.vocab_size)
@@ -117,7 +117,7 @@ class Grammars:
         return masks
 
     def _fill(self, masks: np.ndarray, rows: Sequence[tuple[int, Matcher]]) -> None:
-        """Most masks take less time than waking a thread, so the threads get only what is left after a while."""
+        """Fill the masks on this thread for a while, and then in parallel. Most take less time than waking a thread."""
         from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
         deadline = time.monotonic() + _SECONDS_WITHOUT_THREADS
@@ -144,7 +144,7 @@ class Grammars:
 
         for row, matcher in timed:  # The library computes a lone mask on this thread.
             matcher.is_timed = False
-            matcher.in_time(functools.partial(self._fill, masks, [(row, matcher)]))
+            matcher.run_timed(functools.partial(self._fill, masks, [(row, matcher)]))
 
     @functools.cached_property
     def _mask_threads(self) -> "LLExecutor":
@@ -153,7 +153,7 @@ class Grammars:
         return llguidance.LLExecutor(_THREADS)
 
     def _start_compiling(self, structured: StructuredOutputsParams) -> "Future[LLMatcher]":
-        """The future raises `ValueError` for a grammar that cannot be used."""
+        """Return a future, which raises `ValueError` for a grammar that cannot be used."""
         return self._compilers.submit(self._compile, structured)
 
     def _compile(self, structured: StructuredOutputsParams) -> "LLMatcher":
@@ -168,7 +168,7 @@ class Grammars:
 
 
 def check_compiled(compiling: "Future[LLMatcher]") -> None:
-    """Wait for it. Its own error is cached, and would keep the frames of every caller if it were raised again."""
+    """Wait for a grammar, and raise a copy of its error. The cached error would keep every caller's frames."""
     error = compiling.exception()
     if isinstance(error, ValueError):
         raise ValueError(str(error))

@@ -60,7 +60,7 @@ def _safe_bound(keyword: str, bound: float) -> float:
 
 
 def _is_read_exactly(number: float) -> bool:
-    """Return True only if it surely is."""
+    """Return True only if the library's parser surely reads the number without rounding."""
     if not abs(number) < 2**53:
         return False
     _, digits, exponent = Decimal(repr(number)).normalize().as_tuple()

@@ -13,7 +13,7 @@ class GrammarTime:
         self._spent: dict[Hashable, float] = defaultdict(float)
 
     def run(self, grammar: Hashable, work: Callable[[], object]) -> str | None:
-        """Do the work, unless the grammar has used up its time in this step. Returns an error once it has."""
+        """Do the work, unless the grammar has used up its time in this step. Return an error once it has."""
         if self.limit is None:
             work()
             return None

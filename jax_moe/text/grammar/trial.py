@@ -54,7 +54,7 @@ def compile_lark(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
 
 
 class Trials:
-    """The line to the helper process, which ends when this object or its process does. Any thread may call it."""
+    """The connection to the helper process, which ends when this object or its process does. It is thread-safe."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -120,7 +120,9 @@ def _fork_trials(control: socket.socket) -> None:
 
 def _run_trial(connection: socket.socket, vocabulary: "LLTokenizer") -> None:
     """Send an empty line to show that the trial has begun, and then its verdict, unless a limit ends the process."""
-    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # The library's last words do not belong in the program's log.
+    os.dup2(
+        sys.stdout.fileno(), sys.stderr.fileno()
+    )  # What the library prints as it dies does not belong in the program's log.
     for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, _MEMORY_BYTES)):
         _, inherited = resource.getrlimit(limit)
         resource.setrlimit(limit, (value if inherited == resource.RLIM_INFINITY else min(value, inherited), inherited))
@@ -138,7 +140,7 @@ def _verdict(structured: StructuredOutputsParams, vocabulary: "LLTokenizer", loo
         source = lark.source(structured, loosens)
         compile_lark(vocabulary, source)
     except ValueError as error:
-        if structured._composed and not loosens:  # Only such a grammar can have lenient parts.
+        if structured._composed and not loosens:  # Only such a grammar can have lenient subgrammars.
             return _verdict(structured, vocabulary, loosens=True)
         return {"error": str(error)}
     return {"source": source}

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
-from jax_moe.text.chat import ChatRequest
+from jax_moe.text.chat import ChatFormat, ChatRequest, Message
 from jax_moe.text.harmony.grammar import turn_grammar
 from jax_moe.text.harmony.header import CHANNELS
-from jax_moe.text.harmony.history import without_empty_turns
 from jax_moe.text.harmony.reply import HarmonyReply
 from jax_moe.text.harmony.tokens import CALL, CHANNEL, START
 from jax_moe.text.tokenizer import Tokenizer
@@ -20,11 +19,11 @@ if TYPE_CHECKING:
 _TEMPLATE_VARIABLES = ("model_identity", "builtin_tools", "strftime_now")  # As in the published template.
 
 
-class HarmonyFormat:
+class HarmonyFormat(ChatFormat):
     reasons_and_calls_tools = True
 
     def __init__(self, tokenizer: Tokenizer, render: Callable[[ChatRequest], list[int]] | None = None) -> None:
-        """`render` takes the place of `openai-harmony`."""
+        """A given `render`, such as a chat template's, takes the place of `openai-harmony`."""
         self._tokenizer = tokenizer
         self._given_render = render
 
@@ -50,15 +49,14 @@ class HarmonyFormat:
         return turn_grammar(request)
 
     def bad_words(self, request: ChatRequest) -> Sequence[Sequence[int]]:
-        """Nobody could answer a call if there are no tools. A grammar would forbid one too, but slow every chat."""
+        """Forbid calls if there are no tools to answer them. A grammar could do so too, but would slow every chat."""
         return () if _has_tools(request) else self._signs_of_a_call
 
     @functools.cached_property
     def _signs_of_a_call(self) -> Sequence[Sequence[int]]:
         """The token that ends a call, and the headers up to the first token of their recipient."""
         headers = [(START, "assistant"), *((CHANNEL, channel) for channel in CHANNELS)]
-        encode = functools.partial(self._tokenizer.encode, whole_prompt=False)
-        return ((CALL,), *((control, *encode(f"{name} to")) for control, name in headers))
+        return ((CALL,), *((control, *self._tokenizer.encode(f"{name} to")) for control, name in headers))
 
     def parser(self, request: ChatRequest, params: SamplingParams) -> HarmonyReply:
         continues_answer = request.continue_final_message and request.messages[-1].role == "assistant"
@@ -73,3 +71,24 @@ class HarmonyFormat:
 
 def _has_tools(request: ChatRequest) -> bool:
     return bool(request.offered_tools or request.template_variables.get("builtin_tools"))
+
+
+def without_empty_turns(messages: Sequence[Message], keeps_last: bool) -> dict[int, Message]:
+    """Leave out the assistant's messages that neither say nor call anything. The rest keep their index.
+
+    As empty answers they would teach the model to give more of those. The reasoning of such a message
+    joins the assistant's next one if that follows at once, since some clients send the two apart.
+    """
+    kept = {}
+    thoughts: list[str] = []
+    for index, message in enumerate(messages):
+        if message.role != "assistant":
+            thoughts = []
+        elif message.is_empty and not (keeps_last and index == len(messages) - 1):
+            thoughts.append(message.reasoning)
+            continue
+        elif thoughts:
+            message = dataclasses.replace(message, reasoning="\n".join(filter(None, [*thoughts, message.reasoning])))
+            thoughts = []
+        kept[index] = message
+    return kept

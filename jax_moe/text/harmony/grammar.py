@@ -3,8 +3,8 @@
 from jax_moe.sampling_params import StructuredOutputsParams
 from jax_moe.text.chat import ChatRequest, Tool
 from jax_moe.text.grammar import lark
-from jax_moe.text.grammar.lark import Part
-from jax_moe.text.harmony.names import builtin_tools
+from jax_moe.text.grammar.lark import Subgrammar
+from jax_moe.text.harmony.header import builtin_tools
 
 _BUILTIN_RECIPIENTS = {"browser": ("browser.search", "browser.open", "browser.find"), "python": ("python",)}
 _NO_PARAMETERS = {"additionalProperties": False}
@@ -30,18 +30,18 @@ def turn_grammar(request: ChatRequest) -> StructuredOutputsParams | None:
         return None
 
     rules = [_SHARED_RULES]
-    parts = {"object": Part(StructuredOutputsParams(json_object=True))}
+    subgrammars = {"object": Subgrammar(StructuredOutputsParams(json_object=True))}
     if request.answer_format:
-        parts["answer"] = Part(request.answer_format.structured)
+        subgrammars["answer"] = Subgrammar(request.answer_format.structured)
     else:
         rules.append("answer: text")
     if request.continue_final_message:
-        return lark.composed("\n".join(["start: answer <|return|>", *rules]), parts)
+        return lark.composed("\n".join(["start: answer <|return|>", *rules]), subgrammars)
 
     endings = [] if choice.mode == "required" else ["final"]
     for number, (recipient, body) in enumerate(_call_bodies(request).items()):
-        if isinstance(body, Part):
-            parts[f"body_{number}"] = body
+        if isinstance(body, Subgrammar):
+            subgrammars[f"body_{number}"] = body
             body = f"body_{number}"
         rules.append(f"call_{number}: {_call_header(recipient)} <|message|> {body} <|call|>")
         endings.append(f"call_{number}")
@@ -49,10 +49,10 @@ def turn_grammar(request: ChatRequest) -> StructuredOutputsParams | None:
     opening = "" if request.begins_reply else "new_message"
     repeats = f"{{0,{_MOST_BEFORE_REQUIRED_CALL}}}" if choice.mode == "required" else "*"
     start = f"start: {opening} earlier_message{repeats} ({' | '.join(endings)})"
-    return lark.composed("\n".join([start, *rules]), parts)
+    return lark.composed("\n".join([start, *rules]), subgrammars)
 
 
-def _call_bodies(request: ChatRequest) -> dict[str, Part | str]:
+def _call_bodies(request: ChatRequest) -> dict[str, Subgrammar | str]:
     """Return what may be sent to each recipient: a tool's schema, or the name of a shared rule."""
     choice = request.tool_choice
     is_required = choice.mode == "required"
@@ -64,12 +64,12 @@ def _call_bodies(request: ChatRequest) -> dict[str, Part | str]:
     return bodies
 
 
-def _arguments(tool: Tool, is_required: bool) -> Part | str:
-    """As in vLLM, a call that is required follows its schema even if the tool is not strict, as far as it can."""
+def _arguments(tool: Tool, is_required: bool) -> Subgrammar | str:
+    """Return what a call's arguments must match. As in vLLM, a required call follows its schema where it can."""
     if not tool.strict and not is_required:
         return "object"
     schema = {"type": "object"} | (tool.parameters or _NO_PARAMETERS)
-    return Part(StructuredOutputsParams(json=schema), lenient=not tool.strict)
+    return Subgrammar(StructuredOutputsParams(json=schema), lenient=not tool.strict)
 
 
 def _call_header(recipient: str) -> str:

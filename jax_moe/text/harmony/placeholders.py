@@ -17,6 +17,8 @@ _MAX_DEFAULT_WORD = 256
 
 
 class Placeholders:
+    """Hands out a placeholder for each long text, and later puts the texts back."""
+
     def __init__(self) -> None:
         self._mark = secrets.token_hex(16)
         self._numbers: dict[str, int] = {}  # Equal texts get one placeholder, since the library compares some.

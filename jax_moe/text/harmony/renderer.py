@@ -18,10 +18,10 @@ import openai_harmony as library
 from openai_harmony import Author, DeveloperContent, Role, SystemContent, ToolDescription
 
 from jax_moe.text.chat import EFFORTS, AnswerFormat, ChatRequest, Message, Tool
-from jax_moe.text.harmony.names import builtin_tools, checked_name
+from jax_moe.text.harmony.header import builtin_tools, checked_name
 from jax_moe.text.harmony.placeholders import Placeholders
 from jax_moe.text.harmony.schemas import SchemaSimplifier
-from jax_moe.text.harmony.tokens import END, FIRST_CONTROL, MESSAGE, START
+from jax_moe.text.harmony.tokens import END, FIRST_CONTROL, MESSAGE, assistant_opening
 from jax_moe.text.tokenizer import Tokenizer
 
 _VOCABULARY_FOLDER = "TIKTOKEN_ENCODINGS_BASE"
@@ -66,18 +66,15 @@ class Renderer:
         frame_for = functools.cache(self._frame)
         for header, text in _turns(request, len(instructions)):
             frame = frame_for(header)
-            ids += [*frame.header_ids, *self._encode(frame.heading + text), frame.end_id]
+            ids += [*frame.header_ids, *self._tokenizer.encode(frame.heading + text), frame.end_id]
 
         if request.begins_reply:
-            return [*ids, START, *self._encode("assistant")]
+            return ids + assistant_opening(self._tokenizer)
         if not request.continue_final_message:
             return ids
         if request.messages[-1].role != "assistant" or ids[-1] != END:
             raise ValueError("continue_final_message needs a last message from the assistant, with no tool call")
         return ids[:-1]
-
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, whole_prompt=False)
 
     def _opening(self, request: ChatRequest, instructions: Sequence[Message]) -> list[int]:
         """Render the system's message and the developer's."""
@@ -88,7 +85,7 @@ class Renderer:
         ids: list[int] = []
         for is_control, run in itertools.groupby(rendered, lambda token: token >= FIRST_CONTROL):
             tokens = list(run)
-            ids += tokens if is_control else self._encode(placeholders.fill(self._encoding.decode(tokens)))
+            ids += tokens if is_control else self._tokenizer.encode(placeholders.fill(self._encoding.decode(tokens)))
         return ids
 
     def _frame(self, header: _Header) -> _Frame:
@@ -106,7 +103,7 @@ class Renderer:
 
 
 def _load_encoding(tokenizer: Tokenizer) -> library.HarmonyEncoding:
-    """The library would download its vocabulary. The checkpoint holds the same one, so it is handed that.
+    """Load the library's encoding from the checkpoint's vocabulary, which the library would otherwise download.
 
     It takes a vocabulary through the environment alone, so the variable is set for as long as it loads.
     """
@@ -170,7 +167,7 @@ def _developer_message(
 
 
 def _response_formats(answer_format: AnswerFormat | None) -> str:
-    """The section that ends the developer's message. The library has no field for it."""
+    """Return the section that ends the developer's message. The library has no field for it."""
     if answer_format is None or answer_format.structured.schema is None:
         return ""
 
@@ -232,32 +229,32 @@ class _Calls:
     def __init__(self, builtin_tools: Sequence[str]) -> None:
         self._builtin_tools = builtin_tools
         self._recipients: dict[str, str] = {}  # By the id of the call.
-        self._unanswered: dict[int, str] = {}  # Recipients of the latest message's calls, by their place in it.
-        self._places: defaultdict[str, deque[int]] = defaultdict(deque)  # The same places, by recipient.
+        self._unanswered: dict[int, str] = {}  # Recipients of the latest message's calls, by their index in it.
+        self._indices: defaultdict[str, deque[int]] = defaultdict(deque)  # The same indices, by recipient.
 
     def made_by(self, message: Message) -> list[str]:
         """Note a message's calls, and return the recipient of each."""
         recipients = [self._recipient(call.function.name) for call in message.tool_calls]
         self._recipients.update(zip((call.id for call in message.tool_calls), recipients, strict=True))
         self._unanswered = OrderedDict(enumerate(recipients))
-        self._places.clear()
-        for place, recipient in enumerate(recipients):
-            self._places[recipient].append(place)
+        self._indices.clear()
+        for index, recipient in enumerate(recipients):
+            self._indices[recipient].append(index)
         return recipients
 
     def answered_by(self, result: Message) -> str:
-        """Conversations in the form of `transformers` have no ids. Their results go by name, or else by order."""
+        """Return the tool that gave a result: by the call's id, or else, as in `transformers`, by name or by order."""
         if result.tool_call_id:
             recipient = self._recipients.get(result.tool_call_id)
-        elif result.name and self._places[self._recipient(result.name)]:
+        elif result.name and self._indices[self._recipient(result.name)]:
             recipient = self._recipient(result.name)
         else:
             recipient = next(iter(self._unanswered.values()), None)
 
         if recipient is None:
             raise ValueError(f"no earlier tool call has the id {result.tool_call_id!r:.80}")
-        if self._places[recipient]:
-            del self._unanswered[self._places[recipient].popleft()]
+        if self._indices[recipient]:
+            del self._unanswered[self._indices[recipient].popleft()]
         return recipient
 
     def _recipient(self, name: str) -> str:

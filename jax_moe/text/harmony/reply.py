@@ -6,14 +6,14 @@ from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.detokenizer import Detokenizer
 from jax_moe.text.harmony.header import Header, split_unended
 from jax_moe.text.harmony.tokens import CALL, CHANNEL, END, FIRST_CONTROL, MESSAGE, RETURN, START
-from jax_moe.text.reply import Delta, DeltaTracker, Part
+from jax_moe.text.reply import Part, ReplyParser
 from jax_moe.text.tokenizer import Tokenizer
 
 _ANSWER = Header("final", None)
 
 
-class HarmonyReply:
-    """What follows `<|start|>assistant`. It takes any tokens at all.
+class HarmonyReply(ReplyParser):
+    """Parses what follows `<|start|>assistant`. It takes any tokens at all.
 
     The parser of `openai-harmony` raises on some headers that GPT-OSS writes, and drops the text after others. Here,
     text outside a proper message is the content, unless the reply also has a proper answer or call.
@@ -33,13 +33,11 @@ class HarmonyReply:
         has_format: bool = False,
         continues_answer: bool = False,
     ) -> None:
-        self.parts: list[Part] = []
-        self.stop_string: str | None = None
+        super().__init__()
         self._tokenizer = tokenizer
         self._params = params
         self._has_tools = has_tools
         self._reasoning_channels = ("analysis", "commentary") if has_format else ("analysis",)
-        self._tracker = DeltaTracker()
 
         self._position = 0  # Of the latest token.
         self._header: list[int] = []
@@ -76,9 +74,6 @@ class HarmonyReply:
         if self._stray_texts and not self._has_answered:
             self._add_whole_part(_ANSWER, "\n".join(self._stray_texts), is_cut_off)
 
-    def deltas(self) -> list[Delta]:
-        return self._tracker.deltas(self.parts)
-
     def _add_to_header(self, token: int) -> None:
         if token == CHANNEL and self._is_on_unknown_channel:
             self._end_message(is_cut_off=False)
@@ -113,7 +108,7 @@ class HarmonyReply:
 
     def _add_whole_part(self, header: Header, text: str, is_cut_off: bool) -> None:
         self._open_part(header)
-        for token in self._tokenizer.encode(text, whole_prompt=False):
+        for token in self._tokenizer.encode(text):
             if not self.stop_string:
                 self._add_text(token)
         self._close_part(is_cut_off)

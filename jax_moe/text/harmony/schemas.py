@@ -19,7 +19,7 @@ _LEAST_CHARACTERS = 32  # What a schema is charged even if it is empty.
 
 
 class SchemaSimplifier:
-    """For the tools of one request."""
+    """Simplifies the schemas of one request's tools, and limits their size together."""
 
     def __init__(self) -> None:
         self._characters = 0
@@ -30,7 +30,7 @@ class SchemaSimplifier:
         return self._simplify(schema, enclosing=("#",), depth=0)
 
     def _simplify(self, schema: JsonValue, enclosing: tuple[str, ...], depth: int) -> JsonObject:
-        """`enclosing` are the references that are being written out around it."""
+        """Simplify a part of a schema. `enclosing` are the references that are being written out around it."""
         schema, enclosing = self._flatten(schema, enclosing, depth)
         comments = {name: schema[name] for name in _COMMENTS if name in schema}
         body = {name: value for name, value in schema.items() if name not in _COMMENTS}
@@ -48,7 +48,7 @@ class SchemaSimplifier:
         return simple | comments
 
     def _flatten(self, schema: JsonValue, enclosing: tuple[str, ...], depth: int) -> tuple[JsonObject, tuple[str, ...]]:
-        """With `$ref` and `allOf` merged in. Only a reference to an enclosing schema stays."""
+        """Merge `$ref` and `allOf` into the schema. Only a reference to an enclosing schema stays."""
         if depth > MAX_DEPTH:
             raise ValueError(f"a tool's parameters are nested more than {MAX_DEPTH} deep")
         if not isinstance(schema, dict):
@@ -129,7 +129,7 @@ class SchemaSimplifier:
         return {"type": "array", "items": items}
 
     def _charge(self, written: JsonValue) -> None:
-        """A few references to references can stand for a schema of any size."""
+        """Count what is written as it is written, since a few nested references can stand for any size."""
         self.count(max(_LEAST_CHARACTERS, len(_literal(written))))
 
     def count(self, characters: int) -> None:
@@ -140,7 +140,7 @@ class SchemaSimplifier:
 
 
 def _variants(schema: JsonObject) -> list[JsonValue]:
-    """The alternatives of a union, each with what they all share. Empty if it is no union."""
+    """Return the alternatives of a union, each with what they all share. A schema that is no union has none."""
     for keyword in ("oneOf", "anyOf"):
         if alternatives := _list(schema.get(keyword)):
             shared = {name: value for name, value in schema.items() if name != keyword}
@@ -163,7 +163,7 @@ def _union(variants: list[JsonObject], one_a_line: bool) -> JsonObject:
 
 
 def _one_line(simple: JsonObject) -> str:
-    """A simplified schema as a type. Empty if it needs several lines."""
+    """Return a simplified schema as a type on one line, or "" if it needs several."""
     kind = simple.get("type")
     if "oneOf" in simple or kind == "object":
         return ""

@@ -25,8 +25,12 @@ class CompiledTemplate:
         self._plain = Sandbox().from_string(source, dict(special_tokens))
         self._marker = Marker(tokenizer)
         self._marked = compile_marked(source, special_tokens, self._marker)
-        self._field_names = _field_names(source)
-        self._reads_tools = any(node.name == "tools" for node in Sandbox().parse(source).find_all(nodes.Name))
+
+        tree = Sandbox().parse(source)
+        self._reads_tools = any(node.name == "tools" for node in tree.find_all(nodes.Name))
+        # Every name under which the template could look something up.
+        self._field_names = {node.attr for node in tree.find_all(nodes.Getattr)}
+        self._field_names |= {node.value for node in tree.find_all(nodes.Const)}
 
     def render(self, variables: Mapping[str, object]) -> Rendered:
         if variables.get("tools") and not self._reads_tools:
@@ -56,22 +60,15 @@ class CompiledTemplate:
         return Rendered(text, control_tokens)
 
     def _assembled_without_text(self, variables: Mapping[str, object]) -> set[str]:
-        """The control tokens that the template puts together from fragments, once all users' text is blank."""
+        """Return the control tokens that the template puts together from fragments when all users' text is blank."""
         blanked = {name: _blanked(value, self._field_names) for name, value in variables.items()}
         # Whole spellings stay marked, and so are not found.
         text = self._marker.unmark_fragments(self._marked.render(blanked))
         return set(self._control_pattern.findall(text))
 
 
-def _field_names(source: str) -> set[object]:
-    """Every name under which the template could look something up."""
-    tree = Sandbox().parse(source)
-    attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
-    return attributes | {node.value for node in tree.find_all(nodes.Const)}
-
-
 def _blanked(value: Any, field_names: Collection[object]) -> Any:
-    """With no text left but roles, and the names of fields that the template knows."""
+    """Return a copy with no text left but roles, and the names of fields that the template knows."""
     if isinstance(value, str):
         return _BLANK if value else ""
     if isinstance(value, list | tuple):

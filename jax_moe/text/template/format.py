@@ -4,23 +4,22 @@ import dataclasses
 import functools
 import json
 import secrets
-from collections.abc import Sequence
 from contextlib import suppress
 
 from jax_moe.outputs import ToolCall
 from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
-from jax_moe.text.chat import ChatRequest, Message, Tool
+from jax_moe.text.chat import ChatFormat, ChatRequest, Message, Tool
 from jax_moe.text.reply import Reply
 from jax_moe.text.template.compiled import CompiledTemplate, Rendered
 from jax_moe.text.tokenizer import TOOL_TEMPLATE_FILE, Tokenizer
 from jax_moe.textfile import JsonObject, JsonValue
 
 
-class TemplateFormat:
+class TemplateFormat(ChatFormat):
     reasons_and_calls_tools = False
 
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
-        """`source` takes the place of the checkpoint's templates."""
+        """A given `source` takes the place of the checkpoint's templates."""
         self._tokenizer = tokenizer
         self._given_source = source
         self._compiled: dict[str, CompiledTemplate] = {}  # By source.
@@ -31,10 +30,7 @@ class TemplateFormat:
 
     def load(self) -> None:
         if self._tokenizer.available:
-            self._tokenizer.encode("", whole_prompt=False)
-
-    def unknown_variables(self, request: ChatRequest) -> set[str]:
-        return set()
+            self._tokenizer.encode("")
 
     def render(self, request: ChatRequest) -> list[int]:
         self._tokenizer.require()
@@ -47,9 +43,6 @@ class TemplateFormat:
         if any(tool.strict for tool in request.offered_tools):
             raise ValueError("a strict tool needs GPT-OSS's harmony format: leave out strict, or ask for a JSON schema")
         return request.answer_format.structured if request.answer_format else None
-
-    def bad_words(self, request: ChatRequest) -> Sequence[Sequence[int]]:
-        return ()
 
     def parser(self, request: ChatRequest, params: SamplingParams) -> Reply:
         return Reply(self._tokenizer, params)
@@ -66,7 +59,7 @@ class TemplateFormat:
             raise ValueError(f"{name} failed: {error}") from None
 
     def _continued(self, request: ChatRequest) -> Rendered:
-        """Up to the end of the last message's content, which a mark shows."""
+        """Render up to the end of the last message's content, which is found by a random mark appended to it."""
         mark = secrets.token_hex(16)
         *earlier, last = request.messages
         last = dataclasses.replace(last, content=f"{last.content}{mark} ")
@@ -88,7 +81,7 @@ class TemplateFormat:
 
 
 def _checkpoint_templates(tokenizer: Tokenizer) -> dict[str, str]:
-    """By name. Files of their own replace what the tokenizer's config holds."""
+    """Return the checkpoint's templates by name. Files of their own replace what the tokenizer's config holds."""
     files = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE_FILE}
     if sources := {name: tokenizer.files[file] for name, file in files.items() if file in tokenizer.files}:
         return sources
@@ -105,7 +98,7 @@ def _checkpoint_templates(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def _special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
-    """`bos_token` and the like, which a template gets as variables."""
+    """Return `bos_token` and the like, which a template gets as variables."""
     settings = tokenizer.settings("tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # Only then does `transformers` read the older file.
         settings |= tokenizer.settings("special_tokens_map.json")
@@ -157,7 +150,7 @@ def _message_fields(message: Message) -> JsonObject:
 
 
 def _with_parsed_arguments(call: JsonValue) -> JsonValue:
-    """OpenAI's API has a call's arguments as JSON text. Templates expect an object, and would escape text again."""
+    """Parse a call's arguments, which OpenAI's API gives as JSON text. Templates would escape text again."""
     if isinstance(call, ToolCall):
         call = dataclasses.asdict(call)
     with suppress(TypeError, KeyError, ValueError, RecursionError):

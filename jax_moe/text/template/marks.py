@@ -34,7 +34,7 @@ class Mark(NamedTuple):
 
 
 class Marker:
-    """A mark stands after the first character of a spelling."""
+    """Puts a secret mark after the first character of each spelling of a control token, and finds the marks again."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._secret = f"{secrets.randbelow(10**_SECRET_DIGITS):0{_SECRET_DIGITS}}"
@@ -55,7 +55,7 @@ class Marker:
         return self._spelling_or_fragment.sub(marked, text)
 
     def unmark(self, value: Any) -> Any:
-        """Of a string, or of each string in a list."""
+        """Remove the marks from a string, or from each string in a list."""
         if isinstance(value, str):
             return self._mark_pattern.sub("", value)
         if type(value) in (list, tuple):
@@ -101,7 +101,7 @@ class _MarkStrings(NodeTransformer):
 
 
 class _MarkedSandbox(Sandbox):
-    """In it, a marked string is still found in users' text, which has no marks."""
+    """A sandbox in which searching for a marked string still finds it in users' text, which has no marks."""
 
     def __init__(self, marker: Marker) -> None:
         super().__init__()

@@ -1,12 +1,11 @@
 """The calls that an episode's tokens end with, and which of them each result answers."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.chat import Message
 from jax_moe.text.harmony.reply import HarmonyReply
-from jax_moe.text.harmony.tokens import CALL, END, MESSAGE, START, STOP_IDS
+from jax_moe.text.harmony.tokens import CALL, END, MESSAGE, STOP_IDS, assistant_opening, message_spans
 from jax_moe.text.reply import Part, index_of_call
 from jax_moe.text.tokenizer import Tokenizer
 
@@ -17,7 +16,7 @@ def open_calls(tokenizer: Tokenizer, ids: list[int]) -> list[Part]:
     A malformed reply can hold any header, so only the stop token of the reply before it bounds the search.
     The other roles' messages in between have no calls.
     """
-    opening = [START, *tokenizer.encode("assistant", whole_prompt=False)]
+    opening = assistant_opening(tokenizer)
 
     def ends_a_reply(position: int) -> bool:
         if ids[position] == CALL:  # A rendered reply can have several calls in a row.
@@ -35,10 +34,9 @@ def open_calls(tokenizer: Tokenizer, ids: list[int]) -> list[Part]:
 
 def _without_prompts_headers(ids: list[int], opening: list[int]) -> list[int]:
     """Remove the `opening` that follows another role's message, so that a reply is read as its sampler read it."""
-    starts = [position for position, token in enumerate(ids) if token == START]
     kept: list[int] = []
     follows_prompt = False
-    for start, end in itertools.pairwise([0, *starts, len(ids)]):
+    for start, end in message_spans(ids):
         message = ids[start:end]
         is_assistants = message[: len(opening)] == opening
         kept += message[len(opening) :] if is_assistants and follows_prompt else message

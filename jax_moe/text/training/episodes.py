@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 from jax_moe.outputs import FunctionCall, ToolCall
 from jax_moe.text.chat import ChatRequest, Message
 from jax_moe.text.harmony import speaks_harmony
-from jax_moe.text.harmony.names import BUILTIN_TOOLS, MAX_NAME_LENGTH, builtin_tools
+from jax_moe.text.harmony.header import BUILTIN_TOOLS, MAX_NAME_LENGTH, builtin_tools
 from jax_moe.text.harmony.tokens import END, START
 from jax_moe.text.reply import Part
 from jax_moe.text.tokenizer import Tokenizer
@@ -28,10 +28,11 @@ class _StandIn(NamedTuple):
     reply: Message | None  # None if the new messages begin with the reply.
 
 
-class Episodes:
-    """
+class EpisodeExtender:
+    """Finds the tokens to append to an episode, for the messages that follow its latest reply.
+
     Args:
-        render: Gives a conversation's tokens.
+        render: Returns a conversation's tokens.
         has_own_template: Whether a template takes the place of the model's chat format.
     """
 
@@ -44,7 +45,7 @@ class Episodes:
         self._uses_template = has_own_template or not self._is_harmony
         self._name = "the given chat template" if has_own_template else f"the chat template of {tokenizer.folder}"
 
-    def following(self, ids: list[int], request: ChatRequest) -> list[int]:
+    def new_tokens(self, ids: list[int], request: ChatRequest) -> list[int]:
         """Return the tokens that take `ids` through the request's messages, to the next reply's header."""
         begins_with_reply = request.messages[0].role == "assistant"
         if begins_with_reply != self._awaits_reply(ids, request):
@@ -71,10 +72,10 @@ class Episodes:
                 self._refuse("what it writes for a message depends on the earlier ones, of which only tokens are left")
         return tokens if short.reply is None else self._not_yet_written(ids, short.reply, tokens)
 
-    def writes(self, tokens: list[int], ids: list[int], request: ChatRequest) -> bool:
-        """Return whether `following` gives these tokens. A template that fails without a variable gives none."""
+    def gives_same_tokens(self, tokens: list[int], ids: list[int], request: ChatRequest) -> bool:
+        """Return whether `new_tokens` gives these tokens. A template that fails without a variable gives none."""
         try:
-            return self.following(ids, request) == tokens
+            return self.new_tokens(ids, request) == tokens
         except ValueError:
             return False
 
@@ -101,7 +102,7 @@ class Episodes:
         if not self._text(whole).startswith(self._text(prompt)):
             self._refuse("it changes a reply's prompt once these messages follow")
 
-        start = _common_length(prompt, whole)
+        start = common_length(prompt, whole)
         if reply is None:
             if start < len(prompt):
                 self._refuse("a token joins its prompt to message 1, so append that reply's tokens yourself")
@@ -131,7 +132,7 @@ class Episodes:
                 self._refuse(f"it does not write message {index + 1} after the reply and its stop token")
 
     def _not_yet_written(self, ids: list[int], reply: Message, tokens: list[int]) -> list[int]:
-        """`tokens` begin with the end of a reply. Only one that was cut off lacks that."""
+        """Drop the start of `tokens`, which ends the reply, if `ids` have it already. A cut-off reply lacks it."""
         end_ids = self._end_ids(reply)
         for count in range(1, min(len(ids), len(tokens)) + 1):
             if ids[-count] in end_ids:  # A separator may have come after it, as in the ids from `encode`.
@@ -139,7 +140,7 @@ class Episodes:
         return tokens
 
     def _end_ids(self, reply: Message) -> frozenset[int]:
-        """In harmony's history, an answer ends with a token that stops no sampler."""
+        """Return the tokens that can end the reply. In harmony's history, an answer ends with `<|end|>`."""
         stop_ids = self._tokenizer.stop_ids
         return stop_ids | {END} if self._is_harmony and not reply.tool_calls else stop_ids
 
@@ -147,7 +148,7 @@ class Episodes:
         """Split a prompt where the header of its reply begins."""
         prompt = self._rendered(messages, request)
         bare = self._rendered(messages, dataclasses.replace(request, add_generation_prompt=False))
-        length = _common_length(prompt, bare)
+        length = common_length(prompt, bare)
         return prompt[:length], prompt[length:]
 
     def _rendered(self, messages: Sequence[Message], request: ChatRequest) -> list[int]:
@@ -183,6 +184,6 @@ def _with_builtin_tools(request: ChatRequest, calls: Sequence[Part]) -> ChatRequ
     return dataclasses.replace(request, template_variables=variables)
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: list[int], second: list[int]) -> int:
     pairs = zip(first, second, strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))

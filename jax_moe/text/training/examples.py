@@ -10,10 +10,11 @@ import numpy as np
 from jax_moe.text.chat import Message
 from jax_moe.text.encoder import PromptEncoder
 from jax_moe.text.harmony import speaks_harmony
-from jax_moe.text.harmony.history import without_empty_turns
-from jax_moe.text.harmony.tokens import CALL, CHANNEL, END, RETURN, START
+from jax_moe.text.harmony.format import without_empty_turns
+from jax_moe.text.harmony.tokens import CALL, CHANNEL, END, RETURN, assistant_opening, message_spans
 from jax_moe.text.openai_chat import REASONING_FIELDS, read_messages, read_request
 from jax_moe.text.tokenizer import Tokenizer
+from jax_moe.text.training.episodes import common_length
 from jax_moe.textfile import JsonValue
 
 Messages = Sequence[Mapping[str, JsonValue]]
@@ -127,14 +128,12 @@ def _encode_harmony(
 
 def _written_messages(tokenizer: Tokenizer, ids: list[int]) -> Iterator[_Written]:
     """Find the assistant's messages by their headers, which users' text cannot forge."""
-    opening = [START, *tokenizer.encode("assistant", whole_prompt=False)]
-    final, analysis = (
-        [*opening, CHANNEL, *tokenizer.encode(name, whole_prompt=False)] for name in ("final", "analysis")
-    )
-    starts = [position for position, token in enumerate(ids) if token == START]
+    opening = assistant_opening(tokenizer)
+    final = [*opening, CHANNEL, *tokenizer.encode("final")]
+    analysis = [*opening, CHANNEL, *tokenizer.encode("analysis")]
 
     is_within_reply = False
-    for start, end in itertools.pairwise([*starts, len(ids)]):
+    for start, end in message_spans(ids):
         message = ids[start:end]
         if message[: len(opening)] != opening:
             is_within_reply = False
@@ -201,10 +200,8 @@ def _check_all_is_shown(render: _Render, messages: Messages, reply: Message, ids
 
 
 def _start_of_reply(tokenizer: Tokenizer, prompt: list[int], finished: list[int], number: int) -> int:
-    """A token that joins the prompt's last characters to the reply's first belongs to the reply."""
+    """Return the position of a reply's first token. One that joins the prompt's end to the reply counts as that."""
     prompt_text, text = (tokenizer.decode(ids, skip_special_tokens=False) for ids in (prompt, finished))
     if not text.startswith(prompt_text):
         raise ValueError(f"the chat template does not put message {number} after the prompt that asks for it")
-
-    differences = (position for position, (a, b) in enumerate(zip(prompt, finished, strict=False)) if a != b)
-    return next(differences, len(prompt))
+    return common_length(prompt, finished)
