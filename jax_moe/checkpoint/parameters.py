@@ -68,10 +68,11 @@ def _parameters(config: ModelConfig, spec: TensorSpec) -> Iterator[Parameter]:
 
 
 def trainable_parameters(model: Model) -> list[Parameter]:
-    specs = [
-        spec for spec in specs_of(model) if not spec.packed and not isinstance(variable_for(model, spec), Constant)
-    ]
-    return [parameter for spec in specs for parameter in _parameters(model.config, spec)]
+    parameters: list[Parameter] = []
+    for spec in specs_of(model):
+        if not spec.packed and not isinstance(variable_for(model, spec), Constant):
+            parameters += _parameters(model.config, spec)
+    return parameters
 
 
 def checksums(model: Model) -> dict[str, int]:

@@ -115,8 +115,8 @@ def write_adapter(
     low_rank = {site: _on_host(adapter, site.per_expert, group_of(model.mesh)) for site, adapter in adapters.items()}
     with ranks.synchronized(), jax.set_mesh(None):
         if ranks.rank == 0:
-            contents = peft.AdapterWeights(low_rank, {each: parameters.values_of(model, each) for each in whole})
-            peft.write(folder, contents, model.config, base, model.tokenizer)
+            weights = peft.AdapterWeights(low_rank, {each: parameters.values_of(model, each) for each in whole})
+            peft.write(folder, weights, model.config, base, model.tokenizer)
 
 
 def _check_job(model: Model) -> None:

@@ -20,10 +20,11 @@ _TEMPLATE_VARIABLES = ("model_identity", "builtin_tools", "strftime_now")  # As 
 
 
 class HarmonyFormat(ChatFormat):
+    """Chats in harmony. `openai-harmony` renders the prompts, unless a template's `render` is given."""
+
     reasons_and_calls_tools = True
 
     def __init__(self, tokenizer: Tokenizer, render: Callable[[ChatRequest], list[int]] | None = None) -> None:
-        """A given `render`, such as a chat template's, takes the place of `openai-harmony`."""
         self._tokenizer = tokenizer
         self._given_render = render
 

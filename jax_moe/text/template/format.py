@@ -16,10 +16,11 @@ from jax_moe.textfile import JsonObject, JsonValue
 
 
 class TemplateFormat(ChatFormat):
+    """Chats through the checkpoint's templates, or through a given `source`. A reply is all content."""
+
     reasons_and_calls_tools = False
 
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
-        """A given `source` takes the place of the checkpoint's templates."""
         self._tokenizer = tokenizer
         self._given_source = source
         self._compiled: dict[str, CompiledTemplate] = {}  # By source.
