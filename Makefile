@@ -14,11 +14,12 @@ GPU_PACKAGES := --editable ".[cuda,dev]"
 CPU_PACKAGES := torch==2.13.0 --editable ".[dev]"
 
 $(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile $(if $(HAS_CUDA),$(GPU_PACKAGES),$(CPU_PACKAGES))
-	touch $@
+	@echo "Installing jax-moe in $(VENV), which can take a few minutes"
+	@$(BIN)/pip install --quiet --disable-pip-version-check --no-compile $(if $(HAS_CUDA),$(GPU_PACKAGES),$(CPU_PACKAGES))
+	@touch $@
 
 # The tests take GPT-OSS's vocabulary from a file in this wheel. None of its code runs.
 $(VENV)/vocabulary: $(VENV)/installed

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from jax_moe import SamplingParams
 from jax_moe.checkpoint.reader import Checkpoint
-from jax_moe.cli import inputs
-from jax_moe.cli.results import ResultFile
+from jax_moe.cli.generate import inputs
+from jax_moe.cli.generate.output_file import ResultFile
 from jax_moe.text.encoder import PromptEncoder
 from tests.support.checkpoints import copy, write_granite
 

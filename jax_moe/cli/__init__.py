@@ -14,6 +14,7 @@ from jax_moe.cli.serve.config_file import with_config_flags
 # The statuses that a shell reports for a command that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
+_SET_UP_LOGGERS = ("bridge.kernels", "jax_moe.engine.sizing")  # `generate` shows their notes only with --verbose.
 
 
 class Command(Protocol):
@@ -61,10 +62,13 @@ def _error_line(error: Exception) -> str:
     return f"jax-moe: error: {' '.join(str(error).split())}"
 
 
-def _log_to_stderr(errors_only: bool) -> None:
+def _log_to_stderr(errors_only: bool, verbose: bool) -> None:
+    handler = logging.StreamHandler()
+    if not verbose:
+        handler.addFilter(lambda record: record.levelno > logging.INFO or not record.name.startswith(_SET_UP_LOGGERS))
     for package in ("jax_moe", "bridge"):
         logger = logging.getLogger(package)
-        logger.handlers = [logging.StreamHandler()]
+        logger.handlers = [handler]
         logger.propagate = False
         logger.setLevel(logging.ERROR if errors_only else logging.INFO)
 
@@ -75,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write characters that the locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     rank = getattr(args, "process_id", None) or 0
-    _log_to_stderr(errors_only=rank != 0)
+    _log_to_stderr(errors_only=rank != 0, verbose=getattr(args, "verbose", True))
 
     try:
         _COMMANDS[args.command].run(args)

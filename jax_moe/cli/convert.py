@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _report_a_failed_write_once() -> None:
-    """Orbax raises the error, but also logs it, and closes an event loop under the writes that are still running."""
+    """Hide Orbax's echoes of an error that it raises: a log line, and writes that find their event loop closed."""
     logging.getLogger("absl").addFilter(_is_not_raised_too)
     report = sys.unraisablehook
 

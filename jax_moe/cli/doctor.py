@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from jax_moe.cli import flags, launcher
 
 if TYPE_CHECKING:
-    from jax_moe.tools.doctor.machine import Finding
+    from jax_moe.tools.doctor.findings import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def _compile(args: argparse.Namespace) -> Iterable["Finding"]:
 
 
 def _examine_job(args: argparse.Namespace) -> list[str]:
-    """Rank 0 speaks for all."""
+    """Check the job, and return the names of the failed checks on rank 0, which alone prints."""
     with launcher.joined(args) as mesh:
         from jax_moe.tools.doctor import cluster
 
@@ -64,7 +64,7 @@ def _examine_job(args: argparse.Namespace) -> list[str]:
 
 
 def _show(findings: Iterable["Finding"]) -> list[str]:
-    """Returns the names of those that failed."""
+    """Print the findings, and return the names of those that failed."""
     failed = []
     for name, verdict, text in findings:
         print(f"{verdict:<8}{name:<16}{text}", flush=True)

@@ -32,10 +32,14 @@ def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=("auto", "bfloat16", "float32"), default="auto", help="auto: by device")
 
 
-def add_model_flags(parser: argparse.ArgumentParser, invariant_by_default: bool = False) -> None:
-    """With `invariant_by_default`, `batch_invariant` is None unless it is given."""
-    add_dtype_flag(parser)
+def add_backend_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=("auto", "ogs", "torch"), default="auto", help="what runs the experts")
+
+
+def add_model_flags(parser: argparse.ArgumentParser, invariant_by_default: bool = False) -> None:
+    """Add the flags that choose the kernels. With `invariant_by_default`, `batch_invariant` is None unless given."""
+    add_dtype_flag(parser)
+    add_backend_flag(parser)
     default = "on for bfloat16 on a GPU" if invariant_by_default else "off"
     parser.add_argument(
         "--batch-invariant",

@@ -34,19 +34,19 @@ def keep_compiled_code() -> None:
 
 
 def collect_seldom() -> None:
-    """Until `freeze_heap`. Imports and tracing make millions of objects, which Python would search again and again."""
+    """Collect garbage seldom until `freeze_heap`. Python would search the millions of new objects again and again."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def freeze_heap() -> None:
-    """A full collection of what imports and tracing have left would stall every request for a quarter of a second."""
+    """Exempt the existing objects from collection, which would stall every request for a quarter of a second."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(*_USUAL_THRESHOLDS)
 
 
 def allow_many_connections() -> None:
-    """The usual soft limit of 1024 open files is less than a full queue."""
+    """Raise the limit on open files, since the usual 1024 is less than a full queue of requests."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -9,11 +9,13 @@ from contextlib import closing, contextmanager
 import pytest
 from safetensors.torch import load_file, save_file
 
+from bridge.kernels.select import resolve_backend
 from jax_moe import LLM, SamplingParams
 from jax_moe.checkpoint import loading
-from jax_moe.cli import inputs, main
-from jax_moe.cli.result import Result
-from jax_moe.cli.results import ResultFile
+from jax_moe.cli import main
+from jax_moe.cli.generate import inputs
+from jax_moe.cli.generate.output_file import ResultFile
+from jax_moe.cli.generate.result import Result
 from jax_moe.engine.engine import Engine
 from tests.support.checkpoints import copy, edit_json, greedy_of, tokens
 from tests.support.processes import ROOT, environment, python
@@ -66,6 +68,17 @@ def test_a_prompt_is_one_chat_message(generate, narrow_model):
     llm = LLM(narrow_model, max_num_seqs=4, max_model_len=256)
     reply = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(temperature=0, max_tokens=7))
     assert generate("Hi", "--max-tokens", 7) == reply[0].outputs[0].text + "\n"
+
+
+def test_only_a_verbose_run_logs_its_set_up(narrow, capsys):
+    def log_of(*flags):
+        resolve_backend.cache_clear()  # It logs its choice once.
+        assert main(["generate", "Hi", "--max-tokens=1", f"--model={narrow.dense}", *ENGINE, *flags]) == 0
+        return capsys.readouterr().err
+
+    assert log_of() == ""
+    backend, cache = log_of("--verbose").splitlines()
+    assert backend.startswith("The experts run on") and cache.startswith("The KV cache holds")
 
 
 def test_without_a_tokenizer(generate, narrow, want):

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from bridge.exchange import group
 from jax_moe.cli import main
 from jax_moe.cli.launcher import _supervise
-from jax_moe.tools.doctor import cluster, machine
+from jax_moe.tools.doctor import cluster, findings
 from tests.support.checkpoints import RETURN, copy, greedy_of, tokens
 from tests.support.processes import ROOT, environment, forked_job, free_port, job, noise, on_loopback, python, slurm
 
@@ -304,7 +304,7 @@ def test_the_doctor_names_the_ranks_without_a_card_of_their_own(monkeypatch):
     def cards(*uuids):
         no = [False] * len(uuids)
         monkeypatch.setattr(group, "world", lambda: group.World(["host"] * len(uuids), uuids, no, no))
-        return " ".join(machine.finding("cards", cluster.cards)[1:])
+        return " ".join(findings.finding("cards", cluster.cards)[1:])
 
     assert cards("a", "b", "c") == "ok each of the 3 ranks has its own"
     assert cards("a", "b", "a").startswith("FAILED ranks 0, 2 share GPUs")

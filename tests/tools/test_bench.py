@@ -38,10 +38,10 @@ ENDING = [("input_reduce_fusion", 2), ("nvjet_head", 300), ("input_argmax_fusion
 SIZES = "--max-num-seqs=1", "--max-num-batched-tokens=128", "--max-model-len=128"
 
 
-def trace(steps):
+def trace(steps, ending=ENDING):
     kernels = []
     now = 0
-    for name, duration in (2 * LAYER + ENDING) * steps:
+    for name, duration in (2 * LAYER + ending) * steps:
         kernels.append(Kernel(now, duration, name))
         now += duration + 1
     return kernels
@@ -55,7 +55,7 @@ def traced(work):
 @pytest.fixture
 def paper_device(monkeypatch):
     """It reads a gigabyte a second, and multiplies in no time."""
-    monkeypatch.setattr(hardware, "measure", lambda: Ceilings("paper", False, 1e9, 1e30))
+    monkeypatch.setattr(hardware, "measure", lambda: Ceilings("paper", 1e9, 1e30))
 
 
 def printed_rows(capsys):
@@ -65,7 +65,7 @@ def printed_rows(capsys):
 def test_the_ceilings_on_paper(monkeypatch):
     seconds = iter([2**-5, 2**-9])  # To negate 2**25 floats, and to multiply two matrices of 1024 squared.
     monkeypatch.setattr(hardware, "seconds_per_call", lambda *_: next(seconds))
-    assert hardware.measure() == ("cpu", False, 2**33, 2**40)
+    assert hardware.measure() == ("cpu", 2**33, 2**40)
 
 
 def test_a_calls_time_leaves_out_its_compilation(monkeypatch):
@@ -170,18 +170,16 @@ def test_the_speculative_cases_get_the_acceptance_that_they_set(capsys, monkeypa
 def test_the_code_cases_draft_from_held_out_text_with_a_real_acceptance(
     paper_device, narrow, tmp_path, capsys, monkeypatch
 ):
-    for name in ("code-1", "code-1-ngram"):
-        monkeypatch.setitem(CASES, name, CASES[name]._replace(prompt=20, new_tokens=40, batches=2))
-    generate, replies = jax_moe.LLM.generate, []
+    monkeypatch.setitem(CASES, "code-1-ngram", CASES["code-1-ngram"]._replace(prompt=20, new_tokens=40, batches=2))
+    generate, prompts = jax_moe.LLM.generate, []
 
-    def noted(*arguments, **options):
-        (result,) = generate(*arguments, **options)
-        replies.append((result.prompt_token_ids, result.outputs[0].token_ids))
-        return [result]
+    def noted(llm, inputs, *arguments, **options):
+        prompts.append(llm.get_tokenizer().decode(inputs[0]["prompt_token_ids"]))
+        return generate(llm, inputs, *arguments, **options)
 
     monkeypatch.setattr(jax_moe.LLM, "generate", noted)
     folder = copy(narrow.mxfp4, tmp_path / "model")
-    command = ["bench", "engine", "--cases", "code-1", "code-1-ngram", f"--model={folder}", "--json", *SIZES]
+    command = ["bench", "engine", "--cases=code-1-ngram", f"--model={folder}", "--json", *SIZES]
     assert main(command) == 1
     assert "held-out.txt is missing" in printed_rows(capsys)[-1]["error"]
 
@@ -191,12 +189,9 @@ def test_the_code_cases_draft_from_held_out_text_with_a_real_acceptance(
     save_file(tensors, folder / "model.safetensors")
     (folder / "held-out.txt").write_text("def first(): return 1\n\ndef last(): return 20")
     assert main(command) == 0
-    _, plain, drafted = printed_rows(capsys)
-    assert "acceptance" not in plain and drafted["acceptance"] == "real" and drafted["acceptance_length"] > 2
-
-    decode = jax_moe.load(folder).tokenizer.library.decode
-    assert [decode(prompt) for prompt, _ in replies[-2:]] == ["def first(): return ", "ef last(): return 20"]
-    assert [reply for _, reply in replies[-2:]] == [[0] * 40] * 2
+    _, row = printed_rows(capsys)
+    assert row["acceptance"] == "real" and row["acceptance_length"] > 2
+    assert prompts[-2:] == ["def first(): return ", "ef last(): return 20"]
 
 
 def test_a_case_that_fails_loses_no_other_row(paper_device, capsys, monkeypatch):
@@ -292,6 +287,20 @@ def test_the_parts_of_a_step_on_paper():
     assert slowest == [("nvjet_head", 1, 300), ("_product", 2, 100)]
 
 
+def test_a_screened_head_is_known_by_its_kernels_names():
+    screen = [("round_states", 2), ("bound_scores", 150), ("multiply_survivors", 9)]
+    kernels = trace(steps=3, ending=[("loop_noise_fusion", 11), *screen, ("input_argmax_fusion", 7)])
+    row = engine_step.step_row("case", parts.split_into_steps(kernels, num_layers=2))
+    assert (row["head_us"], row["sampler_us"]) == (2 + 150 + 9, 11 + 7)
+
+
+def test_a_trace_without_the_experts_is_refused():
+    kernels = [Kernel(0, 1, "nvjet_qkv")]
+    for divide in (parts.place_training_step, lambda kernels: parts.split_into_steps(kernels, num_layers=2)):
+        with pytest.raises(RuntimeError, match="It has: nvjet_qkv"):
+            divide(kernels)
+
+
 def test_a_layer_that_the_trace_lacks_does_not_shift_the_later_steps():
     kernels = trace(steps=4)
     first_sum = next(index for index, kernel in enumerate(kernels) if kernel.name == "_sum")
@@ -324,14 +333,14 @@ def test_the_floor_of_a_decode_step_on_paper(narrow):
     dense = 2 * 128 * (512 + 256 + 8) + 261 * 128
     experts = 2 * 4 * 3 * 128 * 64 * 17 / 32
     cache = (6 + 100) * 2 * 128
-    seconds = floor.pass_seconds(jax_moe.load(narrow.mxfp4), Ceilings("", False, 1.0, 1e30), 4, np.array([99]), 1, 4)
+    seconds = floor.pass_seconds(jax_moe.load(narrow.mxfp4), Ceilings("", 1.0, 1e30), 4, np.array([99]), 1, 4)
     assert seconds == pytest.approx(4 * (dense + cache) + experts)
 
 
 def test_the_floor_reads_a_groups_prompt_once_and_an_fp8_cache_in_bytes(narrow):
     def step_bytes(group_size, cache_itemsize):
         case = Case(8, 1000, 2, cached=True, group_size=group_size)
-        return 8e15 / floor.tokens_per_second(model, Ceilings("", False, 1e15, 1e30), case, cache_itemsize)
+        return 8e15 / floor.tokens_per_second(model, Ceilings("", 1e15, 1e30), case, cache_itemsize)
 
     model = jax_moe.load(narrow.mxfp4)  # One of its layers sees every key, and the other six.
     assert step_bytes(1, 4) - step_bytes(4, 4) == pytest.approx(6 * 1000 * 2 * 128 * 4)

@@ -159,7 +159,7 @@ def test_the_floor_of_a_training_step_on_paper(narrow):
     weights = 2 * 128 * (512 + 256 + 8) + 261 * 128 + 2 * 4 * 3 * 128 * 64
     keys = (1 + 2 + 3) * 2 + sum(range(1, 9)) + (21 + 6 + 6)  # One of the two layers has a window of 6.
     case = TrainingCase("case", (3, 8))
-    seconds = floor.training_seconds(jax_moe.load(narrow.mxfp4), Ceilings("", False, 1e30, 1.0), case)
+    seconds = floor.training_seconds(jax_moe.load(narrow.mxfp4), Ceilings("", 1e30, 1.0), case)
     assert seconds == pytest.approx(4 * 11 * weights + 12 * keys * 256)
 
 

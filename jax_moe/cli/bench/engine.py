@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from jax_moe.cli import flags, launcher, process
+from jax_moe.cli import flags, launcher
 from jax_moe.cli.bench import shared, table
 from jax_moe.textfile import JsonObject
 from jax_moe.tools.bench.engine import cases, peer
@@ -116,18 +116,12 @@ def _rows(
     times: bool,
     profiles: bool,
 ) -> Iterator[Row]:
-    from bridge.tools import kernel_trace
     from jax_moe.distributed import memory
-    from jax_moe.tools.bench import hardware
     from jax_moe.tools.bench.engine import suite
 
     options = flags.engine_options(args)
-    process.keep_compiled_code()
     memory.share_device_with_engine(options.gpu_memory_utilization)  # As `LLM` does, so that the cache is as large.
-    if profiles:
-        kernel_trace.check_available()
-
-    ceilings = hardware.measure()
+    ceilings = shared.start_device(profiles)
     yield ceilings.row()
 
     model, is_seeded = shared.load_model(args, source, mesh)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from jax_moe.cli.bench import shared
+from jax_moe.cli import flags
 from jax_moe.textfile import parse_object, read_text
 from jax_moe.tools.weights.shapes import SHAPES
 
@@ -14,7 +14,7 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="new or empty")
     parser.add_argument("--shape", choices=[*SHAPES, "trained"], default="20b", help="default: %(default)s")
     parser.add_argument("--layers", type=int, metavar="N", help="fewer layers than a seeded shape has")
-    shared.add_backend_flag(parser)
+    flags.add_backend_flag(parser)
 
 
 def run_checkpoint(args: argparse.Namespace) -> None:

@@ -3,15 +3,15 @@
 import argparse
 import itertools
 
-from jax_moe.cli import launcher, process
+from jax_moe.cli import flags, launcher, process
 from jax_moe.cli.bench import shared, table
-from jax_moe.tools.weights.shapes import TOKEN_COUNTS
+
+_TOKEN_COUNTS = (1, 8, 32, 128, 512, 2048, 8192)
 
 
 def _add_size_arguments(parser: argparse.ArgumentParser) -> None:
-    counts = shared.at_least(1)
     parser.add_argument(
-        "--tokens", type=counts, nargs="+", default=TOKEN_COUNTS, metavar="N", help="default: 1 to 8192"
+        "--tokens", type=shared.at_least(1), nargs="+", default=_TOKEN_COUNTS, metavar="N", help="default: 1 to 8192"
     )
     shared.add_shape_flag(parser)
     shared.add_json_flag(parser)
@@ -19,18 +19,15 @@ def _add_size_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     _add_size_arguments(parser)
-    shared.add_backend_flag(parser)
+    flags.add_backend_flag(parser)
 
 
 def run_layer(args: argparse.Namespace) -> None:
     """Time one MoE layer, beside its floor and pure JAX."""
-    from jax_moe.distributed import memory
-    from jax_moe.tools.bench import hardware, layer
+    from jax_moe.tools.bench import layer
     from jax_moe.tools.weights import seeded
 
-    process.keep_compiled_code()
-    memory.share_device()
-    ceilings = hardware.measure()
+    ceilings = shared.start_device()
     rows = layer.rows(seeded.config(shared.shape_of(args)), args.tokens, ceilings, args.backend)
     table.show(itertools.chain([ceilings.row()], rows), args.json)
 

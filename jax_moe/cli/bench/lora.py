@@ -4,7 +4,7 @@ import argparse
 import functools
 from collections.abc import Iterator, Sequence
 
-from jax_moe.cli import flags, launcher, process
+from jax_moe.cli import flags, launcher
 from jax_moe.cli.bench import shared, table
 from jax_moe.tools.bench.rows import Row
 from jax_moe.tools.bench.training import peer
@@ -57,17 +57,9 @@ def _cases(args: argparse.Namespace) -> list[TrainingCase]:
 
 
 def _rows(args: argparse.Namespace, cases: list[TrainingCase], source: str, peer_rows: Sequence[Row]) -> Iterator[Row]:
-    from bridge.tools import kernel_trace
-    from jax_moe.distributed import memory
-    from jax_moe.tools.bench import hardware
     from jax_moe.tools.bench.training import suite
 
-    process.keep_compiled_code()
-    memory.share_device()
-    if args.profile:
-        kernel_trace.check_available()
-
-    ceilings = hardware.measure()
+    ceilings = shared.start_device(args.profile)
     yield ceilings.row()
 
     settings = suite.Settings(

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 from jax_moe.cli import process
 from jax_moe.textfile import JsonObject, parse_object
-from jax_moe.tools.bench.failures import or_failure
-from jax_moe.tools.bench.rows import Row
+from jax_moe.tools.bench.rows import Row, or_failure
 from jax_moe.tools.weights.shapes import SHAPES
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
     from jax_moe.model import Model
+    from jax_moe.tools.bench.hardware import Ceilings
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -35,10 +35,6 @@ def at_least(least: int) -> Callable[[str], int]:
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object for each row")
-
-
-def add_backend_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=("auto", "ogs", "torch"), default="auto", help="what runs the experts")
 
 
 def add_shape_flag(parser: argparse.ArgumentParser) -> None:
@@ -84,6 +80,19 @@ def weights(args: argparse.Namespace) -> Iterator[str]:
         yield folder
 
 
+def start_device(profiles: bool = False) -> "Ceilings":
+    """Start JAX, with room left for torch, and measure the device."""
+    from bridge.tools import kernel_trace
+    from jax_moe.distributed import memory
+    from jax_moe.tools.bench import hardware
+
+    process.keep_compiled_code()
+    memory.share_device()
+    if profiles:
+        kernel_trace.check_available()
+    return hardware.measure()
+
+
 def load_model(args: argparse.Namespace, source: str, mesh: "Mesh | None" = None) -> tuple["Model", bool]:
     """Return the model, and whether its weights are seeded."""
     from jax_moe.checkpoint import loading
@@ -99,18 +108,16 @@ def after_peer(args: argparse.Namespace, source: str, ours: Callable[[Sequence[R
     """Yield the peer's rows, and then ours. The peer goes first, since JAX never gives the GPU's memory back."""
     peer_rows = []
     if args.peer:
-        for row in or_failure(
-            args.peer, _rows_of_process([*args.argv, "--only-peer", f"--weights-of-parent={source}"])
-        ):
+        argv = [*args.argv, "--only-peer", f"--weights-of-parent={source}"]
+        for row in or_failure(args.peer, _rows_of_process(argv)):
             peer_rows.append(row)
             yield row
     yield from ours(peer_rows)
 
 
 def _rows_of_process(argv: Sequence[str]) -> Iterator[Row]:
-    with subprocess.Popen(
-        [sys.executable, "-m", "jax_moe", *argv, "--json"], stdout=subprocess.PIPE, text=True
-    ) as child:
+    command = [sys.executable, "-m", "jax_moe", *argv, "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
         yield from map(json.loads, child.stdout or ())
     if child.returncode:
         raise ValueError(f"its process ended with status {child.returncode}, and its log says why")

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 from typing import cast
 
-from jax_moe.cli import flags, process, tinker
+from jax_moe.cli import flags, tinker
 from jax_moe.cli.bench import shared, table
 from jax_moe.tools.bench.rows import Row
 from jax_moe.tools.bench.training.cases import TRAINING_CASES
@@ -27,14 +27,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _rows(args: argparse.Namespace, source: str) -> Iterator[Row]:
-    from jax_moe.distributed import memory
-    from jax_moe.tools.bench import hardware
     from jax_moe.tools.bench.training import suite
     from jax_moe.tools.bench.training import tinker as through_sdk
 
-    process.keep_compiled_code()
-    memory.share_device()
-    ceilings = hardware.measure()
+    ceilings = shared.start_device()
     yield ceilings.row()
 
     case = TRAINING_CASES["lora-packed"]

@@ -1,4 +1,4 @@
-"""Dispatch and combine between the ranks of a job, for each exchange."""
+"""Times each exchange's dispatch and combine between the ranks of a job."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _CALLS = 4
 
 
 def microseconds(exchange: Exchange, config: ModelConfig, tokens: int, ranks: Ranks, combines: bool = True) -> float:
-    """For this many evenly routed tokens of each of the job's `ranks`."""
+    """Time the exchange of this many evenly routed tokens from each rank."""
     bare = BareExchange(exchange, config.num_experts // exchange.ranks, combines)
     routes = layer.even_routes(config, tokens, seed=ranks.rank)[:_CALLS]
     time = layer.microseconds(bare, [None], routes, config.hidden_size, ranks)
@@ -28,7 +28,7 @@ def microseconds(exchange: Exchange, config: ModelConfig, tokens: int, ranks: Ra
 
 
 def rows(config: ModelConfig, token_counts: Sequence[int], mesh: Mesh) -> Iterator[ExchangeRow]:
-    """All groups exchange at once, as they do under a model."""
+    """Yield a row for each exchange and count of tokens. All groups exchange at once, as they do under a model."""
     group_size = meshes.group_size(mesh)
     if group_size == 1:
         logger.warning("The exchanges are left out: in a group of one rank, no token travels")

@@ -1,4 +1,4 @@
-"""The device's ceilings, measured here, and the floor that they put under a piece of work."""
+"""Measures the device's bandwidth and peak FLOPs, which put a floor under the time of any work."""
 
 import statistics
 import time
@@ -17,7 +17,6 @@ _SAMPLES = 5
 
 class Ceilings(NamedTuple):
     device: str
-    is_gpu: bool
     bytes_per_second: float
     flops_per_second: float
 
@@ -33,7 +32,7 @@ class Ceilings(NamedTuple):
 
 
 def seconds_per_call(step: Callable[[Any], Any], state: Any, ranks: Ranks | None = None) -> float:
-    """The median time of `state = step(state)`, with calls queued back to back, after it has compiled and captured."""
+    """Return the median time of `state = step(state)`, with calls queued back to back, once it has compiled."""
 
     def timed(calls: int) -> float:
         nonlocal state
@@ -55,4 +54,4 @@ def measure() -> Ceilings:
     matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)
     product = jax.jit(lambda a, b: a @ b.T)
     matmul = seconds_per_call(lambda _: product(matrix, matrix), None)
-    return Ceilings(jax.local_devices()[0].device_kind, is_gpu, 8 * elements / copy, 2 * side**3 / matmul)
+    return Ceilings(jax.local_devices()[0].device_kind, 8 * elements / copy, 2 * side**3 / matmul)

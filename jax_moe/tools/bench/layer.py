@@ -1,4 +1,4 @@
-"""One MoE layer: ours and pure JAX's, on seeded weights with even routing."""
+"""Times one MoE layer, ours and pure JAX's, on seeded weights with even routing."""
 
 import functools
 import logging
@@ -42,7 +42,7 @@ def seeded_experts(config: ModelConfig, seed: int, backend: str) -> bridge.Exper
 
 
 def ragged_layer(x: jax.Array, ids: jax.Array, gates: jax.Array, weights: tuple[jax.Array, jax.Array]) -> jax.Array:
-    """What a JAX user would write, on dense weights. It leaves out the biases, in its own favour."""
+    """Compute the layer as a JAX user would, on dense weights. Leaving out the biases favours this baseline."""
     order = jnp.argsort(ids.reshape(-1))
     counts = jnp.bincount(ids.reshape(-1), length=len(weights[0]))
     both = jax.lax.ragged_dot(x[order // ids.shape[1]], weights[0], counts)
@@ -90,21 +90,19 @@ def even_routes(config: ModelConfig, tokens: int, seed: int = 0) -> list[np.ndar
 
 
 def rows(config: ModelConfig, token_counts: Sequence[int], ceilings: Ceilings, backend: str) -> Iterator[LayerRow]:
-    experts, hidden = config.num_experts, config.hidden_size
+    hidden, weights = config.hidden_size, expert_weights(config)
     ours = [seeded_experts(config, seed, backend) for seed in range(_WEIGHT_SETS)]
     dense = [dense_weights(config)]
 
     for tokens in token_counts:
         routes = even_routes(config, tokens)
         used = float(np.mean([len(np.unique(ids)) for ids in routes]))
-        weights = expert_weights(config)
+        floor_seconds = ceilings.floor(used * weights * MXFP4_BYTES, 2 * tokens * config.top_k * weights)
         yield {
             "tokens": tokens,
-            "experts": experts,
+            "experts": config.num_experts,
             "experts_used": round(used, 1),
-            "floor_us": round(
-                ceilings.floor(used * weights * MXFP4_BYTES, 2 * tokens * config.top_k * weights) * 1e6, 1
-            ),
+            "floor_us": round(floor_seconds * 1e6, 1),
             "jax_moe_us": microseconds(functools.partial(bridge.moe, backend=backend), ours, routes, hidden),
             "pure_jax_us": microseconds(ragged_layer, dense, routes[:2], hidden),
             "weights": "seeded",

@@ -1,4 +1,4 @@
-"""A picture of the benchmarks' rows: a panel for the layer and one for the engine, for each number of experts."""
+"""Draws the benchmarks' rows: for each number of experts, a panel for the layer and one for the engine."""
 
 from collections.abc import Sequence
 from pathlib import Path

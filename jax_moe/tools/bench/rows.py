@@ -1,9 +1,22 @@
 """The rows that the benchmarks report. Their keys are the fields of `--json`."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from typing import NotRequired, TypedDict
 
+logger = logging.getLogger(__name__)
+
 Row = Mapping[str, object]
+
+
+def or_failure(name: str, rows: Iterator[Row]) -> Iterator[Row]:
+    """Yield the rows of one case. If the case raises, yield its error as a row, so that the later cases still run."""
+    try:
+        yield from rows
+    except Exception as error:
+        # A ValueError is a refusal, which explains itself.
+        logger.error("The %s case failed: %s", name, error, exc_info=not isinstance(error, ValueError))
+        yield {"case": name, "error": " ".join(str(error).split()) or type(error).__name__}
 
 
 class DeviceRow(TypedDict):
@@ -70,13 +83,8 @@ class ReadyRow(TypedDict):
     seconds: float
 
 
-class FailureRow(TypedDict):
-    case: str
-    error: str
-
-
 class StepRow(TypedDict):
-    """The mean of the traced steps. Its parts add up to `step_us`."""
+    """The mean time of the traced steps, in parts that add up to `step_us`."""
 
     profile: str  # The case.
     steps: int
@@ -168,7 +176,7 @@ class TinkerLoopRow(TypedDict):
 
 
 class TrainingStepRow(TypedDict):
-    """One traced step. Its parts add up to `step_ms`."""
+    """The time of one traced step, in parts that add up to `step_ms`."""
 
     profile: str  # The case.
     step_ms: float

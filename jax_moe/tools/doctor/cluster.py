@@ -1,4 +1,4 @@
-"""The checks of `jax-moe doctor` on the ranks of a real job. Every rank runs each one, and all hear the worst."""
+"""Checks the ranks of a real job. Every rank runs each check, and all get the worst finding."""
 
 import dataclasses
 import platform
@@ -15,7 +15,7 @@ from jax_moe.config import ModelConfig
 from jax_moe.distributed.ranks import group_of, ranks_of
 from jax_moe.tools.bench import exchange as exchange_timing
 from jax_moe.tools.doctor import exchange_values, machine
-from jax_moe.tools.doctor.machine import NOT_NEEDED, Doubt, Finding
+from jax_moe.tools.doctor.findings import NOT_NEEDED, CheckWarning, Finding, finding
 from jax_moe.tools.weights import seeded
 from jax_moe.validation import ceil_div
 
@@ -40,7 +40,7 @@ def examine(mesh: Mesh, source: str | None, dtype: str, exchange: str) -> Iterat
     job = _Job(mesh, source, dtype, exchange)
     checks = {"layout": job.layout, "cards": cards, "same versions": job.same_versions, "NVLink": job.nvlink}
     for name, check in checks.items():
-        yield on_all_ranks(machine.finding(name, check))
+        yield on_all_ranks(finding(name, check))
     if meshes.group_size(mesh) == 1:
         yield Finding("exchange", "ok", _NO_EXCHANGE)
         return
@@ -48,14 +48,14 @@ def examine(mesh: Mesh, source: str | None, dtype: str, exchange: str) -> Iterat
     # Each of these needs the one before.
     checks = {"exchange": job.connect, "eager values": job.eager, "graph values": job.graph, "speed": job.speed}
     for name, check in checks.items():
-        found = on_all_ranks(machine.finding(name, check))
+        found = on_all_ranks(finding(name, check))
         yield found
         if found.verdict == "FAILED":
             return
 
 
 def worst(findings: Sequence[Finding]) -> Finding:
-    """Of one check on each rank. Unless all fared alike, it says which ranks it is about."""
+    """Return the worst of the ranks' findings for one check. Unless all fared alike, it names the ranks at fault."""
     found = max(findings, key=lambda each: _VERDICTS.index(each.verdict))
     ranks = [rank for rank, each in enumerate(findings) if each.verdict == found.verdict]
     return found if len(ranks) == len(findings) else found._replace(text=f"{_named(ranks)}: {found.text}")
@@ -97,7 +97,7 @@ class _Job:
         size = self._group.size
         found = f"ranks: {self._ranks.size}, hosts: {len(set(world.hosts))}, ranks in a group: {size}"
         if world.spans_hosts(size):
-            raise Doubt(
+            raise CheckWarning(
                 f"{found}. A group spans hosts, which is slow: number each host's ranks consecutively, and set "
                 "--expert-parallel-size to that many"
             )
@@ -115,7 +115,7 @@ class _Job:
         return "on every rank"
 
     def nvlink(self) -> str:
-        """As `exchange="auto"` judges it."""
+        """Judge the links as `exchange="auto"` does."""
         if not on_gpu():
             return NOT_NEEDED
         if self._group.size == 1:
@@ -123,9 +123,11 @@ class _Job:
 
         has_nvlink = group.of_size(self._group.size).has_nvlink
         if has_nvlink is None:
-            raise Doubt("the driver does not tell: look at nvidia-smi topo -m, and let each rank see its group's GPUs")
+            raise CheckWarning(
+                "the driver does not tell: look at nvidia-smi topo -m, and let each rank see its group's GPUs"
+            )
         if not has_nvlink:
-            raise Doubt(
+            raise CheckWarning(
                 "some GPUs of a group have none between them, so DeepEP cannot run: use --expert-parallel-size 1 if "
                 "the model fits one GPU, or else groups of the GPUs that are linked"
             )
@@ -144,7 +146,9 @@ class _Job:
         if not on_gpu():
             return NOT_NEEDED
         if not self._exchange().capturable:
-            raise Doubt("no graph can hold this exchange, so decoding is slow: see the layout and the cards above")
+            raise CheckWarning(
+                "no graph can hold this exchange, so decoding is slow: see the layout and the cards above"
+            )
 
         outcome = self._probe(capture=True)
         if not outcome.is_replayed:

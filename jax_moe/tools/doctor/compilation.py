@@ -1,4 +1,4 @@
-"""`jax-moe doctor --compile`: do a model's GPU kernels compile and fit, on cards that need not be there?"""
+"""Checks that a model's GPU kernels compile and fit, for cards that need not be there."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from bridge.tools.compile_check import KIB, TARGETS, Target, compile_layer, toke
 from jax_moe.checkpoint.reader import Checkpoint
 from jax_moe.config import ModelConfig
 from jax_moe.ops.attention import has_kernels
-from jax_moe.tools.doctor.machine import Finding
+from jax_moe.tools.doctor.findings import Finding
 from jax_moe.tools.weights import seeded
 
 _PUBLISHED_SHAPES = ("20b", "120b")
@@ -23,7 +23,7 @@ class _Model(NamedTuple):
 
 
 def examine(capabilities: Sequence[str], source: str | None, dtype: str, ranks: int) -> Iterator[Finding]:
-    """One finding for each card and model. The defaults are every known card, and both published shapes."""
+    """Yield a finding for each card and model. The defaults are every known card, and both published shapes."""
     for capability in capabilities:
         if capability not in TARGETS:
             raise ValueError(f"unknown compute capability {capability!r}: choose among {', '.join(TARGETS)}")

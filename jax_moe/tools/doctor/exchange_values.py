@@ -1,4 +1,4 @@
-"""Tokens through a real exchange, against NumPy. All values are small whole numbers, so even bfloat16 is exact."""
+"""Checks an exchange against NumPy. All values are small whole numbers, so even bfloat16 is exact."""
 
 import functools
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 
 
 def run(probe: ExchangeProbe, hidden: int, dtype: DTypeLike, seed: int) -> Outcome:
-    """Each round has new tokens and routes at the old addresses, so a graph that replayed stale counts would show."""
+    """Send rounds of new tokens and routes from the same addresses, so that a graph with stale counts would show."""
 
     @functools.partial(jax.jit, donate_argnums=0)
     def layers(results: jax.Array, tokens: Routed[jax.Array]) -> jax.Array:
@@ -54,7 +54,7 @@ def run(probe: ExchangeProbe, hidden: int, dtype: DTypeLike, seed: int) -> Outco
 
 @functools.partial(jax.jit, donate_argnames="into", keep_unused=True)
 def _overwrite(values: Routed[np.ndarray], into: Routed[jax.Array]) -> Routed[jax.Array]:
-    """`into` only lends its memory to the result."""
+    """Return the values at the addresses of `into`, which is donated."""
     return jax.tree.map(jnp.copy, values)
 
 

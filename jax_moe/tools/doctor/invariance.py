@@ -1,4 +1,4 @@
-"""Whether `batch_invariant` holds on this card, for a small seeded model."""
+"""Checks that `batch_invariant` holds on this card, for a small seeded model."""
 
 import itertools
 import tempfile

@@ -1,4 +1,4 @@
-"""The checks of `jax-moe doctor`. Each returns what it found, or raises with what to do about it."""
+"""Checks one machine's install, driver, devices and kernels."""
 
 import logging
 import os
@@ -9,28 +9,16 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
+from jax_moe.tools.doctor.findings import INSTALL, NOT_NEEDED, CheckWarning, Finding, finding
+
 # The checks import JAX and torch themselves, so that a broken install of either is a finding too.
 
-INSTALL = 'in the checkout, run: make gpu (or pip install ".[cuda]")'
 _OLDEST_DRIVER = 580  # For CUDA 13.
 _WORST_ROW = 0.01
 _MOST_FOR_JAX = 0.95
-_LONGEST_MESSAGE = 600
-NOT_NEEDED = "not needed on a CPU"
-
-
-class Finding(NamedTuple):
-    name: str
-    verdict: Literal["ok", "warning", "FAILED"]
-    text: str
-
-
-class Doubt(Exception):
-    """It works, but not as well as it could, or not as it was tested."""
 
 
 def installed(name: str) -> str | None:
@@ -41,7 +29,7 @@ def installed(name: str) -> str | None:
 
 
 def _gpus_are_hidden() -> bool:
-    """Whether the user has asked for the CPU."""
+    """Tell whether the user has asked for the CPU."""
     import jax
 
     return jax.config.values["jax_platforms"] == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -93,7 +81,7 @@ def devices() -> str:
         if has_gpu and not _gpus_are_hidden():
             driver()  # If it is at fault, installing packages will not help.
             raise ValueError(f"this machine has an NVIDIA GPU, and JAX does not use it: {INSTALL}")
-        raise Doubt("JAX sees no GPU. Everything runs on the CPU, many times slower")
+        raise CheckWarning("JAX sees no GPU. Everything runs on the CPU, many times slower")
 
     gpu = card()
     major = device.cuda_major_version()
@@ -102,7 +90,7 @@ def devices() -> str:
 
     found = f"{jax.local_device_count()} x {gpu.name}, CUDA {major}"
     if family_of(gpu) is not GpuFamily.HOPPER:
-        raise Doubt(f"{found}. Only Hopper cards have been tested; the MoE call below checks this one")
+        raise CheckWarning(f"{found}. Only Hopper cards have been tested; the MoE call below checks this one")
     return found
 
 
@@ -115,14 +103,18 @@ def memory_settings() -> str:
 
     allocator = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default")
     if allocator not in ("default", "bfc"):
-        raise Doubt(f"XLA_PYTHON_CLIENT_ALLOCATOR={allocator} moves buffers, so CUDA graphs do not replay: unset it")
+        raise CheckWarning(
+            f"XLA_PYTHON_CLIENT_ALLOCATOR={allocator} moves buffers, so CUDA graphs do not replay: unset it"
+        )
     if "xla_gpu_enable_command_buffer" in os.environ.get("XLA_FLAGS", ""):
-        raise Doubt("XLA_FLAGS sets xla_gpu_enable_command_buffer, and decode is slow without CUDA graphs: remove it")
+        raise CheckWarning(
+            "XLA_FLAGS sets xla_gpu_enable_command_buffer, and decode is slow without CUDA graphs: remove it"
+        )
     return f"JAX may take {float(share):.0%} of any GPU"
 
 
 def c_compiler() -> str:
-    """Triton builds a Python extension to launch each kernel. This looks where it does."""
+    """Look for a compiler where Triton does, which builds a Python extension to launch each kernel."""
     from bridge.interop import on_gpu
 
     if not on_gpu():
@@ -175,7 +167,7 @@ def deepep() -> str:
             return "not needed without NVLink"
         if family_of(card()) is GpuFamily.AMPERE:
             return "not needed before Hopper"
-        raise Doubt(str(error)) from None
+        raise CheckWarning(str(error)) from None
 
 
 def peer_access() -> str:
@@ -184,11 +176,15 @@ def peer_access() -> str:
     if not on_gpu() or gpu_count() < 2:
         return "not needed without several GPUs"
     if _gpus_lack_nvlink():
-        raise Doubt("some GPUs have no NVLink between them, which DeepEP needs: ranks on those will use all_to_all")
+        raise CheckWarning(
+            "some GPUs have no NVLink between them, which DeepEP needs: ranks on those will use all_to_all"
+        )
 
     pairs = device.pairs_without_peer_access()
     if pairs:
-        raise Doubt(f"GPUs {pairs[0]} cannot reach each other's memory, which DeepEP needs: use --exchange all_to_all")
+        raise CheckWarning(
+            f"GPUs {pairs[0]} cannot reach each other's memory, which DeepEP needs: use --exchange all_to_all"
+        )
     return f"between all {gpu_count()} GPUs"
 
 
@@ -212,12 +208,12 @@ def same_bits() -> str:
         return "batch_invariant is not offered on a CPU"
     unequal, total = invariance.unequal_tokens()
     if unequal:
-        raise Doubt(f"batch_invariant does not hold on this card: {unequal} of {total} tokens got other logits")
+        raise CheckWarning(f"batch_invariant does not hold on this card: {unequal} of {total} tokens got other logits")
     return f"with batch_invariant, {total} tokens get equal logits in one pass, in pieces and as decodes"
 
 
 def fits(source: str, dtype: str, ranks: int) -> str:
-    """From the config alone, so nothing large is downloaded."""
+    """Check that the weights fit. This reads only the config, so nothing large is downloaded."""
     from jax_moe.checkpoint import loading
     from jax_moe.checkpoint.reader import Checkpoint
     from jax_moe.distributed import memory
@@ -228,7 +224,7 @@ def fits(source: str, dtype: str, ranks: int) -> str:
 
 
 def examine(source: str | None, dtype: str, ranks: int) -> Iterator[Finding]:
-    """Of this process alone, as one of `ranks` that share the experts."""
+    """Yield the findings of this process alone, as one of `ranks` that share the experts."""
     checks: dict[str, Callable[[], str]] = {
         "versions": versions,
         "memory": memory_settings,
@@ -246,18 +242,3 @@ def examine(source: str | None, dtype: str, ranks: int) -> Iterator[Finding]:
 
     for name, check in checks.items():
         yield finding(name, check)
-
-
-def finding(name: str, check: Callable[[], str]) -> Finding:
-    try:
-        return Finding(name, "ok", check())
-    except Doubt as doubt:
-        return Finding(name, "warning", str(doubt))
-    except Exception as error:  # A broken install can raise anything.
-        return Finding(name, "FAILED", _with_advice(error))
-
-
-def _with_advice(error: Exception) -> str:
-    text = " ".join(str(error).split())[-_LONGEST_MESSAGE:]
-    has_advice = isinstance(error, ValueError | OSError | RuntimeError) or "install" in text
-    return text if has_advice else f"{type(error).__name__}: {text}; {INSTALL}"

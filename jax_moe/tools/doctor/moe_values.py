@@ -1,4 +1,4 @@
-"""A small MoE layer through the bridge, against the same layer written out in NumPy."""
+"""Checks a small MoE layer through the bridge against the same layer written out in NumPy."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class _Matrices(NamedTuple):
 
 
 def worst_row_error() -> float:
-    """Relative to the row's length. It is NaN if any result is."""
+    """Return the largest error of a row, relative to the row's length. It is NaN if any result is."""
     generator = np.random.default_rng(0)
     gate_up = _random_matrices(generator, outputs=2 * _SIZE)
     down = _random_matrices(generator, outputs=_SIZE)
@@ -51,7 +51,7 @@ def _random_matrices(generator: np.random.Generator, outputs: int) -> _Matrices:
 
 
 def _layer(x: np.ndarray, ids: np.ndarray, gates: np.ndarray, gate_up: np.ndarray, down: np.ndarray) -> np.ndarray:
-    """Runs every expert on every token, and then picks the chosen ones."""
+    """Run every expert on every token, and then pick the chosen ones."""
     both = np.einsum("ti,eoi->teo", x, gate_up)
     gate = np.minimum(both[..., ::2], 7)
     up = np.clip(both[..., 1::2], -7, 7)

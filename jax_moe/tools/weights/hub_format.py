@@ -18,6 +18,8 @@ from jax_moe.checkpoint.formats import shards
 
 logger = logging.getLogger(__name__)
 
+UNIT_SCALE = 127  # The MXFP4 code of the scale 1.
+
 _BYTES_WORTH_A_LINE = 1e9
 _WRITERS = 8
 

@@ -20,7 +20,6 @@ from jax_moe.tools.weights.shapes import SHAPES
 from jax_moe.validation import ceil_div
 
 _CODE_RMS = 2.93  # Of the sixteen MXFP4 values.
-_UNIT_SCALE = 127  # The code of the scale 1.
 # The published heads' widths are not known to us. These are SpecForge's for 20b.
 _DRAFT_VOCABULARY = 32_000
 _DRAFT_MLP_RATIO = 6
@@ -42,13 +41,13 @@ def config(shape: str, layers: int | None = None) -> ModelConfig:
 
 
 def scale_codes(inputs: int) -> tuple[int, int]:
-    """The range of scales with which random MXFP4 codes keep about the size of their input."""
-    middle = round(_UNIT_SCALE - math.log2(_CODE_RMS * math.sqrt(inputs)))
+    """Return the range of scales with which random MXFP4 codes keep about the size of their input."""
+    middle = round(hub_format.UNIT_SCALE - math.log2(_CODE_RMS * math.sqrt(inputs)))
     return middle - 2, middle + 2
 
 
 def _spread(name: str, shape: Shape) -> tuple[float, float]:
-    """Mean and deviation. What all tokens share is kept small, or every token would choose the same experts."""
+    """Return a tensor's mean and deviation. What all tokens share stays small, or all would choose the same experts."""
     if name.endswith("norm.weight"):
         return 1, 0.1
     if name.endswith("sinks"):
@@ -93,7 +92,7 @@ def write(folder: Path, shape: str, layers: int | None = None) -> None:
 
 
 def write_draft_head(folder: Path, model: ModelConfig) -> None:
-    """An EAGLE-3 head for that model, in the format of `speculators`."""
+    """Write a seeded EAGLE-3 head for that model, in the format of `speculators`, which vLLM loads too."""
     draft_vocab = min(_DRAFT_VOCABULARY, model.vocab_size)
     layers = model.num_layers
     values = {

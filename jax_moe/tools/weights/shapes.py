@@ -62,4 +62,3 @@ SHAPES = {
 }
 
 HELD_OUT = "held-out.txt"  # In the trained checkpoint's folder: source files that the model has not seen.
-TOKEN_COUNTS = (1, 8, 32, 128, 512, 2048, 8192)  # For one layer, and for the exchanges.

@@ -41,7 +41,6 @@ _HELD_OUT_EVERY = 20  # Files.
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test"}
 _INITIAL_DEVIATION = 0.02
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)  # Of a code's three low bits. The fourth is a sign.
-_UNIT_SCALE = 127  # The code of the scale 1.
 # XLA's search for matrix kernels would take longer than the training.
 _QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
@@ -144,13 +143,13 @@ def to_mxfp4(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     # The least power of two at which a group's largest value is not clipped. The largest code, 6, is 0.75 * 2**3.
     mantissas, exponents = np.frexp(magnitudes.max(axis=-1))
-    exponents = np.maximum(exponents - 3 + (mantissas > 0.75), -_UNIT_SCALE)
+    exponents = np.maximum(exponents - 3 + (mantissas > 0.75), -hub_format.UNIT_SCALE)
     magnitudes = np.ldexp(magnitudes, -exponents[..., None])
 
     codes = np.signbit(groups).astype(np.uint8) << 3
     for midpoint in (_MAGNITUDES[:-1] + _MAGNITUDES[1:]) / 2:
         codes += magnitudes > midpoint
-    return codes[..., ::2] | codes[..., 1::2] << 4, (exponents + _UNIT_SCALE).astype(np.uint8)
+    return codes[..., ::2] | codes[..., 1::2] << 4, (exponents + hub_format.UNIT_SCALE).astype(np.uint8)
 
 
 def _train(model: Model, schedule: Schedule, text: bytes, held_out: bytes) -> None:

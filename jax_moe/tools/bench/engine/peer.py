@@ -18,8 +18,7 @@ from jax_moe.engine.speculation.config import SpeculativeConfig
 from jax_moe.textfile import JsonObject
 from jax_moe.tools.bench.engine.cases import Case
 from jax_moe.tools.bench.engine.driver import Driver, held_out_tokens
-from jax_moe.tools.bench.failures import or_failure
-from jax_moe.tools.bench.rows import PeerRow, Row
+from jax_moe.tools.bench.rows import PeerRow, Row, or_failure
 from jax_moe.tools.lossy import lossy_settings
 
 if TYPE_CHECKING:
@@ -164,7 +163,7 @@ def _draft_counts(driver: Driver) -> list[int]:
 
 
 def _compile_kernels(driver: Driver) -> Iterator[Row]:
-    """Compile what vLLM would otherwise compile in the middle of a timed run. This has no rows, unless it fails."""
+    """Compile what vLLM would otherwise compile in a timed run. This yields no row, and is lazy for `or_failure`."""
     start = time.perf_counter()
     driver.llm.collective_rpc("compile_routing_kernels")
     for length in _WARM_LENGTHS:

@@ -1,6 +1,6 @@
-"""The drafters of the speculative cases. A seeded head predicts nothing, so their drafts are accepted by chance.
+"""The drafters of the speculative cases.
 
-The speed is then real, but the text is not the model's.
+A seeded head predicts nothing, so a synthetic case accepts drafts by chance. Its speed is real, but its text is not.
 """
 
 import tempfile
@@ -74,7 +74,7 @@ def _drafter_by_chance(config: SyntheticConfig, model: Model) -> _NgramByChance 
 
 @contextmanager
 def config_of(speculation: Speculation | None, model: ModelConfig) -> Iterator[SpeculativeConfig | None]:
-    """Yield a `speculative_config`. Its head, if it has one, lasts until the context ends."""
+    """Yield the `speculative_config` of a case. Its seeded head, if it has one, lasts until the context ends."""
     if speculation is None:
         yield None
         return

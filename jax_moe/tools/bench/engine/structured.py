@@ -29,13 +29,13 @@ _SIGNS = string.punctuation + "\n\n\n  "
 
 
 def closing_bias(tokenizer: Tokenizer, vocab_size: int) -> dict[int, float]:
-    """Noise would never leave its first string. With this `logit_bias`, a string ends after ten tokens or so."""
+    """Return a `logit_bias` that ends a string after about ten tokens. A seeded model would never end one."""
     (quote,) = tokenizer.encode('"', whole_prompt=False)
     return {quote: math.log(vocab_size) - 1}
 
 
 def seeded_tokenizer(vocab_size: int, stop_ids: frozenset[int]) -> Tokenizer:
-    """A mask's cost depends on the number and the kinds of tokens. These are made up, to resemble GPT-OSS's."""
+    """Make up a vocabulary like GPT-OSS's, since a mask's cost depends on the number and the kinds of tokens."""
     as_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
     vocabulary = dict.fromkeys(sorted(ByteLevel.alphabet()))
     texts = _texts()

@@ -22,10 +22,9 @@ from jax_moe.tools.bench.engine import speculation, structured
 from jax_moe.tools.bench.engine.cases import Case, Setup
 from jax_moe.tools.bench.engine.driver import Driver, held_out_tokens
 from jax_moe.tools.bench.engine.events import COMPILE_EVENT, counting_events
-from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.hardware import Ceilings
 from jax_moe.tools.bench.profile import engine_step
-from jax_moe.tools.bench.rows import EngineRow, Row
+from jax_moe.tools.bench.rows import EngineRow, Row, or_failure
 from jax_moe.tools.bench.training.cases import RANK
 from jax_moe.tools.lossy import lossy_settings
 
@@ -61,6 +60,8 @@ def rows(model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> 
 
 
 class _Suite:
+    """Times and profiles cases on one model. It starts a new engine whenever a case has another setup."""
+
     def __init__(self, model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> None:
         self._model = model
         self._seeded = seeded

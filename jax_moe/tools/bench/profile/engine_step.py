@@ -1,4 +1,4 @@
-"""Where the GPU's time goes in the engine's steps."""
+"""Shows where the GPU's time goes in the engine's steps."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,10 +24,6 @@ def rows(driver: Driver, name: str, case: Case, num_layers: int, lists_all_kerne
 
     kernels = kernel_trace.record(lambda: driver.run(case, "profiled"))
     steps = parts.split_into_steps(kernels, num_layers)
-    if not steps:
-        names = ", ".join(sorted({kernel.name[:60] for kernel in kernels})) or "none"
-        raise RuntimeError(f"the trace of {name} shows no step with the experts' Triton kernels. It has: {names}")
-
     if decodes:
         steps = steps[len(steps) // _SETTLING_SHARE :]
     yield step_row(name, steps)
@@ -41,7 +37,7 @@ def rows(driver: Driver, name: str, case: Case, num_layers: int, lists_all_kerne
 
 
 def microseconds_by_part(placed: Sequence[Placed]) -> dict[str, float]:
-    """Where kernels overlap, the time goes to the one that began first, for which the other may be waiting."""
+    """Add up each part's time. Where two kernels overlap, the time goes to the first, for which the other may wait."""
     totals: dict[str, float] = defaultdict(float)
     now = placed[0].kernel.start_us
     for kernel, part in placed:
@@ -73,7 +69,7 @@ def step_row(name: str, steps: Sequence[Step]) -> StepRow:
 
 
 def kernel_rows(name: str, steps: Sequence[Sequence[Placed]]) -> list[KernelRow]:
-    """The slowest first. Each has its whole duration, so kernels that overlap add up to more than the step."""
+    """Return the kernels, slowest first. Each has its whole duration, so overlapping ones add up to over a step."""
     durations = defaultdict(list)
     for step in steps:
         for kernel, part in step:
@@ -93,7 +89,7 @@ def kernel_rows(name: str, steps: Sequence[Sequence[Placed]]) -> list[KernelRow]
 
 
 def launch_rows(name: str, step: Step) -> Iterator[LaunchRow]:
-    """The last two layers, since layers with and without a window alternate, and then the step's ending."""
+    """Yield the launches of the last two layers, of which one has a window, and then those of the step's ending."""
     groups: list[tuple[int | None, list[Placed]]] = [*list(enumerate(step.layers))[-2:], (None, step.ending)]
     for layer, placed in groups:
         for kernel, part in placed:

@@ -1,4 +1,4 @@
-"""Which part of a step each traced kernel belongs to.
+"""Assigns each traced kernel to a part of the step.
 
 Our own kernels and the libraries' are known by their names. XLA's names say little, so its kernels are known by
 their place: every layer runs a norm, the qkv product, attention, the out product, the router, and then the experts.
@@ -17,6 +17,7 @@ _ROUTER = re.compile(r"_(logits|choose)$")
 # The bridge's other Triton kernels begin with an underscore too. `_Z` begins a mangled C++ name.
 _EXPERTS = re.compile(r"_(?!(logits|choose)$)[a-z]")
 _ATTENTION = re.compile(r"rotate_and_store|attend_tiles|merge_parts|query_gradients|key_gradients")
+_SCREEN = re.compile(r"round_states|bound_scores|multiply_survivors")
 _PRODUCT = re.compile(r"gemm|gemv|nvjet|cutlass|multiply_tiles")
 _FEWEST_BEFORE_EXPERTS = 4  # Fewer kernels between two of the experts' only ran beside them, on another stream.
 
@@ -41,7 +42,7 @@ class _Layer(NamedTuple):
 
 
 def split_into_steps(kernels: Sequence[Kernel], num_layers: int) -> list[Step]:
-    """`kernels` begin with a step. A step whose layers are not all there is left out, since a trace can have gaps."""
+    """Split a trace that begins with a step. A trace can have gaps, so a step that lacks a layer is left out."""
     layers, rest = _split_at_experts(kernels)
 
     # The head and the sampler run before the next step's first layer, so those layers have the most kernels.
@@ -56,23 +57,26 @@ def split_into_steps(kernels: Sequence[Kernel], num_layers: int) -> list[Step]:
         endings.append(before[:-usual])
         layers[first] = _Layer(before[-usual:], experts)
 
-    return [
+    steps = [
         Step([_place_layer(layer) for layer in layers[first:end]], _place_ending(ending))
         for first, end, ending in zip(firsts, [*firsts[1:], len(layers)], [*endings, rest], strict=True)
         if end - first == num_layers
     ]
+    if not steps:
+        raise _unrecognised(kernels)
+    return steps
 
 
 def place_training_step(kernels: Sequence[Kernel]) -> list[Placed]:
-    """The experts' two passes share kernels, so the head tells them apart: "backward" is the experts' work after it.
+    """Assign each kernel of a training step to its part.
 
-    The head and the loss are the longest stretch between two of the experts' kernels, if attention is not counted.
+    The experts' two passes share kernels, so their work after the head counts as the backward pass. The head and the
+    loss are the longest stretch between two of the experts' kernels, if attention is not counted.
     """
     named = [Placed(kernel, _training_part(kernel.name)) for kernel in kernels]
     experts = [index for index, each in enumerate(named) if each.part == "experts"]
     if len(experts) < 2:
-        names = ", ".join(sorted({kernel.name[:60] for kernel in kernels})) or "none"
-        raise RuntimeError(f"the trace does not show the experts' Triton kernels. It has: {names}")
+        raise _unrecognised(kernels)
 
     def duration(stretch: range) -> float:
         return sum(named[index].kernel.duration_us for index in stretch if named[index].part != "attention")
@@ -89,6 +93,11 @@ def place_training_step(kernels: Sequence[Kernel]) -> list[Placed]:
     return placed
 
 
+def _unrecognised(kernels: Sequence[Kernel]) -> RuntimeError:
+    names = ", ".join(sorted({kernel.name[:60] for kernel in kernels})) or "none"
+    return RuntimeError(f"the trace shows no step with the experts' Triton kernels. It has: {names}")
+
+
 def _training_part(name: str) -> Part:
     if _EXPERTS.match(name):
         return "experts"
@@ -98,7 +107,7 @@ def _training_part(name: str) -> Part:
 
 
 def _split_at_experts(kernels: Sequence[Kernel]) -> tuple[list[_Layer], list[Kernel]]:
-    """The layers, and the kernels after the last."""
+    """Return the layers, and the kernels after the last layer."""
     layers: list[_Layer] = []
     others: list[Kernel] = []
     for kernel in kernels:
@@ -139,7 +148,10 @@ def _place_layer(layer: _Layer) -> list[Placed]:
 
 
 def _place_ending(kernels: Sequence[Kernel]) -> list[Placed]:
-    """The last norm counts with the head."""
+    """Divide a step's last kernels between the head and the sampler. The last norm counts with an unscreened head."""
+    if any(_SCREEN.search(kernel.name) for kernel in kernels):  # The sampler draws its noise before the screen runs.
+        return [Placed(kernel, "head" if _SCREEN.search(kernel.name) else "sampler") for kernel in kernels]
+
     head = min(_named_products(kernels) or _longest(kernels, 1), default=0)
     return [Placed(kernel, "head" if index <= head else "sampler") for index, kernel in enumerate(kernels)]
 
@@ -150,6 +162,6 @@ def _named_products(kernels: Sequence[Kernel]) -> list[int]:
 
 
 def _longest(kernels: Sequence[Kernel], count: int) -> list[int]:
-    """For one token, a product is a plain sum, which only its duration tells from XLA's other kernels."""
+    """Return the indices of the longest kernels. Only its duration marks one token's product, which is a plain sum."""
     unnamed = [index for index, kernel in enumerate(kernels) if not _ATTENTION.search(kernel.name)]
     return sorted(unnamed, key=lambda index: kernels[index].duration_us)[-count:]

@@ -1,4 +1,4 @@
-"""Where the GPU's time goes in a training step."""
+"""Shows where the GPU's time goes in a training step."""
 
 from collections.abc import Callable, Iterator, Sequence
 

@@ -79,7 +79,7 @@ async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
 
 
 async def _accepted_settings(session: aiohttp.ClientSession, url: str, model: str) -> JsonObject:
-    """The fields that every request shares. A short trial shows whether `ignore_eos` can be one."""
+    """Return the fields that every request shares. A short trial shows whether the server takes `ignore_eos`."""
     settings = {"model": model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     trial = {"prompt": [1], "max_tokens": 2}
     try:

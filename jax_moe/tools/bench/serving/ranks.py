@@ -1,4 +1,4 @@
-"""The hosts' side of a job, between real processes: agreeing on a step, and streaming every rank's tokens."""
+"""Times the hosts' side of a job, between real processes: agreeing on a step, and streaming every rank's tokens."""
 
 import gc
 import http.client
@@ -56,7 +56,7 @@ class StreamingRow(TypedDict):
 
 
 def rows(model: Model, mesh: Mesh, each_rank: Case) -> Iterator[Row]:
-    """Every rank must run this. Only rank 0 gets rows."""
+    """Yield the rows on rank 0. Every rank must call this."""
     sizes = [2**power for power in range(1, mesh.size.bit_length())]
     for size in sizes:
         if mesh.size % size == 0:
@@ -65,7 +65,7 @@ def rows(model: Model, mesh: Mesh, each_rank: Case) -> Iterator[Row]:
 
 
 def _agreement(mesh: Mesh) -> Iterator[AgreementRow]:
-    """The first group agrees on empty steps, back to back, while any others wait."""
+    """Time the first group as it agrees on empty steps, back to back, while any other groups wait."""
     everyone = ranks_of(mesh)
     group = group_of(mesh)
     limits = stand_in.gpu_limits(slots=1, context=1)
@@ -85,7 +85,7 @@ def _agreement(mesh: Mesh) -> Iterator[AgreementRow]:
 
 
 def _streaming(model: Model, each_rank: Case) -> Iterator[StreamingRow]:
-    """The front end, the links and the schedulers are real, and `bench load` reads every stream in one more process."""
+    """Time the real front end, links and schedulers, while `bench load` reads every stream in one more process."""
     ranks = ranks_of(model.mesh)
     engine = stand_in.StandInEngine(model, stand_in.gpu_limits(each_rank.requests, each_rank.context), step_seconds=0)
     info = engine.info

@@ -17,7 +17,7 @@ _PROMPT_TOKENS = 4096
 
 
 def gpu_limits(slots: int, context: int) -> Limits:
-    """Those of a server on a GPU that has room for every request."""
+    """Return the limits of a server on a GPU that has room for every request."""
     pages = slots * ceil_div(context, _PAGE_SIZE)
     return Limits(
         slots=slots,
@@ -40,7 +40,7 @@ def results_of(plan: Plan, scheduler: Scheduler, generator: random.Random) -> li
 
 
 class StandInEngine(Engine):
-    """Its device takes `step_seconds` for any step. As in a real engine, the host is one step ahead of it."""
+    """An engine whose device takes `step_seconds` for any step. As in a real one, the host is one step ahead."""
 
     def __init__(self, model: Model, limits: Limits, step_seconds: float) -> None:
         super().__init__(model, EngineOptions(), seed=0, limits=limits)
@@ -50,7 +50,7 @@ class StandInEngine(Engine):
         self._done_at = 0.0
 
     def wake_up(self) -> None:
-        """It has no cache to allocate."""
+        """Do nothing, since there is no cache to allocate."""
 
     def step(self) -> list[Update]:
         plan = self.scheduler.schedule(self.lockstep.budget)

@@ -1,4 +1,4 @@
-"""How long `jax-moe serve` takes to be ready. This needs a process in which JAX has not taken the GPU's memory."""
+"""Times the start of `jax-moe serve`. This needs a process in which JAX has not taken the GPU's memory."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ _READY = "Serving "  # The server logs this once it takes requests.
 
 
 def rows(checkpoint: str, flags: Sequence[str]) -> Iterator[ReadyRow]:
-    """The first start fills the caches of compiled code, unless an earlier run has."""
+    """Start the server twice. The first start fills the caches of compiled code, unless an earlier run has."""
     for start in ("first", "second"):
         yield ReadyRow(case="ready", start=start, seconds=round(_seconds_until_ready(checkpoint, flags), 1))
 

@@ -27,18 +27,18 @@ class TrainingCase(NamedTuple):
 
     @property
     def positions(self) -> np.ndarray:
-        """[tokens]: each token's place in its own example."""
+        """Each token's position in its own example, as [tokens]."""
         return np.concatenate([np.arange(length) for length in self.lengths])
 
     @property
     def segment_ids(self) -> np.ndarray | None:
-        """[1, tokens], or None for a single example."""
+        """Each token's example, as [1, tokens], or None for a single example."""
         if len(self.lengths) == 1:
             return None
         return np.arange(len(self.lengths), dtype=np.int32).repeat(self.lengths)[None]
 
     def token_ids(self, vocab_size: int) -> np.ndarray:
-        """[1, tokens]"""
+        """Return seeded tokens [1, tokens]."""
         return np.random.default_rng(0).integers(0, vocab_size, (1, self.tokens), np.int32)
 
 
@@ -65,7 +65,7 @@ class StepTime(NamedTuple):
 
 
 def time_steps(step: Callable[[], float]) -> StepTime:
-    """The median of a few steps, after one that compiles its kernels. `step` waits for its work, and gives its loss."""
+    """Return the median of a few steps, after one that compiles. `step` waits for its work, and returns its loss."""
     losses = [step()]
 
     seconds: list[float] = []

@@ -1,4 +1,4 @@
-"""The training cases through `transformers` and `peft`, in a process in which JAX has not taken the GPU's memory."""
+"""Runs the training cases through `transformers` and `peft`, before JAX has taken the GPU's memory."""
 
 import importlib.util
 import logging
@@ -7,8 +7,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from jax_moe.textfile import JsonObject
-from jax_moe.tools.bench.failures import or_failure
-from jax_moe.tools.bench.rows import LoraPeerRow, Row
+from jax_moe.tools.bench.rows import LoraPeerRow, Row, or_failure
 from jax_moe.tools.bench.training.cases import ALPHA, LEARNING_RATE, RANK, StepTime, TrainingCase, time_steps
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ def check_installed() -> None:
 
 
 def rows(checkpoint: str, cases: Sequence[TrainingCase], dtype: str | None, arguments: JsonObject) -> Iterator[Row]:
-    """`arguments` go to `from_pretrained`, in place of those that are chosen for it."""
+    """Yield a row for each case. `arguments` go to `from_pretrained`, in place of those that are chosen for it."""
     from bridge.tools import peft_trainer
 
     trainer = peft_trainer.load(checkpoint, dtype, arguments)
@@ -32,7 +31,7 @@ def rows(checkpoint: str, cases: Sequence[TrainingCase], dtype: str | None, argu
 
 
 def milliseconds(rows: Sequence[Row], case: TrainingCase) -> float | None:
-    """The peer's time for the case, if it has one."""
+    """Return the peer's time for the case, if it has one."""
     times = [row.get("peer_ms") for row in rows if (row["case"], row.get("tokens")) == (case.name, case.tokens)]
     return next((time for time in times if isinstance(time, float)), None)
 
@@ -53,7 +52,7 @@ def _rows_of(trainer: "PeftTrainer | None", case: TrainingCase) -> Iterator[Lora
 
 
 def _measure(trainer: "PeftTrainer", case: TrainingCase) -> tuple[StepTime | None, str]:
-    """With the fastest settings that fit. The time is None if none do."""
+    """Time the case with the fastest settings that fit, and return those too. The time is None if none fit."""
     from bridge.tools.peft_trainer import SAVINGS, OutOfMemoryError
 
     trainer.forget_compiled_kernels()

@@ -1,4 +1,4 @@
-"""LoRA steps, each beside its floor, its peer, and the same model with pure JAX's experts."""
+"""Times LoRA steps, each beside its floor, its peer, and the same model with pure JAX's experts."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,10 +15,9 @@ from jax_moe.model import Model
 from jax_moe.model.layers import MoE, Step
 from jax_moe.model.lora import add_lora
 from jax_moe.tools.bench import floor, layer
-from jax_moe.tools.bench.failures import or_failure
 from jax_moe.tools.bench.hardware import Ceilings
 from jax_moe.tools.bench.profile import training_step
-from jax_moe.tools.bench.rows import LoraRow, Row
+from jax_moe.tools.bench.rows import LoraRow, Row, or_failure
 from jax_moe.tools.bench.training import peer
 from jax_moe.tools.bench.training.cases import (
     ALPHA,
@@ -72,12 +71,12 @@ def rows(model: Model, seeded: bool, ceilings: Ceilings, settings: Settings) -> 
 
 
 def _copy(model: Model) -> Model:
-    """It shares every array."""
+    """Return a model that shares every array with this one."""
     return jax.tree.map(lambda array: array, model)
 
 
 class _Trainer:
-    """Gradient descent on adapters that it adds. They wait on the host, and so take no memory from another case."""
+    """Adds adapters to a model, and trains them by gradient descent. Between cases they wait on the host."""
 
     def __init__(self, model: Model, targets: Sequence[str]) -> None:
         add_lora(model, RANK, ALPHA, targets, rngs=nnx.Rngs(0))
@@ -95,7 +94,7 @@ class _Trainer:
         return step.lower(self._new_adapters, self._frozen, case.token_ids(self._vocab_size), case.segment_ids)
 
     def start(self, program: Compiled, case: TrainingCase) -> Callable[[], float]:
-        """A function that takes the next step, and returns its loss."""
+        """Return a function that takes the next step and returns its loss."""
         adapters = jax.tree.map(jnp.array, self._new_adapters)
         batch = jax.device_put((case.token_ids(self._vocab_size), case.segment_ids))
 
@@ -123,7 +122,7 @@ class _Trainer:
 def _compile_all(
     trainers: Mapping[tuple[str, ...], _Trainer], cases: Sequence[TrainingCase]
 ) -> dict[TrainingCase, Future[Compiled]]:
-    """All are done on return, so that none disturbs a timing. Each holds its own error, if it has one."""
+    """Compile every case before any is timed. Each future is done on return, and holds a program or its error."""
     programs = {}
     # Tracing holds the GIL, so one thread traces while the others compile.
     with ThreadPoolExecutor(1) as tracer, ThreadPoolExecutor(len(cases)) as compilers:
@@ -153,7 +152,7 @@ def _row(
 
 
 def _peak_gigabytes(program: Compiled) -> float | None:
-    """From XLA's plan for this program. The allocator's own peak cannot be reset, so it may be another case's."""
+    """Read the peak from XLA's plan. The allocator's own peak cannot be reset, so it may be another case's."""
     plan = program.memory_analysis()
     if plan is None:
         return None
@@ -162,7 +161,7 @@ def _peak_gigabytes(program: Compiled) -> float | None:
 
 
 class _RaggedMoE(nnx.Module):
-    """The baseline. All layers share one set of dense experts, so that it fits."""
+    """The pure JAX baseline. All layers share one set of dense experts, so that the model fits."""
 
     def __init__(self, moe: MoE, weights: nnx.Variable) -> None:
         self.top_k = moe.top_k

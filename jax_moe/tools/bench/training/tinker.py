@@ -1,4 +1,4 @@
-"""Training and rollouts through Tinker's SDK, against a server in this process."""
+"""Times training and rollouts through Tinker's SDK, against a server in this process."""
 
 import asyncio
 import secrets
@@ -93,7 +93,7 @@ def _step_row(client: tinker.ServiceClient, settings: Settings, vocab_size: int)
 
 
 def _loop_row(client: tinker.ServiceClient, settings: Settings, vocab_size: int) -> Row:
-    """The client has the SDK's default rank and targets. The first loop compiles, and is not timed."""
+    """Time a loop of rollouts and updates, with the SDK's default adapter. The first round only compiles."""
     trainer = client.create_lora_training_client(_NAME, train_mlp=settings.train_mlp).result()
     sampler = trainer.save_weights_and_get_sampling_client().result()
     random = np.random.default_rng(0)

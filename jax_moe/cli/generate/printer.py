@@ -1,13 +1,12 @@
-"""Results on standard output, in input order."""
+"""Prints results on standard output, in input order."""
 
-import abc
 import json
 import logging
 import re
 import sys
 from collections.abc import Sequence
 
-from jax_moe.cli.result import Result
+from jax_moe.cli.generate.result import Result
 from jax_moe.text.reply import Part, joined_text
 
 logger = logging.getLogger(__name__)
@@ -16,7 +15,7 @@ logger = logging.getLogger(__name__)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class Printer(abc.ABC):
+class Printer:
     """Holds each result back until those of all earlier inputs are printed."""
 
     def __init__(self) -> None:
@@ -25,7 +24,6 @@ class Printer(abc.ABC):
 
     def progress(self, index: int, parts: Sequence[Part]) -> None:
         """Take the reply to input `index` as far as it has come. Only a printer that streams needs it."""
-        return
 
     def result(self, index: int, result: Result) -> None:
         self._waiting[index] = result
@@ -33,19 +31,12 @@ class Printer(abc.ABC):
             self._print(self._waiting.pop(self._current))
             self._current += 1
 
-    @abc.abstractmethod
-    def _print(self, result: Result) -> None: ...
-
-
-class SilentPrinter(Printer):
-    """For results that only go to a file."""
-
     def _print(self, result: Result) -> None:
-        pass
+        """Print nothing, as for results that only go to a file."""
 
 
 class JsonPrinter(Printer):
-    """One object a line."""
+    """Prints one object a line."""
 
     def _print(self, result: Result) -> None:
         print(json.dumps(result.to_json()), flush=True)

@@ -8,11 +8,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jax_moe.cli import flags, inputs, launcher, process
-from jax_moe.cli.inputs import Input
-from jax_moe.cli.printer import JsonPrinter, Printer, SilentPrinter, TextPrinter
-from jax_moe.cli.result import Result
-from jax_moe.cli.results import ResultFile
+from jax_moe.cli import flags, launcher, process
+from jax_moe.cli.generate import inputs
+from jax_moe.cli.generate.inputs import Input
+from jax_moe.cli.generate.output_file import ResultFile
+from jax_moe.cli.generate.printer import JsonPrinter, Printer, TextPrinter
+from jax_moe.cli.generate.result import Result
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text import prompts
 from jax_moe.text.encoder import Prompt, PromptEncoder, read_chat_template
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-k", type=int, default=0, metavar="K", help="default: off")
     parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: off")
     parser.add_argument("--seed", type=int, help="input i, counted from 0, samples with this seed + i, or its own")
+    parser.add_argument("--verbose", action="store_true", help="also log the experts' backend and the cache's size")
     flags.add_model_flags(parser)
     flags.add_prompt_flags(parser)
     flags.add_engine_flags(parser)
@@ -87,7 +89,7 @@ def _generate(
     todo: dict[int, Input],
     printer: Printer,
 ) -> Iterator[tuple[int, Result]]:
-    """On a mesh, rank 0 has all the inputs, and the other ranks come here with none."""
+    """Yield each result under its input's index. On a mesh, rank 0 has all the inputs, and the others have none."""
     from jax_moe.checkpoint import loading
     from jax_moe.distributed import memory
     from jax_moe.distributed.ranks import ranks_of
@@ -208,6 +210,6 @@ def _choose_printer(args: argparse.Namespace, input_count: int, tokenizer: Token
     if args.json:
         return JsonPrinter()
     if args.output:
-        return SilentPrinter()
+        return Printer()
     is_read_live = args.prompt is not None and sys.stdout.isatty()
     return TextPrinter(with_headings=input_count > 1, with_reasoning=is_read_live, has_tokenizer=tokenizer.available)

@@ -1,4 +1,4 @@
-"""The `--input` file: one JSON object a line."""
+"""Reads and checks the `--input` file, which has one JSON object a line."""
 
 import dataclasses
 import hashlib
@@ -25,7 +25,7 @@ class Input(NamedTuple):
 
     @property
     def digest(self) -> str:
-        """Tells whether a saved result answers this very input."""
+        """A hash that tells whether a saved result answers this very input."""
         return digest_of(self.fields)
 
 
@@ -53,7 +53,7 @@ def checked(name: str, fields: JsonObject, defaults: SamplingParams) -> Input:
 
 
 def _without_table_artefacts(fields: JsonObject) -> JsonObject:
-    """Tables export a gap as null, and a column of integers that has gaps as floats."""
+    """Undo what tables do on export: a gap becomes null, and a column of integers with gaps becomes floats."""
     fields = {key: value for key, value in fields.items() if value is not None}
     for key in _INTEGER_FIELDS:
         value = fields.get(key)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from jax_moe.cli.flags import flag_of
-from jax_moe.cli.inputs import Input
-from jax_moe.cli.result import Result, from_version_1, is_result
+from jax_moe.cli.generate.inputs import Input
+from jax_moe.cli.generate.result import Result, from_version_1, is_result
 from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.textfile import JsonObject, Line, json_lines, parse_object
 from jax_moe.tools.lossy import LOSSY_OPTIONS
@@ -28,7 +28,7 @@ _LONGEST_JSON_WORD = len(r"\u0000")  # If a cut falls inside such a word, the pa
 
 
 class ResultFile:
-    """Never drops a result: it refuses a file that holds any, unless told to resume and they match this run."""
+    """A file that never loses a result. One that holds any is refused, unless this run resumes it and matches it."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class ResultFile:
 
     @contextmanager
     def _failing_to(self, action: str) -> Iterator[None]:
-        """A failed write names no file."""
+        """Add the file's name to an `OSError`, since a failed write names no file."""
         try:
             yield
         except OSError as error:

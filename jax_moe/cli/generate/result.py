@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from jax_moe.cli.inputs import Input
+from jax_moe.cli.generate.inputs import Input
 from jax_moe.outputs import CompletionOutput
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.harmony import HarmonyReply, speaks_harmony
