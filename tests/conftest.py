@@ -103,7 +103,7 @@ def library(tmp_path_factory):
     """`openai-harmony` on OpenAI's own vocabulary file, as an oracle."""
     import openai_harmony
 
-    from tests.support.servers import o200k
+    from tests.support.vocabulary import o200k
 
     folder = tmp_path_factory.mktemp("o200k")
     (folder / "o200k_base.tiktoken").write_bytes(o200k())
@@ -116,12 +116,12 @@ def library(tmp_path_factory):
 def harmony_model(tmp_path_factory):
     """A very small GPT-OSS with the real vocabulary. Its generation config lacks <|call|>, as old copies do."""
     import jax_moe
-    from tests.support import checkpoints, servers
+    from tests.support import checkpoints, vocabulary
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 201088}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
     folder = checkpoints.write_gpt_oss(tmp_path_factory.mktemp("harmony"), **sizes, **heads, eos_token_id=200002).dense
-    servers.write_harmony_tokenizer(folder, servers.o200k())
+    vocabulary.write_harmony_tokenizer(folder, vocabulary.o200k())
     return jax_moe.load(folder)
 
 

@@ -1,4 +1,4 @@
-"""Real `jax.distributed` jobs. One job runs many checks of `rank_main.py`, since starting it is the slow part."""
+"""Real `jax.distributed` jobs. One job runs many checks of `support.ranks`, since starting it is the slow part."""
 
 import copy
 import json
@@ -43,9 +43,7 @@ CHECKS = {
 
 def run(ranks, folder, checks, timeout=600):
     port = free_port()
-    return job(
-        ranks, lambda rank: ["-m", "tests.support.rank_main", port, ranks, rank, folder, *checks], timeout=timeout
-    )
+    return job(ranks, lambda rank: ["-m", "tests.support.ranks", port, ranks, rank, folder, *checks], timeout=timeout)
 
 
 def passed(result, *checks):
