@@ -205,6 +205,12 @@ def test_each_sampling_client_keeps_its_weights(server, client, trainer, narrow)
     samplers[-1].holder.close()  # The copy has a heartbeat of its own.
 
 
+def test_a_sampling_client_is_described(server, client):
+    sampler_id = client.create_sampling_client(base_model=NAME).result()._sampling_session_id
+    described = server.rest().get_sampler(sampler_id).result()
+    assert (described.sampler_id, described.base_model, described.model_path) == (sampler_id, NAME, None)
+
+
 def test_inflight_clients_follow_the_run_and_old_weights_leave_the_memory(server, client, trainer, monkeypatch):
     def score(sampler):
         return sampler.compute_logprobs(ModelInput.from_ints(PROMPT)).result()[1:]
