@@ -80,10 +80,10 @@ def test_tokens_and_logits_are_the_whole_heads(launch, rows):
     draw_both_ways(launch, gaussian_head(), normal(rows))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("vocab", "hidden"), [(49155, 1024), (256, 1024), (5001, 603)])
+@pytest.mark.any_device
+@pytest.mark.parametrize(("vocab", "hidden"), [(49155, 1024), (256, 1024), (5001, 603)] if ON_GPU else [(301, 203)])
 def test_other_sizes_with_an_older_cards_kernels(vocab, hidden):
-    draw_both_ways(OnThisCard(80), gaussian_head(vocab, hidden), normal(5, hidden))
+    draw_both_ways(OnThisCard(80) if ON_GPU else Interpreter(80), gaussian_head(vocab, hidden), normal(5, hidden))
 
 
 @pytest.mark.any_device

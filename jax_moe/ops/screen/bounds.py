@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     step: int  # Inputs at a time.
     warps: int
     stages: int
+    tma: bool = True  # Whether the copy engine reads. Before Hopper, Triton would imitate it a byte at a time.
 
 
 def call(head: QuantizedHead, states: QuantizedStates, noise: Noise | None, tile: Tile) -> KernelCall:
@@ -35,9 +36,9 @@ def call(head: QuantizedHead, states: QuantizedStates, noise: Noise | None, tile
         kernel=bound_scores,
         inputs=[
             states.floors,
-            Blocks(head.codes, inputs, (tile.tokens, tile.step)),
+            Blocks(head.codes, inputs, (tile.tokens, tile.step)) if tile.tma else head.codes,
             head.factors,
-            Blocks(states.digits, inputs, (2 * height, tile.step)),
+            Blocks(states.digits, inputs, (2 * height, tile.step)) if tile.tma else states.digits,
             states.factors,
             *(noise or (states.factors, states.factors)),
             rows,
@@ -53,6 +54,7 @@ def call(head: QuantizedHead, states: QuantizedStates, noise: Noise | None, tile
             "HEIGHT": height,
             "TOKENS": tile.tokens,
             "STEP": tile.step,
+            "TMA": tile.tma,
             "HAS_NOISE": noise is not None,
         },
     )
@@ -75,6 +77,7 @@ def bound_scores(
     HEIGHT: tl.constexpr,
     TOKENS: tl.constexpr,
     STEP: tl.constexpr,
+    TMA: tl.constexpr,
     HAS_NOISE: tl.constexpr,
 ):
     """Each program takes a tile of tokens. They are the product's long side, so that few rows waste little."""
@@ -87,7 +90,14 @@ def bound_scores(
 
     total = tl.zeros([TOKENS, 2 * HEIGHT], tl.int32)
     for first in range(0, INPUTS, STEP):
-        total = tl.dot(codes.load([first_token, first]), digits.load([0, first]).T, total, out_dtype=tl.int32)
+        if TMA:
+            block, states = codes.load([first_token, first]), digits.load([0, first])
+        else:
+            inputs = first + tl.arange(0, STEP)
+            lines = tl.arange(0, 2 * HEIGHT)[:, None]
+            block = tl.load(codes + tokens.to(tl.int64) * INPUTS + inputs, (tokens < VOCAB) & (inputs < INPUTS), 0)
+            states = tl.load(digits + lines * INPUTS + inputs, (lines < 2 * row_count) & (inputs < INPUTS), 0)
+        total = tl.dot(block, states.T, total, out_dtype=tl.int32)
 
     high, low = tl.split(total.to(tl.float32).reshape(TOKENS, HEIGHT, 2))
     scores = (256 * high + low) * token_scales * tl.load(row_factors + rows, is_row)

@@ -19,7 +19,9 @@ _HOPPER_TILES = {
     64: Tiles(bounds.Tile(128, 128, warps=8, stages=3), survivors.Tile(1024, 32, 128, warps=4, stages=4)),
 }
 # These fit the smallest shared memory, of 99 KiB.
-_OTHER_TILES = Tiles(bounds.Tile(128, 128, warps=8, stages=3), survivors.Tile(1024, 32, 128, warps=4, stages=3))
+_OTHER_TILES = Tiles(
+    bounds.Tile(128, 128, warps=8, stages=3, tma=False), survivors.Tile(1024, 32, 128, warps=4, stages=3)
+)
 
 MAX_ROWS = max(_HOPPER_TILES)  # With more, arithmetic takes the time that the smaller reads save.
 
