@@ -9,6 +9,7 @@ import jax
 
 from jax_moe.distributed.ranks import group_of, ranks_of
 from jax_moe.engine.constraints import Constraints
+from jax_moe.engine.device import head_screen
 from jax_moe.engine.device.adapter_bank import AdapterBank
 from jax_moe.engine.device.readback import SampledStep, collect
 from jax_moe.engine.device.runner import LaunchedStep, Runner
@@ -53,7 +54,7 @@ class Engine:
         speculation = options.speculative_config
         with self.ranks.synchronized(), jax.set_mesh(None):
             drafter = drafter_for(speculation, weights) if speculation else None
-            limits = limits or choose_limits(weights, options, drafter)
+            limits = limits or choose_limits(weights, options, drafter, self._screen_bytes(weights))
         # Free memory differs between ranks, but any of them must be able to take any request.
         self.limits = dataclasses.replace(limits, context=min(self.ranks.all_gather(limits.context)))
         own_seed = None if seed is None else f"{seed}/{self.ranks.rank}"
@@ -79,6 +80,10 @@ class Engine:
         if self._bank and lora.adapters_of(model):
             raise ValueError("enable_lora needs a base model, but this one has adapters of its own")
         return lora.for_sampling(model)
+
+    def _screen_bytes(self, model: Model) -> int:
+        is_head_adapted = self._bank and lora.HEAD in self._bank.weights.matrices
+        return 0 if is_head_adapted else head_screen.size_in_bytes(model.adapted_head)
 
     def read_adapter(self, location: str | os.PathLike[str]) -> ServedAdapter:
         if self._bank is None:
@@ -230,7 +235,8 @@ class Engine:
             self.runner.compile(buckets, workload.variants, workload.prompt_logprobs, shows_progress)
 
     def update_weights(self, model: Model) -> None:
-        self.runner.set_weights(self._own_weights(model))
+        with jax.set_mesh(None):
+            self.runner.set_weights(self._own_weights(model))
         self._drop_requests()  # And with them the prefixes that the old weights cached.
 
     def sleep(self) -> None:

@@ -52,6 +52,7 @@ class Limits:
     prompt_tokens: int  # In one step.
     context: int  # One request of this length always fits the pages.
     caches_prefixes: bool = False
+    screens_head: bool = False  # Whether memory is set aside for `ops.screen`.
     multi_step: int = 1  # The steps that a few requests take in one launch.
     multi_step_requests: int = 1  # How few.
     ranks: int = 1  # That step together.

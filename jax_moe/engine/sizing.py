@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _LOGIT_COPIES = 6  # What the sampler holds at its worst, with filters, penalties and logprobs.
 _PAGE_SHARE = 0.85  # At least, of the free memory.
+_SCREEN_SHARE = 1 / 40  # At most, of the memory that the cache could have.
 _GROUP_SLOTS = 512  # A group's ranks must choose alike, so they take what small cards have room for too.
 _SHORT_STEP = 4096  # Tokens, where others wait for a step: a server's clients, or the other ranks.
 _FIRST_WITH_FP8 = (8, 9)  # Ada.
@@ -60,12 +61,21 @@ def cache_dtype(model: Model, options: EngineOptions) -> jnp.dtype:
     return FP8
 
 
-def choose_limits(model: Model, options: EngineOptions, drafter: Drafter | None = None) -> Limits:
+def choose_limits(
+    model: Model, options: EngineOptions, drafter: Drafter | None = None, screen_bytes: int = 0
+) -> Limits:
+    """Divide the free memory. `screen_bytes` is what the head's screen would take, or 0 if it cannot have one."""
     defaults = DEFAULTS[jax.default_backend()]
     if options.kv_cache_bytes:
         limits, budget = _wanted_limits(model, options, defaults), options.kv_cache_bytes
     else:
         limits, budget = _divide_memory(model, options, defaults)
+
+    if screen_bytes and _has_room_for_screen(model, options, limits, budget, screen_bytes):
+        limits = dataclasses.replace(limits, screens_head=True)
+        budget -= 0 if options.kv_cache_bytes else screen_bytes
+    elif screen_bytes:
+        logger.info("The head has no int8 screen, since the KV cache has more use for its %.1f GB", screen_bytes / 1e9)
 
     dtype = cache_dtype(model, options)
     page_bytes = nbytes(jax.eval_shape(lambda: KVCache.shared(model.config, dtype, 1, limits.page_size)))
@@ -91,6 +101,13 @@ def choose_limits(model: Model, options: EngineOptions, drafter: Drafter | None 
         limits.slots,
     )
     return dataclasses.replace(limits, pages=pages, context=context)
+
+
+def _has_room_for_screen(model: Model, options: EngineOptions, limits: Limits, budget: int, screen_bytes: int) -> bool:
+    if not options.kv_cache_bytes:
+        return screen_bytes <= _SCREEN_SHARE * budget
+    free = memory.free_bytes() - _working_bytes(model, options, limits)
+    return screen_bytes <= min(_SCREEN_SHARE * free, free - budget)
 
 
 def _is_in_group(model: Model) -> bool:

@@ -20,13 +20,13 @@ TOKEN_BYTES = {"20b": 12 * 2048, "120b": 18 * 2048}
 
 @pytest.fixture
 def limits_for(monkeypatch):
-    def limits_for(shape, free=None, mesh=None, batch_invariant=False, **options):
+    def limits_for(shape, free=None, mesh=None, batch_invariant=False, screen_bytes=0, **options):
         model = SimpleNamespace(config=seeded.config(shape), dtype=jnp.dtype(jnp.bfloat16), mesh=mesh, blocks=[])
         model.batch_invariant = batch_invariant
         with monkeypatch.context() as patch:
             patch.setattr(jax, "default_backend", lambda: "gpu")
             patch.setattr(memory, "free_for_engine", lambda utilization: free or FREE[shape])
-            return choose_limits(model, EngineOptions(**options))
+            return choose_limits(model, EngineOptions(**options), screen_bytes=screen_bytes)
 
     return limits_for
 
@@ -43,6 +43,14 @@ def test_the_pages_get_most_of_the_memory(limits_for, shape, want):
     assert limits.context == 131072
     assert limits.pages * 128 * TOKEN_BYTES[shape] > 0.84 * FREE[shape]
     assert limits.pages * 128 * TOKEN_BYTES[shape] < FREE[shape] - 1e9
+
+
+@pytest.mark.parametrize(("shape", "has_screen"), [("20b", True), ("120b", False)])
+def test_the_heads_screen_takes_its_memory_from_a_large_cache_only(limits_for, shape, has_screen):
+    limits = limits_for(shape, screen_bytes=190 * 128 * TOKEN_BYTES["20b"])  # 0.6 GB
+
+    assert limits.screens_head == has_screen
+    assert limits_for(shape).pages - limits.pages == 190 * has_screen
 
 
 def test_a_small_card_runs_fewer_requests_at_once(limits_for):

@@ -120,7 +120,9 @@ def _sample(
     state: SamplerState,
     into: Sampled,
 ) -> tuple[SamplerState, Sampled]:
-    output, state = sample.sample(sampler, head.adapted_head(), drafter.module(), inputs, hidden, allowed, state)
+    output, state = sample.sample(
+        sampler, head.adapted_head(), head.screen, drafter.module(), inputs, hidden, allowed, state
+    )
     return state, jax.tree.map(lambda array: array[None], output)
 
 
@@ -153,7 +155,9 @@ def _multi_step(
 
         # A decode leaves the drafter's memory as it was until its token is drawn.
         head = weights.adapted_model().adapted_head
-        output, sampler_state = sample.sample(sampler, head, drafter, inputs, hidden, None, state.sampler)
+        output, sampler_state = sample.sample(
+            sampler, head, weights.screen, drafter, inputs, hidden, None, state.sampler
+        )
 
         def insert(steps: jax.Array, new: jax.Array) -> jax.Array:
             # An update in place would be a copy on another stream.

@@ -1,13 +1,13 @@
 """Launches steps on the device without waiting for them: `forward`, then `sample`, and later `collect`."""
 
 from collections.abc import Collection, Hashable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
 from bridge.interop import release_torch_cache
-from jax_moe.engine.device import programs, token_options
+from jax_moe.engine.device import head_screen, programs, token_options
 from jax_moe.engine.device.adapter_bank import AdapterBank
 from jax_moe.engine.device.buffers import Buffers, output_key
 from jax_moe.engine.device.forward import Memory
@@ -23,6 +23,9 @@ from jax_moe.engine.speculation.drafters import Drafter
 from jax_moe.model import Model, lora
 from jax_moe.ops.sampling.logprobs import TokenLogprobs
 from jax_moe.sampling_params import MAX_LOGPROBS, LogprobsMode, SamplerTier, SamplerVariant
+
+if TYPE_CHECKING:
+    from jax_moe.ops.screen import Screen
 
 
 class LaunchedStep(NamedTuple):
@@ -46,6 +49,7 @@ class Runner:
         self._head = Flat.of(model.adapted_head)
         self._drafter = Flat.of(drafter)
         self._allocated: Buffers | None = None
+        self._screen: Screen | None = None  # It lives as long as the buffers.
 
         self._compiled: set[Hashable] = set()  # A name for each program.
         # A step takes one of these that does more, rather than compile.
@@ -63,10 +67,15 @@ class Runner:
             drafter = self._drafter.module()
             dtypes = model.dtype, cache_dtype(model, self._options)
             self._allocated = Buffers(model.config, *dtypes, self._limits, drafter, returns_routing, mask_width)
+            self._screen_head()
         return self._allocated
 
     def release(self) -> None:
-        self._allocated = None
+        self._allocated = self._screen = None
+
+    def _screen_head(self) -> None:
+        if self._limits.screens_head and self._allocated:
+            self._screen = head_screen.screen_of(self._head.module(), self._screen)
 
     def set_weights(self, model: Model) -> None:
         """Replace the weights. They are operands, so nothing compiles unless the layers are wrapped in another way."""
@@ -78,6 +87,7 @@ class Runner:
             self._model = Flat.of(model)
             self._compiled.clear()
         self._head = Flat.of(model.adapted_head)
+        self._screen_head()
 
     def has_forward(self, bucket: Bucket) -> bool:
         """Return whether the program that communicates is compiled. All ranks of a group answer alike."""
@@ -187,7 +197,7 @@ class Runner:
         return Weights(self._model, self._drafter, self._bank.weights if self._bank else None)
 
     def _head_weights(self) -> HeadWeights:
-        return HeadWeights(self._head, self._bank.weights.matrices.get(lora.HEAD) if self._bank else None)
+        return HeadWeights(self._head, self._bank.weights.matrices.get(lora.HEAD) if self._bank else None, self._screen)
 
     def _sampler(self, bucket: Bucket, variant: SamplerVariant) -> Sampler:
         return Sampler(bucket.requests, bucket.drafts, variant, LogprobsMode(self._options.logprobs_mode))
@@ -221,7 +231,8 @@ class Runner:
         state = LoopState(
             buffers.state_for(variant.tier), buffers.cache, buffers.loop_outputs[output_key(bucket, variant)]
         )
-        arguments = (bucket, self._sampler(bucket, variant), self._weights(), buffers.inputs, state)
+        weights = self._weights()._replace(screen=self._screen)
+        arguments = (bucket, self._sampler(bucket, variant), weights, buffers.inputs, state)
         return Call(programs.multi_step_program(), arguments)
 
     def _score_call(self, top: int) -> Call:

@@ -4,12 +4,12 @@ A token is drawn after each query of a decode, and drafts are accepted for as lo
 depends only on the seed and the position, so drafts change no answer. Without drafts, each request has one draw.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_moe.engine.device import token_options
+from jax_moe.engine.device import head_screen, token_options
 from jax_moe.engine.device.forward import Hidden, SlotState, completed
 from jax_moe.engine.device.inputs import ON_DEVICE, Inputs, options_of, page_tables, rows_of
 from jax_moe.engine.speculation.drafters import Drafter, Progress
@@ -19,6 +19,9 @@ from jax_moe.ops.sampling import draws, logprobs
 from jax_moe.ops.sampling.draws import SamplingArrays
 from jax_moe.ops.sampling.logprobs import TokenLogprobs
 from jax_moe.sampling_params import DEVICE_PARAMETERS, MAX_LOGPROBS, LogprobsMode, SamplerVariant
+
+if TYPE_CHECKING:
+    from jax_moe.ops.screen import Screen
 
 SUMMARY_FIELDS = 3
 
@@ -65,6 +68,7 @@ def draft(requests: int, drafter: Drafter, inputs: Inputs[jax.Array], state: Sam
 def sample(
     sampler: Sampler,
     head: Head,
+    screen: "Screen | None",
     drafter: Drafter | None,
     inputs: Inputs[jax.Array],
     hidden: Hidden,
@@ -90,10 +94,12 @@ def sample(
     own = jax.tree.map(lambda array: array[index.reshape(-1)], hidden)
     queries = own.tokens.reshape(-1, width)
 
-    logits = head.for_decoding(own.states, own.adapter_mask)
     positions = first_position[:, None] + 1 + offsets
     arrays = _sampling_arrays(inputs, rows.slot, positions, queries, allowed, state.token_options)
-    drawn = draws.sample(logits, arrays, sampler.variant.tier).astype(jnp.int32).reshape(-1, width)
+    token_ids, own_logits, logits = head_screen.draw(
+        head, screen, own.states, own.adapter_mask, arrays, sampler.variant
+    )
+    drawn = token_ids.astype(jnp.int32).reshape(-1, width)
     if drafter and sampler.drafts:
         drawn = drafter.adjust_draws(drawn, queries, is_drawn, draws.keys(arrays))
 
@@ -115,7 +121,7 @@ def sample(
         options = token_options.count_tokens(options, target, drawn, offsets < count[:, None])
 
     # A NaN wins every argmax, so one look at the chosen logit is enough.
-    is_finite = jnp.isfinite(jnp.take_along_axis(logits, drawn.reshape(-1, 1), axis=1)).reshape(-1, width)
+    is_finite = jnp.isfinite(own_logits).reshape(-1, width)
     finite_count = is_finite.cumprod(axis=1).sum(axis=1, dtype=jnp.int32)
     summary = jnp.column_stack([count, finite_count, draw_count - 1, drawn])
     details = (_logprobs(sampler, logits, arrays, drawn.reshape(-1)), own.expert_ids)
@@ -147,10 +153,11 @@ def _sampling_arrays(
 
 
 def _logprobs(
-    sampler: Sampler, logits: jax.Array, arrays: SamplingArrays, token_ids: jax.Array
+    sampler: Sampler, logits: jax.Array | None, arrays: SamplingArrays, token_ids: jax.Array
 ) -> TokenLogprobs | None:
     if not sampler.variant.logprobs:
         return None
+    assert logits is not None
     mode = sampler.logprobs_mode
     if mode.is_processed:
         logits = draws.processed(logits, arrays, sampler.variant.tier, token_ids)

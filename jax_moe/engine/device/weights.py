@@ -1,7 +1,7 @@
 """The weights as the compiled programs take them, and the checks for replacing them."""
 
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import jax
 from jax.tree_util import PyTreeDef
@@ -11,6 +11,9 @@ from jax_moe.engine.device.adapter_bank import BankWeights, wide_adapter
 from jax_moe.engine.speculation.drafters import Drafter
 from jax_moe.model import Model, lora
 from jax_moe.model.head import Head
+
+if TYPE_CHECKING:
+    from jax_moe.ops.screen import Screen
 
 Module = TypeVar("Module")
 
@@ -35,6 +38,7 @@ class Weights(NamedTuple):
     model: Flat[Model]
     drafter: Flat[Drafter | None]
     bank: BankWeights | None
+    screen: "Screen | None" = None  # Of the head, for a program that also samples.
 
     def adapted_model(self) -> Model:
         model = self.model.module()
@@ -48,6 +52,7 @@ class HeadWeights(NamedTuple):
 
     head: Flat[Head]
     bank: tuple[jax.Array, jax.Array] | None  # The bank's matrices for the head.
+    screen: "Screen | None"
 
     def adapted_head(self) -> Head:
         head = self.head.module()
