@@ -49,6 +49,16 @@ def test_several_requests(model):
         assert max(each[token].rank for each, token in zip(choice.logprobs, choice.token_ids, strict=True)) <= 50
 
 
+def test_samples_that_share_their_prompts_pages(model):
+    prompts = [tokens(length, seed=length, vocab=201088).tolist() for length in [700] * 11 + [30] + [400] * 3]
+    params = [SamplingParams(max_tokens=20 + seed, seed=seed, logprobs=0, ignore_eos=True) for seed in range(15)]
+    sizes = {"kv_cache_bytes": 1 << 30, "max_num_seqs": 16, "max_num_batched_tokens": 256}
+    results = LLM(model, **sizes, enable_return_routed_experts=True).generate(prompts, params)
+
+    assert results[1].num_cached_tokens == 640
+    check_against_one_pass(model, results)
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_one_request(model, temperature):
     """A single token takes kernels of its own, for attention's matrices and for its window."""

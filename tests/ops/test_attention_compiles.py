@@ -82,6 +82,14 @@ def test_compute_sanitizer_finds_nothing():
             pool = empty_pool(config, dtype, pages, page_size) if page_size else None
             return attention.attend(qkv, jnp.zeros(config.num_heads), pool, step)[0].astype(jnp.float32).sum()
 
+        def share(qkv):
+            table = jnp.tile(jnp.arange(18), (len(qkv), 1))
+            tables = PageTables(table, table, jnp.arange(len(qkv)))
+            batch = Batch.of_rows(1, jnp.ones(len(qkv), int), 2303 - jnp.arange(len(qkv)), tables)
+            step = attention.prepare(TritonAttention(launcher), config, None, batch, 128)
+            pool = empty_pool(config, "bfloat16", 18, 128)
+            return attention.attend(qkv, jnp.zeros(config.num_heads), pool, step)[0].astype(jnp.float32).sum()
+
         def others(x):
             kernels = InvariantKernels(launcher)
             logits = kernels.norm_linear(x, dense.NormWeights(x[0], 1e-5), dense.LinearWeights(x[:37], x[0, :37]))
@@ -92,6 +100,7 @@ def test_compute_sanitizer_finds_nothing():
         cases += [(33, None, 128, True), (1031, None, 128, True), (33, None, 128, False, "float8_e4m3fn")]
         results = [jax.jit(attend, static_argnums=range(1, 5))(x[:tokens], *rest) for tokens, *rest in cases]
         results += [jax.jit(jax.grad(attend), static_argnums=(1, 2))(x[:171], each, None).sum() for each in (None, 128)]
+        results += [jax.jit(share)(x[:19])]
         print("finite:", np.isfinite(np.float32([*results, jax.jit(others)(x[:171])])).all())
     """
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
