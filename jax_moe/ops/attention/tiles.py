@@ -79,27 +79,38 @@ def tiles_of(
     if starts is None or len(starts) == 1:
         return Tiles(_as_table(whole))
 
-    most_split = min(len(request), _MOST_SPLIT)
-    if shared is None:
-        tiles, parts = _split_longest(whole, starts, most_split, is_partial=jnp.zeros_like(request, bool))
-        no_prefix = (jnp.zeros_like(request),) * 3
-        splits = Split(whole.query_count, whole.query_start, *parts, *no_prefix)
-        return Tiles(
-            _as_table(tiles), _merged(splits, most_split), most_split * len(starts) * min(height, batch.tokens)
-        )
+    if shared is not None:
+        return _with_shared_prefixes(batch, whole, request, starts, shared, height)
 
-    # The prefixes' tiles go first, since they are the longest.
+    most_split = min(len(request), _MOST_SPLIT)
+    tiles, parts = _split_longest(whole, starts, most_split, is_partial=jnp.zeros_like(request, bool))
+    none = jnp.zeros_like(request)
+    splits = Split(whole.query_count, whole.query_start, parts.first_row, parts.number, none, none, none)
+    return Tiles(_as_table(tiles), _merged(splits, most_split), most_split * min(height, batch.tokens) * len(starts))
+
+
+def _with_shared_prefixes(
+    batch: Batch, whole: Tile, request: jax.Array, starts: np.ndarray, shared: SharedPrefixes, height: int
+) -> Tiles:
+    """Move each shared prefix into a tile of its own. Those tiles go first, since they are the longest."""
     own = whole._replace(key_start=shared.length[request])
     both = Tile(*map(jnp.concatenate, zip(_prefix_tiles(batch, shared), own, strict=True)))
     is_partial = jnp.concatenate([shared.length, own.key_start]) > 0
     tiles, parts = _split_longest(both, starts, _MOST_SPLIT, is_partial)
 
     leader = shared.leader[request]
-    prefix = (parts.first_row[leader] + request - leader, parts.count[leader], shared.size[request])
-    splits = Split(own.query_count, own.query_start, *(each[batch.requests :] for each in parts), *prefix)
-    # A decode may have two rows for each part, and two even if neither of its tiles is split.
+    splits = Split(
+        query_count=own.query_count,
+        query_start=own.query_start,
+        first_row=parts.first_row[batch.requests :],
+        part_count=parts.number[batch.requests :],
+        first_shared_row=parts.first_row[leader] + request - leader,
+        shared_count=parts.number[leader],
+        group_size=shared.size[request],
+    )
+    # A decode is in two tiles, and has a row in each even if neither is split.
     rows = min(_MOST_SPLIT * height, 2 * batch.tokens) * len(starts) + 2 * batch.requests
-    return Tiles(_as_table(tiles), _merged(splits, most_split + batch.requests), rows)
+    return Tiles(_as_table(tiles), _merged(splits, _MOST_SPLIT + batch.requests), rows)
 
 
 def _whole_tiles(batch: Batch, height: int, window: int | None) -> tuple[Tile, jax.Array]:
@@ -144,7 +155,7 @@ class _Parts(NamedTuple):
     """The partial results of each tile before it was split."""
 
     first_row: jax.Array
-    count: jax.Array  # Zero for a tile that writes its final result.
+    number: jax.Array  # Zero for a tile that writes its final result.
 
 
 def _split_longest(whole: Tile, starts: np.ndarray, most_split: int, is_partial: jax.Array) -> tuple[Tile, _Parts]:

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
+from jax_moe.ops.dense import LinearWeights
+from jax_moe.ops.invariant import InvariantKernels
 from jax_moe.ops.launch import Launcher
 from jax_moe.ops.sampling import draws
 from jax_moe.ops.sampling.draws import SamplingArrays
@@ -19,7 +21,6 @@ from jax_moe.ops.screen.bounds import Noise
 from jax_moe.ops.screen.quantize import QuantizedHead
 from jax_moe.sampling_params import SamplerTier
 
-MAX_ROWS = tuning.MAX_ROWS
 _SMALLEST_HEAD = 2**25  # Values. Half of a smaller head is read in less time than the screen's launches take.
 _WIDEST_HEAD = 16384  # A row must fit one program's registers.
 
@@ -29,6 +30,29 @@ _WIDEST_HEAD = 16384  # A row must fit one program's registers.
 class Screen:
     head: QuantizedHead
     launch: Launcher = field(metadata={"static": True})
+
+    @property
+    def max_rows(self) -> int:
+        return tuning.MAX_ROWS
+
+    def sample(
+        self, weight: jax.Array, x: jax.Array, arrays: SamplingArrays, tier: SamplerTier
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return a token for each row of x [rows, hidden], and its logit."""
+        if tier > SamplerTier.PLAIN or arrays.edits is not None:
+            raise ValueError(
+                "a screened head can be sampled only with a temperature: filters and edits need every logit"
+            )
+
+        values = draws.noise(arrays, len(weight)) if tier == SamplerTier.PLAIN else None
+        noise = None if values is None else Noise(values, draws.temperatures(arrays))
+        logits = surviving_logits(self, weight, x, noise)
+        token_ids = draws.sample(logits, arrays, tier, values)
+        return token_ids, jnp.take_along_axis(logits, token_ids[:, None], axis=1)[:, 0]
+
+    def all_logits(self, weight: jax.Array, x: jax.Array) -> jax.Array:
+        """Return the whole head's logits, with the bits that the survivors get."""
+        return InvariantKernels(self.launch).logits(x, LinearWeights(weight, None))
 
 
 def applies(weight: jax.Array | jax.ShapeDtypeStruct) -> bool:
@@ -50,20 +74,6 @@ def refresh(old: Screen, weight: jax.Array) -> Screen:
     """Return the screen of a changed weight, at the addresses of the old screen, which is donated."""
     _check_shape(old, weight)
     return make(weight, old.launch)
-
-
-def sample(
-    screen: Screen, weight: jax.Array, x: jax.Array, arrays: SamplingArrays, tier: SamplerTier
-) -> tuple[jax.Array, jax.Array]:
-    """Return a token for each row of x [rows, hidden], and its logit."""
-    if tier > SamplerTier.PLAIN or arrays.edits is not None:
-        raise ValueError("a screened head can be sampled only with a temperature: filters and edits need every logit")
-
-    values = draws.noise(arrays, len(weight)) if tier == SamplerTier.PLAIN else None
-    noise = None if values is None else Noise(values, draws.temperatures(arrays))
-    logits = surviving_logits(screen, weight, x, noise)
-    token_ids = draws.sample(logits, arrays, tier, values)
-    return token_ids, jnp.take_along_axis(logits, token_ids[:, None], axis=1)[:, 0]
 
 
 def surviving_logits(screen: Screen, weight: jax.Array, x: jax.Array, noise: Noise | None) -> jax.Array:
