@@ -134,6 +134,13 @@ def test_commands_and_flags_exist(page):
             assert f"\n{target[1]}:" in (ROOT / "Makefile").read_text()
 
 
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_commands_parse(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        if command := re.search(r"(?<![\w-])jax-moe ([^>|&]*)", line):
+            cli.build_parser().parse_args(shlex.split(command[1], comments=True))
+
+
 @pytest.fixture(scope="module")
 def words_of_the_source():
     files = [path for package in ("jax_moe", "bridge") for path in (ROOT / package).rglob("*.py")]
@@ -151,6 +158,7 @@ def test_names_exist(page, narrow_model, words_of_the_source):
         "model": narrow_model,
         "block": narrow_model.blocks[0],
     }
+    added_by_the_page = set(re.findall(r"^ *```py\n *(\w+):", PAGES[page].read_text(), re.M))
     for span in spans(page):
         name = re.match(r"[\w.]*", span)[0]
         owner, *attributes = name.split(".")
@@ -158,7 +166,7 @@ def test_names_exist(page, narrow_model, words_of_the_source):
         if owner in owners and not is_file:
             functools.reduce(getattr, attributes, owners[owner])
         elif re.fullmatch(r"[a-z]+(_[a-z]+)+|([A-Z][a-z]+){2,}", span):
-            assert span in words_of_the_source | NAMES_OF_CLIENTS
+            assert span in words_of_the_source | NAMES_OF_CLIENTS | added_by_the_page
 
 
 def test_every_option_and_result_field_of_generation_is_documented():
