@@ -137,7 +137,8 @@ def test_commands_and_flags_exist(page):
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_commands_parse(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        if command := re.search(r"(?<![\w-])jax-moe ([^>|&]*)", line):
+        command = re.search(r"(?<![\w-])jax-moe ([^>|&]*)", line)
+        if command and "--help" not in line:
             cli.build_parser().parse_args(shlex.split(command[1], comments=True))
 
 
