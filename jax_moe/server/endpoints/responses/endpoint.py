@@ -1,13 +1,13 @@
 """Writing a reply as a response object or as its events, and storing it."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from jax_moe.server.choices import Choice, Usage
 from jax_moe.server.endpoints.base import Endpoint
 from jax_moe.server.endpoints.logprobs import LogprobWriter
 from jax_moe.server.endpoints.responses import history
-from jax_moe.server.endpoints.responses.items import ItemEvent, OutputItem
+from jax_moe.server.endpoints.responses.items import OutputItem
 from jax_moe.server.endpoints.responses.request import read_item, read_request
 from jax_moe.server.errors import ApiError
 from jax_moe.server.http.writing import Event, to_json
@@ -46,8 +46,8 @@ class Responses(Endpoint):
 
     def opening(self) -> Iterator[Event]:
         self.service.store.leave_out(self._key, "it is still running, or it failed, or its client hung up")
-        yield self._event("created", {"response": self._response("in_progress")})
-        yield self._event("in_progress", {"response": self._response("in_progress")})
+        yield self._response_event("created", self._response("in_progress"))
+        yield self._response_event("in_progress", self._response("in_progress"))
 
     def events(self, choice: Choice) -> Iterator[Event]:
         self._parts_seen = len(choice.reply.parts)
@@ -57,20 +57,20 @@ class Responses(Endpoint):
             if delta.opens:
                 yield from self._close_last_item()
                 self._add_item(delta.part, choice)
-                yield from self._numbered(self._items[-1].opening_events())
-            yield from self._numbered(self._items[-1].delta_events(delta))
+                yield from map(self._numbered, self._items[-1].opening_events())
+            yield from map(self._numbered, self._items[-1].delta_events(delta))
 
     def closing(self, choices: Sequence[Choice]) -> Iterator[Event]:
         (choice,) = choices
         yield from self._close_last_item()
         response = self._finished_response(choice)
         self._store(response)
-        yield self._event(response["status"], {"response": response})
+        yield self._response_event(response["status"], response)
 
     def failure(self, error: ApiError) -> Event:
         response = self._response("failed")
         response["error"] = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
-        return self._event("failed", {"response": response})
+        return self._response_event("failed", response)
 
     def _store(self, response: JsonObject) -> None:
         """Store the response before its client sees it finish. Its `store` field then says whether it fitted."""
@@ -100,14 +100,14 @@ class Responses(Endpoint):
 
     def _close_last_item(self) -> Iterator[Event]:
         if self._items:
-            yield from self._numbered(self._items[-1].closing_events())
+            yield from map(self._numbered, self._items[-1].closing_events())
 
-    def _numbered(self, events: Iterable[ItemEvent]) -> Iterator[Event]:
-        for event in events:
-            yield self._event(event.kind, event.fields)
+    def _numbered(self, event: JsonObject) -> Event:
+        event["sequence_number"] = next(self._sequence_numbers)
+        return event
 
-    def _event(self, kind: str, fields: JsonObject) -> Event:
-        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
+    def _response_event(self, kind: str, response: JsonObject) -> Event:
+        return self._numbered({"type": f"response.{kind}", "response": response})
 
     def _response(self, status: str) -> JsonObject:
         """Return the response without its output."""

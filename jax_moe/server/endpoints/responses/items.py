@@ -1,7 +1,6 @@
 """The items of a response's output, whole and as the events of a stream. Each is one part of the reply."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from jax_moe.server.choices import Choice
 from jax_moe.server.endpoints.logprobs import LogprobWriter
@@ -15,11 +14,6 @@ _WRAPPED = "jax-moe:"  # It marks our own `encrypted_content`, which is plain, s
 def unwrapped_reasoning(encrypted_content: str | None) -> str:
     """Return the reasoning in our own `encrypted_content`, or an empty string for another server's."""
     return encrypted_content[len(_WRAPPED) :] if encrypted_content and encrypted_content.startswith(_WRAPPED) else ""
-
-
-class ItemEvent(NamedTuple):
-    kind: str
-    fields: JsonObject
 
 
 class OutputItem:
@@ -46,19 +40,19 @@ class OutputItem:
             item["encrypted_content"] = _WRAPPED + self._part.text
         return item
 
-    def opening_events(self) -> Iterator[ItemEvent]:
-        yield ItemEvent("output_item.added", {"output_index": self._index, "item": self._empty("in_progress")})
+    def opening_events(self) -> Iterator[JsonObject]:
+        yield {"type": "response.output_item.added", "output_index": self._index, "item": self._empty("in_progress")}
         if self._part.kind != "call":
             yield self._event("content_part.added", {"part": self._content("", [])})
 
-    def delta_events(self, delta: Delta) -> Iterator[ItemEvent]:
+    def delta_events(self, delta: Delta) -> Iterator[JsonObject]:
         fields: JsonObject = {"delta": delta.text}
         if self._part.kind == "content":
             fields["logprobs"] = self._logprobs(delta.positions)
         if delta.text or fields.get("logprobs"):
             yield self._event(f"{_TEXT_EVENTS[self._part.kind]}.delta", fields)
 
-    def closing_events(self) -> Iterator[ItemEvent]:
+    def closing_events(self) -> Iterator[JsonObject]:
         part = self._part
         text_done = f"{_TEXT_EVENTS[part.kind]}.done"
         if part.kind == "call":
@@ -67,7 +61,7 @@ class OutputItem:
             content = self._content(part.text, part.positions)
             yield self._event(text_done, {name: content[name] for name in ("text", "logprobs") if name in content})
             yield self._event("content_part.done", {"part": content})
-        yield ItemEvent("output_item.done", {"output_index": self._index, "item": self.finished()})
+        yield {"type": "response.output_item.done", "output_index": self._index, "item": self.finished()}
 
     def _empty(self, status: str) -> JsonObject:
         item = {**self._names, "status": status}
@@ -88,8 +82,8 @@ class OutputItem:
             return []
         return self._writer.token_entries(self._choice, positions)
 
-    def _event(self, kind: str, fields: JsonObject) -> ItemEvent:
-        place: JsonObject = {"item_id": self._names["id"], "output_index": self._index}
+    def _event(self, kind: str, fields: JsonObject) -> JsonObject:
+        event = {"type": f"response.{kind}", "item_id": self._names["id"], "output_index": self._index, **fields}
         if self._part.kind != "call":
-            place["content_index"] = 0
-        return ItemEvent(kind, place | fields)
+            event["content_index"] = 0
+        return event
