@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     if args.tolerance is not None:
         tolerance = tolerance._replace(error=args.tolerance)
     parts = list(parity.compare_parts(model, tokens, theirs))
-    logits = parity.compare_logits(model([tokens])[0], theirs)
+    logits = parity.compare_logits(parity.exact_logits(model, tokens), theirs)
     _print_report(parts, logits, tolerance, model.dtype.name)
     for name, value in lossy_settings(options).items():
         lossy = parity.compare_logits(parity.lossy_logits(model, tokens, EngineOptions.among({name: value})), theirs)

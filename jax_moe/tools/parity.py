@@ -86,6 +86,10 @@ def _error(name: str, ours: jax.Array, theirs: np.ndarray, residual: np.ndarray 
     return PartError(name, error=float(relative.mean()), largest_error=float(np.abs(difference).max()))
 
 
+def exact_logits(model: Model, tokens: list[int]) -> jax.Array:
+    return model(np.array([tokens]))[0]
+
+
 def lossy_logits(model: Model, tokens: list[int], options: EngineOptions) -> jax.Array:
     """Return the logits [tokens, vocab] through a cache, as an engine with these lossy options computes them."""
     cache = Cache.empty(model.config, cache_dtype(model, options), 1, len(tokens), device=None)

@@ -11,16 +11,19 @@ COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 @contextmanager
 def counting_events() -> Iterator[Counter[str]]:
-    """Yield a counter of the `jax.monitoring` events that happen in the context."""
+    """Yield how often each of `jax.monitoring`'s events has happened."""
     counts: Counter[str] = Counter()
 
     def count(event: str, duration_secs: float = 0, **details: str | int) -> None:
         counts[event] += 1
 
-    jax.monitoring.register_event_listener(count)
+    def count_event(event: str, **details: str | int) -> None:
+        count(event)
+
+    jax.monitoring.register_event_listener(count_event)
     jax.monitoring.register_event_duration_secs_listener(count)
     try:
         yield counts
     finally:
-        jax.monitoring.unregister_event_listener(count)
+        jax.monitoring.unregister_event_listener(count_event)
         jax.monitoring.unregister_event_duration_listener(count)
