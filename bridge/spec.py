@@ -17,6 +17,9 @@ NO_EXPERT = -1
 # "mxfp4" is the checkpoint's order of bytes; "ogs" is the same values, swizzled for this GPU's `matmul_ogs`.
 Layout = Literal["dense", "mxfp4", "ogs"]
 
+# "auto" is the tokens' own dtype. "fp8" rounds the inputs of both products to E4M3, unless the batch is small.
+ActivationDtype = Literal["auto", "fp8"]
+
 # A record holds JAX arrays or their shapes outside the custom call, and torch tensors inside it.
 Array = TypeVar("Array")
 
@@ -40,6 +43,7 @@ class MoeSpec:
     down_rank: int = 0
     masks_adapters: bool = False
     batch_invariant: bool = False  # Whether a token's result must have the same bits among any other tokens.
+    activation_dtype: ActivationDtype = "auto"
 
     @property
     def adapter_rank(self) -> int:

@@ -184,6 +184,23 @@ def trained(pytestconfig):
 
 
 @pytest.fixture
+def fp8_calls(monkeypatch):
+    """The count of tokens of each call in which Python launches the experts' FP8 kernels for a pair or more."""
+    from bridge.kernels.fp8 import forward
+
+    seen = []
+    run = forward.run
+
+    def counted(spec, tokens, weights, out, scratch):
+        if out is not tokens.x:  # Only the warm-up, which has no pairs, writes over its input.
+            seen.append(spec.tokens)
+        run(spec, tokens, weights, out, scratch)
+
+    monkeypatch.setattr(forward, "run", counted)
+    return seen
+
+
+@pytest.fixture
 def entries(monkeypatch):
     """One item for each time that Python runs the experts."""
     from bridge.kernels import select

@@ -63,6 +63,8 @@ def _forward(backend: MoeBackend, experts: Experts, tokens: Routed[jax.Array]) -
 
 
 def _fwd(backend: MoeBackend, experts: Experts, tokens: Routed[jax.Array]) -> tuple[jax.Array, Saved]:
+    if backend.activation_dtype == "fp8":
+        raise ValueError('moe_activation_dtype="fp8" has no gradient: train a model that is loaded without it')
     return _forward(backend, experts, tokens), (experts, tokens)
 
 

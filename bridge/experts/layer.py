@@ -12,7 +12,7 @@ from bridge.experts.weights import Experts, in_checkpoint_order, sizes_of
 from bridge.interop.custom_call import custom_call
 from bridge.interop.trees import shapes_of
 from bridge.kernels import select
-from bridge.spec import Adapters, Array, Kernel, MoeSpec, Projection, Routed, Scratch, Weights
+from bridge.spec import ActivationDtype, Adapters, Array, Kernel, MoeSpec, Projection, Routed, Scratch, Weights
 
 
 class MoeBackend(NamedTuple):
@@ -21,6 +21,11 @@ class MoeBackend(NamedTuple):
     kernel: str  # "ogs" or "torch".
     exchange: Exchange
     batch_invariant: bool = False
+    activation_dtype: ActivationDtype = "auto"
+
+    def check(self) -> None:
+        """Raise if these choices do not go together on this machine. Every call of the layer checks them too."""
+        select.check_activation_dtype(self.activation_dtype, self.kernel, self.batch_invariant)
 
 
 class BackwardInputs(NamedTuple, Generic[Array]):
@@ -141,6 +146,7 @@ def _prepare(
     backend: MoeBackend, experts: Experts, tokens: Routed[jax.Array]
 ) -> tuple[_TorchLayer, Weights[jax.Array]]:
     """The torch side for these shapes, and the weights in a layout that its kernel reads."""
+    backend.check()
     if backend.kernel == "torch":
         experts = in_checkpoint_order(experts)
 
@@ -160,6 +166,7 @@ def _prepare(
         down_rank=_adapter_rank(experts.down),
         masks_adapters=tokens.adapter_mask is not None,
         batch_invariant=backend.batch_invariant,
+        activation_dtype=backend.activation_dtype,
     )
     layer = _TorchLayer(spec, select.kernel(backend.kernel), backend.exchange)
     return layer, Weights(_with_kernels_offset(experts), experts.down)

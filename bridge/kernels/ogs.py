@@ -10,6 +10,7 @@ from bridge.interop.trees import nbytes
 from bridge.kernels import tuning
 from bridge.kernels.backward import gradients
 from bridge.kernels.family import GpuFamily
+from bridge.kernels.fp8 import forward as fp8_batch
 from bridge.kernels.large import forward as large_batch
 from bridge.kernels.large.adapter import MAX_RANK
 from bridge.kernels.mxfp4.layout import OgsLayout
@@ -38,9 +39,13 @@ class OgsKernel:
             )
         if spec.adapter_rank > MAX_RANK:
             raise ValueError(f"the ogs backend takes adapters up to rank {MAX_RANK}, not {spec.adapter_rank}")
+        if spec.activation_dtype == "fp8" and (obstacle := fp8_batch.obstacle(spec)):
+            raise ValueError(f'moe_activation_dtype="fp8" {obstacle}')
 
         if tuning.is_small_batch(spec, self.family):
             return small_batch.scratch(spec)
+        if spec.activation_dtype == "fp8":
+            return fp8_batch.scratch(spec)
         return large_batch.scratch(spec, self.family)
 
     def run(
@@ -54,6 +59,8 @@ class OgsKernel:
         """All temporaries are in `scratch`, so a graph that records this call replays into XLA's memory."""
         if tuning.is_small_batch(spec, self.family):
             small_batch.run(spec, tokens, weights, out, scratch)
+        elif spec.activation_dtype == "fp8":
+            fp8_batch.run(spec, tokens, weights, out, scratch)
         else:
             large_batch.run(spec, self.layout, tokens, weights, out, scratch)
 

@@ -5,7 +5,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from bridge.interop.device import card, torch_device
-from bridge.kernels.family import family_of
+from bridge.kernels.family import GpuFamily, family_of
 from bridge.kernels.install import check_triton_kernels
 from bridge.kernels.reference.kernel import ReferenceKernel
 from bridge.spec import Kernel
@@ -32,6 +32,21 @@ def resolve_backend(backend: str) -> str:
             raise ValueError("the ogs backend needs an NVIDIA GPU, and JAX is running on the CPU")
         ogs()
     return backend
+
+
+def check_activation_dtype(activation_dtype: str, backend: str, batch_invariant: bool) -> None:
+    """Raise if a backend that `resolve_backend` has named cannot multiply activations of this dtype here."""
+    if activation_dtype == "auto":
+        return
+    if activation_dtype != "fp8":
+        raise ValueError(f"unknown moe_activation_dtype {activation_dtype!r}: choose auto or fp8")
+
+    if batch_invariant:
+        raise ValueError('moe_activation_dtype="fp8" cannot go with batch_invariant, since only large steps use FP8')
+    if backend != "ogs":
+        raise ValueError(f'moe_activation_dtype="fp8" needs the ogs backend on a Hopper GPU, not the {backend} backend')
+    if (family := ogs().family) is not GpuFamily.HOPPER:
+        raise ValueError(f'moe_activation_dtype="fp8" needs a Hopper GPU, such as an H100, not {family.name.title()}')
 
 
 def kernel(backend: str) -> Kernel:

@@ -19,6 +19,7 @@ _TALLEST_TILE = 128
 _TALLEST_TRANSPOSED_TILE = 64  # Up to here, Blackwell's kernel multiplies the weights by the rows.
 _ROOM_ABOVE_MEAN = 1.5
 _FITTED_ROWS = (44, 84)  # Of the mean expert. In this range, `large.product` is faster than `matmul_ogs`.
+_MOST_ROWS_FOR_SHORT_FP8_TILES = 80  # Of the mean expert.
 _FEWEST_ROWS_TO_UNPACK = 512  # Of the mean expert. From here on, unpacking it once pays for writing it out.
 _MOST_PAIRS_FOR_SHORT_TILES = 2**15 * _SHORTEST_TILE  # A tile's index within its expert has 15 bits.
 
@@ -45,6 +46,15 @@ class GroupedTuning(NamedTuple):
     step: int
     stages: int
     warps: int
+
+
+class Fp8Tuning(NamedTuple):
+    """For both products with FP8 activations."""
+
+    heights: tuple[int, ...]  # That a tile can take, the tallest last. Each is 32 times one power of two, or two.
+    groups: int  # Of four warps, each for 64 outputs.
+    stages: int
+    stagger: int = 0  # Nanoseconds by which each group starts after the one before.
 
 
 def is_small_batch(spec: MoeSpec, family: GpuFamily) -> bool:
@@ -120,6 +130,12 @@ def matmul_options(spec: MoeSpec, family: GpuFamily, height: int) -> dict[str, i
         # The library would write the tile in pieces, to save shared memory, but it cuts a transposed one the wrong way.
         options["epilogue_subtile"] = 1
     return options
+
+
+def for_fp8(spec: MoeSpec) -> Fp8Tuning:
+    if _mean_rows(spec) <= _MOST_ROWS_FOR_SHORT_FP8_TILES:
+        return Fp8Tuning(heights=(32, 64, 96), groups=3, stages=7)
+    return Fp8Tuning(heights=(64, 128, 160, 192), groups=3, stages=5)
 
 
 def for_backward(spec: MoeSpec, family: GpuFamily) -> GroupedTuning:

@@ -10,7 +10,7 @@ import torch
 from bridge.experts import router
 from bridge.interop.device import Card
 from bridge.interop.trees import torch_zeros
-from bridge.kernels.family import family_of
+from bridge.kernels.family import GpuFamily, family_of
 from bridge.kernels.install import check_triton_kernels
 from bridge.spec import LowRank, MoeSpec, Projection, Routed, Weights
 
@@ -57,7 +57,7 @@ def token_counts(ranks: int) -> list[int]:
 
 
 def compile_layer(target: Target, layer: MoeSpec, counts: list[int]) -> Compiled:
-    """The router, the experts and their backward pass, for each count of one rank's tokens.
+    """Compile the router, the experts (in FP8 too) and their backward pass, for each count of one rank's tokens.
 
     `layer.tokens` is not read. Raises `ValueError` for the first kernel that does not compile, or does not fit.
     """
@@ -82,6 +82,7 @@ def compile_layer(target: Target, layer: MoeSpec, counts: list[int]) -> Compiled
                 _launch_router(kernel, layer, count)
                 spec = dataclasses.replace(layer, tokens=layer.ranks * count)
                 _launch_experts(kernel, spec, weights)
+                _launch_fp8(kernel, spec, weights)
                 if not spec.masks_adapters:  # Such adapters only sample.
                     _launch_backward(kernel, spec, weights)
             except Exception as error:  # Triton's stages each raise errors of their own.
@@ -127,6 +128,13 @@ def _launch_experts(kernel: "OgsKernel", spec: MoeSpec, weights: Weights[torch.T
     tokens: Routed[torch.Tensor] = torch_zeros(spec.token_shapes, _META)
     scratch = torch_zeros(kernel.scratch(spec), _META)
     kernel.run(spec, tokens, weights, torch.empty_like(tokens.x), scratch)
+
+
+def _launch_fp8(kernel: "OgsKernel", spec: MoeSpec, weights: Weights[torch.Tensor]) -> None:
+    from bridge.kernels.fp8.forward import obstacle
+
+    if kernel.family is GpuFamily.HOPPER and not spec.batch_invariant and obstacle(spec) is None:
+        _launch_experts(kernel, dataclasses.replace(spec, activation_dtype="fp8"), weights)
 
 
 def _launch_backward(kernel: "OgsKernel", spec: MoeSpec, weights: Weights[torch.Tensor]) -> None:

@@ -43,7 +43,8 @@ def triton():
 def own_kernels():
     """The names of the Triton functions that the source launches on a grid."""
     source = "".join(path.read_text() for path in (ROOT / "bridge/kernels").rglob("*.py"))
-    return {name for name in re.findall(r"@triton.jit.*\ndef (\w+)", source) if re.search(rf"\b{name}\[", source)}
+    functions = re.findall(r"@(?:triton|gluon).jit.*\ndef (\w+)", source)
+    return {name for name in functions if re.search(rf"\b{name}\[", source)}
 
 
 def test_one_size_of_each_of_our_kernels_compiles_for_hopper(triton, monkeypatch):
@@ -128,6 +129,7 @@ def test_the_token_counts_reach_every_choice_of_tiles(triton, experts, ranks):
             spec = dataclasses.replace(LAYER, tokens=count * ranks, experts=experts, ranks=ranks)
             is_small = tuning.is_small_batch(spec, GpuFamily.HOPPER)
             yield tuning.for_small_batch(spec) if is_small else tuning.tile_heights(spec, GpuFamily.HOPPER)
+            yield None if is_small else tuning.for_fp8(spec)
 
     every_count = [*range(1, 4096), *range(4096, 2**21, 4096)]
     assert set(choices(token_counts(ranks))) == set(choices(every_count))
