@@ -26,7 +26,7 @@ VOCAB, HIDDEN, DTYPE = (201088, 2880, jnp.bfloat16) if ON_GPU else (1100, 72, jn
 TIERS = (SamplerTier.GREEDY, SamplerTier.PLAIN)
 SPREAD = np.linspace(3, VOCAB - 1, 12).astype(int)  # Tokens from all over the vocabulary.
 
-sample = jax.jit(screen.sample, static_argnames="tier")
+sample = jax.jit(screen.Screen.sample, static_argnames="tier")
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def survivor_count(launch, weight, x, noise=None):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("rows", [1, 19, screen.MAX_ROWS])
+@pytest.mark.parametrize("rows", [1, 19, tuning.MAX_ROWS])
 def test_tokens_and_logits_are_the_whole_heads(launch, rows):
     draw_both_ways(launch, gaussian_head(), normal(rows))
 
@@ -194,9 +194,9 @@ def test_every_kernel_compiles_and_fits(capability, vocab, hidden):
     def every_kernel():
         weight = jnp.zeros((vocab, hidden), jnp.bfloat16)
         made = screen.Screen(quantize.head(launcher, weight), launcher)
-        for rows in (1, 16, 32, screen.MAX_ROWS):
+        for rows in (1, 16, 32, tuning.MAX_ROWS):
             for tier in TIERS:
-                screen.sample(made, weight, weight[:rows], arrays_for(rows), tier)
+                made.sample(weight, weight[:rows], arrays_for(rows), tier)
 
     jax.eval_shape(every_kernel)
     assert 0 < max(launcher.shared_bytes.values()) <= TARGETS[capability].shared_bytes

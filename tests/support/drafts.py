@@ -15,7 +15,7 @@ from jax_moe.engine.speculation.config import SpeculativeConfig
 from jax_moe.engine.speculation.drafters import NgramDrafter
 from jax_moe.engine.speculation.policy import DraftPolicy, StepCosts
 
-FREE = StepCosts(fixed=1, experts=0, asleep=0, per_token=0, per_key=0, drafting=0)
+FREE = StepCosts(fixed=1, experts=0, inactive=0, per_token=0, per_key=0, drafting=0)
 
 
 def ngram(drafts, **others):
