@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 import jax
+import numpy as np
 import torch
 
 from bridge.exchange.base import Exchange, Identity
@@ -39,6 +40,18 @@ class Gradients(NamedTuple, Generic[Array]):
     d_adapters: Adapters[Array]
     # With several ranks, the inputs as this rank received them, so that `weight_gradients` need not communicate.
     received: BackwardInputs[Array] | None
+
+
+def check_experts(backend: MoeBackend, experts: Experts, dtype: np.dtype) -> None:
+    """Raise what a call of the layer would raise for these experts and tokens of this dtype. Nothing compiles."""
+
+    def prepare(experts: Experts, tokens: Routed[jax.Array]) -> None:
+        layer, _ = _prepare(backend, experts, tokens)
+        layer.kernel.scratch(layer.spec)
+
+    x = jax.ShapeDtypeStruct((1, sizes_of(experts).hidden), dtype)
+    ids, gates = jax.ShapeDtypeStruct((1, 1), np.int32), jax.ShapeDtypeStruct((1, 1), np.float32)
+    jax.eval_shape(prepare, experts, Routed(x, ids, gates))
 
 
 def forward(backend: MoeBackend, experts: Experts, tokens: Routed[jax.Array]) -> jax.Array:

@@ -62,6 +62,11 @@ def is_small_batch(spec: MoeSpec, family: GpuFamily) -> bool:
     return _has_hopper_layout(spec, family) and (spec.pairs <= _MOST_SMALL_BATCH_PAIRS or is_thin)
 
 
+def most_small_batch_tokens(experts: int, top_k: int) -> int:
+    """Return the most tokens for which `is_small_batch` holds on a lone Hopper GPU."""
+    return max(_MOST_SMALL_BATCH_PAIRS, _MOST_SMALL_BATCH_ROWS * experts) // top_k
+
+
 def is_one_token(spec: MoeSpec) -> bool:
     """Whether a small batch takes the kernels for one token, which take no adapter."""
     return spec.tokens == 1 and not spec.adapter_rank

@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> None:
     options.invariance_for(args.batch_invariant)
     if not process.expects_gpu():  # Loading would refuse --batch-invariant too, but only after the slow reference pass.
         kernels_for(args.batch_invariant, loading.compute_dtype(args.dtype), checkpoint.config.head_dim, args.backend)
+    if options.has_fp8_activations:
+        _check_fp8_experts(checkpoint, args)
 
     reference.weights()  # Fetches them, and names what is wrong with them.
     # Theirs first, while JAX has not yet taken the device's memory.
@@ -83,6 +85,16 @@ def _check_reference(checkpoint: "Checkpoint", reference: "Checkpoint") -> None:
     for name in ("windows", "hidden_size", "vocab_size"):
         if getattr(checkpoint.config, name) != getattr(reference.config, name):
             raise ValueError(f"{checkpoint.name} and {reference.name} are not of the same architecture")
+
+
+def _check_fp8_experts(checkpoint: "Checkpoint", args: argparse.Namespace) -> None:
+    from bridge.kernels import check_activation_dtype, most_small_batch_tokens, resolve_backend
+
+    most_exact = most_small_batch_tokens(checkpoint.config.num_experts, checkpoint.config.top_k)
+    if args.tokens <= most_exact:
+        raise ValueError(f"--moe-activation-dtype fp8 needs --tokens above {most_exact}: a smaller step stays exact")
+    if not process.expects_gpu():  # With a GPU, this would start JAX before the reference has run.
+        check_activation_dtype("fp8", resolve_backend(args.backend), args.batch_invariant)
 
 
 def _sample_tokens(reference: "Checkpoint", count: int) -> list[int]:

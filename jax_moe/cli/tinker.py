@@ -57,6 +57,7 @@ def run(args: argparse.Namespace) -> None:
     from jax_moe.checkpoint import loading
     from jax_moe.checkpoint.reader import Checkpoint
     from jax_moe.distributed import memory
+    from jax_moe.engine.fp8_experts import with_activation_dtype
     from jax_moe.engine.sizing import cache_dtype
     from jax_moe.tinker.checkpoints import Checkpoints
     from jax_moe.tinker.service import Service
@@ -68,7 +69,9 @@ def run(args: argparse.Namespace) -> None:
             memory.share_device_with_engine(options.gpu_memory_utilization)
         checkpoint = Checkpoint(args.model, args.revision)
         model = loading.build(checkpoint, args.dtype, args.backend, batch_invariant=args.batch_invariant)
-        cache_dtype(model, options)  # The engine starts only with the first sample, which is late for a refusal.
+        # The engine starts only with the first sample, which is late for a refusal.
+        cache_dtype(model, options)
+        with_activation_dtype(model, options)
         service = Service(model, args.served_model_name or args.model, options, checkpoints)
         asyncio.run(_serve(service, listener, given_key))
 

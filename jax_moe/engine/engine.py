@@ -13,6 +13,7 @@ from jax_moe.engine.device import head_screen
 from jax_moe.engine.device.adapter_bank import AdapterBank
 from jax_moe.engine.device.readback import SampledStep, collect
 from jax_moe.engine.device.runner import LaunchedStep, Runner
+from jax_moe.engine.fp8_experts import with_activation_dtype
 from jax_moe.engine.intake import EngineInfo, Intake
 from jax_moe.engine.limits import Bucket, Limits
 from jax_moe.engine.messages import NewRequest, ServedAdapter, Status, Update
@@ -44,6 +45,7 @@ class Engine:
     def __init__(self, model: Model, options: EngineOptions, seed: int | None, limits: Limits | None = None) -> None:
         self.config = model.config
         self.tokenizer = model.tokenizer
+        self._options = options
         self.ranks = ranks_of(model.mesh)
         self.group = group_of(model.mesh)
         self.ranks.check_same("other limits", dataclasses.asdict(options))
@@ -79,7 +81,7 @@ class Engine:
     def _own_weights(self, model: Model) -> Model:
         if self._bank and lora.adapters_of(model):
             raise ValueError("enable_lora needs a base model, but this one has adapters of its own")
-        return lora.for_sampling(model)
+        return with_activation_dtype(lora.for_sampling(model), self._options)
 
     def _screen_bytes(self, model: Model) -> int:
         is_head_adapted = self._bank and lora.HEAD in self._bank.weights.matrices

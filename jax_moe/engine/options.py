@@ -32,6 +32,9 @@ class EngineOptions:
     )
     kv_cache_bytes: int | None = _option(None, "default: what JAX has free on a GPU, up to 1 GiB on a CPU")
     kv_cache_dtype: str = _option("auto", "auto, which is the model's dtype; or fp8, which is smaller and lossy")
+    moe_activation_dtype: str = _option(
+        "auto", "auto, which is the model's dtype; or fp8, which is lossy, for the experts of large steps on Hopper"
+    )
     gpu_memory_utilization: float | None = _option(
         None, "JAX's share of a GPU; default: up to 0.97, or 0.9 for each of several"
     )
@@ -66,6 +69,8 @@ class EngineOptions:
 
         if self.kv_cache_dtype not in _CACHE_DTYPES:
             raise ValueError(f"kv_cache_dtype (--kv-cache-dtype) must be auto or fp8, not {self.kv_cache_dtype!r:.80}")
+        if (dtype := self.moe_activation_dtype) not in ("auto", "fp8"):
+            raise ValueError(f"moe_activation_dtype (--moe-activation-dtype) must be auto or fp8, not {dtype!r:.80}")
 
         if self.logprobs_mode not in list(LogprobsMode):
             raise ValueError(f"logprobs_mode must be one of {', '.join(LogprobsMode)}, not {self.logprobs_mode!r}")
@@ -77,14 +82,23 @@ class EngineOptions:
     def has_fp8_cache(self) -> bool:
         return self.kv_cache_dtype in _FP8_NAMES
 
+    @property
+    def has_fp8_activations(self) -> bool:
+        return self.moe_activation_dtype == "fp8"
+
     def invariance_for(self, asked: bool | None) -> bool | None:
         """Return the `batch_invariant` to load a model with. None asks for it where it can hold."""
-        if not self.has_fp8_cache:
+        if self.has_fp8_cache:
+            option, rounded = "kv_cache_dtype", "keys"
+        elif self.has_fp8_activations:
+            option, rounded = "moe_activation_dtype", "experts' inputs"
+        else:
             return asked
+
         if asked:
-            raise ValueError("kv_cache_dtype fp8 cannot go with batch_invariant: the trainer does not round its keys")
+            raise ValueError(f"{option} fp8 cannot go with batch_invariant: the trainer does not round its {rounded}")
         if asked is None:
-            logger.warning("The FP8 cache turns batch invariance off, so sampled logprobs differ from the trainer's")
+            logger.warning("%s fp8 turns batch invariance off, so sampled logprobs differ from the trainer's", option)
         return False
 
     @property

@@ -44,6 +44,14 @@ class Sampler:
     def is_busy(self) -> bool:
         return self._engine is not None and not self._engine.idle
 
+    def check_shape(self, shape: AdapterShape) -> None:
+        """Refuse an adapter that could not be sampled from. Any thread may call this."""
+        if self._options.has_fp8_activations and "experts" in shape.targets:
+            raise ValueError(
+                "this server runs with --moe-activation-dtype fp8, which cannot go with adapters on the experts: "
+                "train with train_mlp=False, or start the server without that flag"
+            )
+
     def start(
         self, weights: SamplerWeights, prompt: list[int], params: SamplingParams, result: Future[list[Completion]]
     ) -> None:

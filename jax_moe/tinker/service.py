@@ -56,7 +56,9 @@ class Service:
         self._check_base(request.base_model)
         weights = SamplerWeights(NO_ADAPTER)
         if request.model_path:
-            weights = self.recent_weights.of_checkpoint(self._checkpoint(request.model_path, "sampler_weights"))
+            checkpoint = self._checkpoint(request.model_path, "sampler_weights")
+            self.sampler.check_shape(checkpoint.record.run.shape)
+            weights = self.recent_weights.of_checkpoint(checkpoint)
         return self.clients.add_sampling_client(SamplingClient(weights, request.model_path))
 
     def _check_base(self, name: str | None) -> None:
@@ -97,6 +99,7 @@ class Service:
         self._check_base(request.base_model)
         if request.optimizer_config and request.optimizer_config.type != "adamw":
             raise ValueError(f"the only optimizer is adamw, not {request.optimizer_config.type!r:.80}")
+        self.sampler.check_shape(shape)
 
         self.clients.close_silent_runs(SILENT_SECONDS)
         self.sampler.reset(self.clients.open_shapes())

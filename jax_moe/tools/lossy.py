@@ -2,7 +2,7 @@
 
 from jax_moe.engine.options import EngineOptions
 
-LOSSY_OPTIONS = ("kv_cache_dtype",)  # Each is "auto" by default, and lossy as "fp8".
+LOSSY_OPTIONS = ("kv_cache_dtype", "moe_activation_dtype")  # Each is "auto" by default, and lossy as "fp8".
 
 
 def lossy_settings(options: EngineOptions) -> dict[str, str]:

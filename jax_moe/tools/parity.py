@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bridge.tools.oracle import Trace
+from jax_moe.engine.fp8_experts import with_activation_dtype
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.sizing import cache_dtype
 from jax_moe.model import Model
@@ -93,7 +94,7 @@ def exact_logits(model: Model, tokens: list[int]) -> jax.Array:
 def lossy_logits(model: Model, tokens: list[int], options: EngineOptions) -> jax.Array:
     """Return the logits [tokens, vocab] through a cache, as an engine with these lossy options computes them."""
     cache = Cache.empty(model.config, cache_dtype(model, options), 1, len(tokens), device=None)
-    (logits,), _ = model.step(np.array([tokens]), cache)
+    (logits,), _ = with_activation_dtype(model, options).step(np.array([tokens]), cache)
     return logits
 
 

@@ -38,7 +38,7 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def running(model, folder):
+def running(model, folder, **options):
     started = Future()
 
     async def serve(service, listener):
@@ -48,7 +48,9 @@ def running(model, folder):
             await stop.wait()
 
     with socket.create_server(("127.0.0.1", 0)) as listener, closing(Checkpoints(folder)) as checkpoints:
-        service = Service(model, NAME, EngineOptions(**SIZES, logprobs_mode="processed_logprobs"), checkpoints)
+        service = Service(
+            model, NAME, EngineOptions(**SIZES, **options, logprobs_mode="processed_logprobs"), checkpoints
+        )
         thread = threading.Thread(target=asyncio.run, args=[serve(service, listener)], daemon=True)
         thread.start()
         loop, stop = started.result(60)

@@ -468,3 +468,13 @@ def test_a_retried_request_is_applied_once_and_in_order(server, trainer):
 def test_a_bad_request_is_told_why(server, route, body, key, status, message):
     got, answer = post(server, route, body, key)
     assert (got, message in answer["detail"]) == (status, True)
+
+
+def test_with_fp8_activations_adapters_leave_the_experts_alone_and_train_exactly(packed, client, tmp_path):
+    def without_experts(client):
+        return client.create_lora_training_client(NAME, rank=4, seed=1, train_mlp=False).result()
+
+    with running(packed, tmp_path, moe_activation_dtype="fp8") as lossy, lossy.client() as lossy_client:
+        with pytest.raises(FAILED, match="cannot go with adapters on the experts: train with train_mlp=False"):
+            new_trainer(lossy_client)
+        assert np.array_equal(scores(without_experts(lossy_client)), scores(without_experts(client)))

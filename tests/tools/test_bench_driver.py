@@ -168,6 +168,13 @@ def run_peer(llm, monkeypatch, capsys, narrow):
     return run
 
 
+def test_the_peer_runs_without_fp8_activations_and_says_so(llm, run_peer):
+    with mock.patch("jax_moe.tools.bench.engine.peer.logger") as logger:
+        row = run_peer("decode-32-eagle3", "--moe-activation-dtype=fp8")
+    assert row["lossy"] is None and "moe_activation_dtype" not in llm.arguments
+    assert "The peer does not get --moe-activation-dtype" in logger.warning.call_args_list[0].args[0]
+
+
 def test_the_peer_gets_our_fp8_cache_and_our_drafter(llm, run_peer):
     row = run_peer("decode-32-eagle3", "--kv-cache-dtype=fp8")
     assert (row["lossy"], row["acceptance_length"], llm.arguments["kv_cache_dtype"]) == ("kv_cache_dtype", 2.5, "fp8")

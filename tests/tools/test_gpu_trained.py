@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from contextlib import redirect_stdout
 from unittest import mock
 
@@ -81,6 +82,11 @@ def test_logprobs_are_closer_to_float32_than_those_of_transformers_in_bfloat16(t
     assert all(our_errors[part].mean() < their_errors[part].mean() for part in parts.values())
 
 
+def prompt_loss(results):
+    scored = [zip(result.prompt_logprobs[1:], result.prompt_token_ids[1:], strict=True) for result in results]
+    return -np.mean([top[token].logprob for each in scored for top, token in each])
+
+
 def test_an_fp8_cache_raises_the_held_out_loss_by_under_half_a_percent(trained, exact):
     from jax_moe.ops.launch import Launcher
 
@@ -90,10 +96,34 @@ def test_an_fp8_cache_raises_the_held_out_loss_by_under_half_a_percent(trained, 
     calls = [each.args[1] for each in compiled.call_args_list]
     assert {call.inputs[1].dtype.name for call in calls if call.kernel.__name__ == "attend_tiles"} == {"float8_e4m3fn"}
 
-    scored = [zip(result.prompt_logprobs[1:], result.prompt_token_ids[1:], strict=True) for result in results]
-    lossy, want = (
-        -np.mean([top[token].logprob for each in scored for top, token in each]),
-        -logprobs_of(exact, ids).mean(),
-    )
+    lossy, want = prompt_loss(results), -logprobs_of(exact, ids).mean()
     print("held-out loss with an FP8 cache, and of transformers in float32", lossy, want)
     assert lossy < 1.005 * want
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only Hopper has the experts' FP8 kernels")
+
+
+def test_fp8_activations_raise_the_held_out_loss_by_under_half_a_percent(hopper, trained, exact, fp8_calls):
+    ids, params = held_out(trained, 64, 512), jax_moe.SamplingParams(max_tokens=1, prompt_logprobs=0)
+    model = jax_moe.load(trained)
+    lossy = prompt_loss(jax_moe.LLM(model, **SIZES, moe_activation_dtype="fp8").generate(ids, params))
+    assert max(fp8_calls) >= ids.shape[1]
+
+    want = -logprobs_of(exact, ids).mean()
+    print("held-out loss with FP8 activations, and of transformers in float32", lossy, want)
+    assert lossy < 1.005 * want
+
+    fp8_calls.clear()
+    np.asarray(model.logprobs(ids[:2]))
+    assert not fp8_calls  # The user's own model stays exact.
+
+
+def test_parity_reports_what_fp8_activations_cost(hopper, trained, fp8_calls, capsys):
+    assert main(["parity", f"--model={trained}", "--moe-activation-dtype=fp8", "--traceback"]) == 0
+    exact_kl, lossy_kl = map(float, re.findall(r"KL (\S+),", capsys.readouterr().out))
+    print("KL from transformers in bfloat16, and with FP8 activations", exact_kl, lossy_kl)
+    assert fp8_calls and exact_kl != lossy_kl and lossy_kl < 0.05

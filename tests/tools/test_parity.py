@@ -37,6 +37,16 @@ def test_batch_invariance_is_refused_before_the_reference_runs(narrow, capsys, m
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("tokens", "message"), [(300, "needs the ogs backend on a Hopper"), (64, "needs --tokens above")]
+)
+def test_fp8_activations_are_refused_where_their_kernel_would_not_run(narrow, capsys, monkeypatch, tokens, message):
+    monkeypatch.delattr("bridge.tools.oracle.trace")
+    flags = ["--backend=torch", "--moe-activation-dtype=fp8", f"--tokens={tokens}"]
+    assert parity("--model", narrow.mxfp4, *flags) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_granite_and_a_layout_that_transformers_cannot_read(narrow, tmp_path, capsys):
     write_granite(tmp_path)
     assert parity("--model", tmp_path) == 0

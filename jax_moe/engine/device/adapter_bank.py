@@ -4,7 +4,7 @@ On the device they lie side by side along the rank, as one wide adapter on every
 a mask lets each token use only its own request's slot. So one step serves several adapters, with no shape of its own.
 
 Each rank has a bank of its own, and a token's mask does not travel with it. So where ranks share the experts, the bank
-covers all but the experts.
+covers all but the experts. So it does with FP8 activations, whose kernels take no adapter.
 """
 
 import functools
@@ -51,6 +51,15 @@ def _aligned(rank: int) -> int:
     return next_power_of_two(rank) if rank < _SUMMED_AT_ONCE else ceil_div(rank, _SUMMED_AT_ONCE) * _SUMMED_AT_ONCE
 
 
+def _expert_obstacle(options: EngineOptions, group_size: int) -> str | None:
+    """Return why the bank cannot cover the experts, with the cure, or None if it can."""
+    if options.has_fp8_activations:
+        return 'with moe_activation_dtype="fp8" (--moe-activation-dtype): leave that option out'
+    if group_size > 1:
+        return "while ranks share them: set expert_parallel_size (--expert-parallel-size) to 1, or load it as the model"
+    return None
+
+
 class AdapterBank:
     def __init__(self, model: Model, options: EngineOptions, group_size: int) -> None:
         self._most_rank = options.max_lora_rank
@@ -68,7 +77,8 @@ class AdapterBank:
         self._key_at: dict[int, bytes] = {}  # Of the adapter that each slot holds.
 
         self.weights = BankWeights({}, self._rank)
-        targets = set(options.lora_targets or lora.TARGETS) - ({"experts"} if group_size > 1 else set())
+        self._expert_obstacle = _expert_obstacle(options, group_size)
+        targets = set(options.lora_targets or lora.TARGETS) - ({"experts"} if self._expert_obstacle else set())
         for site in lora.sites(model.config, targets):
             a, b = (jnp.zeros(shape, model.dtype, device=self._device) for shape in site.shapes(model.config, width))
             self.weights.matrices[site] = (a, b)
@@ -87,8 +97,7 @@ class AdapterBank:
                 raise ValueError(f"the adapter {location} has rank {rank}, but max_lora_rank is {self._most_rank}")
             if not adapters.keys() <= self.weights.matrices.keys():
                 raise ValueError(
-                    f"the adapter {location} adapts the experts, so a request cannot choose it while ranks share them: "
-                    "set expert_parallel_size (--expert-parallel-size) to 1, or load it as the model"
+                    f"the adapter {location} adapts the experts, so a request cannot choose it {self._expert_obstacle}"
                 )
             matrices = {site: self._scaled(site, adapter) for site, adapter in adapters.items()}
             self._on_host[key] = ServedAdapter(key, matrices)

@@ -58,6 +58,8 @@ def check(cases: Mapping[str, Case], options: EngineOptions, dtype: str) -> None
         raise ValueError("the peer runs in bfloat16, so --dtype float32 cannot be compared with it")
     if importlib.util.find_spec("vllm") is None:
         raise ImportError("the peer needs vLLM, which is not installed: pip install vllm==0.36.0")
+    if options.has_fp8_activations:
+        logger.warning("The peer does not get --moe-activation-dtype: its experts keep their inputs in bfloat16")
 
 
 def speeds(rows: Sequence[Row]) -> dict[str, int]:
