@@ -1,5 +1,7 @@
+import io
 import json
 import pickle
+import time
 
 import huggingface_hub
 import numpy as np
@@ -11,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import jax_moe
 from jax_moe.checkpoint.formats import tensors
 from jax_moe.checkpoint.reader import Checkpoint
+from jax_moe.checkpoint.storage.hub_progress import DownloadBar
 from jax_moe.tools.weights import seeded
 from tests.support.checkpoints import copy, edit_json, logits_of, tokens
 
@@ -111,13 +114,26 @@ def test_a_hub_id_fetches_one_layout_and_the_weights_last(narrow, monkeypatch):
     files = ["config.json", "chat_template.jinja", "model.safetensors", "original/model.safetensors", "metal/model.bin"]
     fetched = []
 
-    def download(hub_id, revision, **patterns):
+    def download(hub_id, revision, tqdm_class, **patterns):
         fetched.append(list(huggingface_hub.utils.filter_repo_objects(files, **patterns)))
         return narrow.mxfp4
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     jax_moe.load("openai/gpt-oss-20b")
     assert fetched == [["config.json", "chat_template.jinja"], ["model.safetensors"]]
+
+
+@pytest.mark.parametrize(("name", "seconds", "is_shown"), [("", 5, True), ("", -60, False), (".transfer", 5, False)])
+def test_only_a_long_download_shows_a_bar_and_only_one(name, seconds, is_shown):
+    screen = io.StringIO()
+    bar = DownloadBar(name=f"huggingface_hub.snapshot_download{name}", desc="Reconstructing", total=2, file=screen)
+    bar.start_t = time.time() - seconds
+    bar.refresh()
+    bar.set_description("Reconstruction complete")
+
+    assert bar.disable  # It is closed.
+    assert screen.getvalue().startswith("\rDownloading: ") == is_shown
+    assert "Reconstruct" not in screen.getvalue()
 
 
 def test_a_revision_reaches_the_hub_and_a_folder_has_none(narrow, monkeypatch):

@@ -67,7 +67,7 @@ def test_an_encoder_needs_no_weights(narrow, narrow_model, tmp_path, monkeypatch
     folder = shutil.copytree(narrow.dense, tmp_path / "model", ignore=shutil.ignore_patterns("model*"))
     downloads = []
 
-    def download(hub_id, revision, allow_patterns, ignore_patterns):
+    def download(hub_id, revision, allow_patterns, ignore_patterns, tqdm_class):
         downloads.append((hub_id, revision, allow_patterns))
         return folder
 

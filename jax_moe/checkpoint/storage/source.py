@@ -151,8 +151,13 @@ def _folder_with_config(folder: Path) -> Path:
 def _download(hub_id: str, patterns: list[str], ignored: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
+    from jax_moe.checkpoint.storage.hub_progress import DownloadBar
+
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
+        folder = snapshot_download(
+            hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, tqdm_class=DownloadBar
+        )
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
         reason = " ".join(str(error).split())[:_MAX_REASON]
         raise OSError(f"{hub_id} is not a folder here, and downloading it failed: {reason}") from error
+    return Path(folder)
