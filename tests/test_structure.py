@@ -39,7 +39,6 @@ HOMES = {
         "jax_moe.ops.attention.kernels",
         "jax_moe.ops.invariant",
         "jax_moe.ops.screen",
-        "jax_moe.ops.matvec",
     ],
     "triton_kernels": ["bridge.kernels", "bridge.tools.vllm_routing"],
     "deep_ep": ["bridge.exchange.deepep"],

@@ -12,7 +12,7 @@ from bridge.spec import MoeSpec
 
 FITTED_TILE = 96  # The most rows in a tile of `large.product`. With 128, it would run out of registers.
 
-_MOST_SMALL_BATCH_PAIRS = 256  # Up to here, the kernels of `small` are faster than `matmul_ogs`.
+_MOST_SMALL_BATCH_PAIRS = 384  # Up to here, the kernels of `small` are faster than `matmul_ogs`.
 _MOST_SMALL_BATCH_ROWS = 8  # And beyond, while the mean expert of a lone rank has up to this many.
 _SHORTEST_TILE = 16
 _TALLEST_TILE = 128
@@ -52,9 +52,7 @@ class Fp8Tuning(NamedTuple):
     """For both products with FP8 activations."""
 
     heights: tuple[int, ...]  # That a tile can take, the tallest last. Each is 32 times one power of two, or two.
-    groups: int  # Of four warps, each for 64 outputs.
     stages: int
-    stagger: int = 0  # Nanoseconds by which each group starts after the one before.
 
 
 def is_small_batch(spec: MoeSpec, family: GpuFamily) -> bool:
@@ -139,8 +137,8 @@ def matmul_options(spec: MoeSpec, family: GpuFamily, height: int) -> dict[str, i
 
 def for_fp8(spec: MoeSpec) -> Fp8Tuning:
     if _mean_rows(spec) <= _MOST_ROWS_FOR_SHORT_FP8_TILES:
-        return Fp8Tuning(heights=(32, 64, 96), groups=3, stages=7)
-    return Fp8Tuning(heights=(64, 128, 160, 192), groups=3, stages=5)
+        return Fp8Tuning(heights=(32, 64, 96), stages=7)
+    return Fp8Tuning(heights=(64, 128, 160, 192), stages=5)
 
 
 def for_backward(spec: MoeSpec, family: GpuFamily) -> GroupedTuning:

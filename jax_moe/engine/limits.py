@@ -24,7 +24,7 @@ class Ladder(NamedTuple):
 
 
 # Padding costs only in the dense products and the sampler, and in those only once arithmetic bounds them.
-TOKEN_LADDER = Ladder((1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096), 2048)
+TOKEN_LADDER = Ladder((1, 2, 4, 8, 16, 32, 64, 96, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096), 2048)
 REQUEST_LADDER = Ladder((1, 8, 32, 64, 96, 128, 192, 256), 256)
 COARSE_LADDER = Ladder((1, 4, 16, 64, 256, 512), 512)  # For a CPU, which compiles slowly.
 

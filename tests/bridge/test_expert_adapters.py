@@ -70,7 +70,7 @@ def test_the_same_bits_at_every_size(kind, rank):
 
     whole = first(1100, adapters)
     assert worst_row_error(whole, merged(layer, adapters)(*inputs)) < BFLOAT16_NOISE
-    unequal = {count: (first(count, adapters) != whole[:count]).sum() for count in (1, 2, 64, 65, 130, 260, 500)}
+    unequal = {count: (first(count, adapters) != whole[:count]).sum() for count in (1, 2, 96, 97, 130, 260, 500)}
     assert unequal == dict.fromkeys(unequal, 0)
 
     zeros = jax.tree.map(np.zeros_like, adapters)

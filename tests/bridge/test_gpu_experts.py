@@ -20,7 +20,7 @@ def gradients(x, ids, gates, experts, d_out):
     return pull_back(d_out)
 
 
-@pytest.mark.parametrize(("experts", "counts"), [(32, (1, 2, 33, 512, 2048)), (128, (8, 256, 1000))])
+@pytest.mark.parametrize(("experts", "counts"), [(32, (1, 2, 33, 96, 97, 512, 2048)), (128, (8, 256, 1000))])
 def test_full_width(experts, counts):
     layer = Layer.seeded(experts, 2880, 2880 if experts == 32 else 320)
     weights = layer.experts()

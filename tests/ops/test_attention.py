@@ -207,7 +207,7 @@ def test_a_pool_can_hold_fp8(device_backend):
     assert 0.015 < np.linalg.norm(np.float64(out) - want) / np.linalg.norm(want) < 0.06  # It keeps 4 bits of 8.
 
 
-@pytest.mark.parametrize("value", [-10_000, 10_000])
+@pytest.mark.parametrize("value", [-10_000, 10_000, 1e6])
 def test_fp8_saturates(device_backend, value):
     """Every key and value is the same, and the sink takes no weight."""
     qkv, sinks = np.full((9, sum(CONFIG.qkv_sizes)), value, DTYPE), np.full(CONFIG.num_heads, attention.NO_SINK, DTYPE)

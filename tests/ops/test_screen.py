@@ -177,7 +177,7 @@ def test_what_cannot_be_screened_is_refused(launch):
     made = screen.make(weight, launch)
     for cause, own_weight, own_x, tier in [
         ("filters and edits need every logit", weight, x, SamplerTier.FILTERED),
-        ("at most 64 rows, not 65", weight, normal(65), SamplerTier.GREEDY),
+        ("at most 32 rows, not 33", weight, normal(33), SamplerTier.GREEDY),
         ("made for a head of shape", weight[1:], x, SamplerTier.GREEDY),
         ("needs hidden states of that type", weight, x.astype(jnp.bfloat16), SamplerTier.GREEDY),
     ]:

@@ -4,6 +4,7 @@ Each multiprocessor runs one block, which takes tile after tile. One warp copies
 shared memory. Each *warp group* of four others unpacks the weights of 64 outputs, and multiplies them by the rows.
 The groups do not wait for one another, so the tensor cores serve one while another unpacks or stores.
 
+`humming-kernels` multiplies about as fast, but from a layout of its own, which small steps and training could not read.
 The sums stay in the tensor cores, which keep about 14 bits of them. That loses far less than rounding the rows does.
 """
 
@@ -26,6 +27,7 @@ from bridge.kernels.tuning import Fp8Tuning
 from bridge.spec import Projection
 
 _STEP = gl.constexpr(2 * SIDE.value)  # Inputs in a stage.
+_GROUPS = gl.constexpr(3)  # Of warps that multiply. Two were no faster, and four lack registers.
 _MOST_BOX_ROWS = 256  # A box is what the copy engine moves at a time.
 _ROW_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
 _WEIGHT_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32)
@@ -86,10 +88,8 @@ def product(
             heights=(0, *tuning.heights),
             height=tiles.height,
             box=box,
-            blocks=triton.cdiv(outputs, tuning.groups * SIDE.value),
-            groups=tuning.groups,
+            blocks=triton.cdiv(outputs, _GROUPS.value * SIDE.value),
             stages=tuning.stages,
-            stagger=tuning.stagger,
         ),
         num_warps=4,
     )
@@ -116,59 +116,34 @@ class _Plan(NamedTuple):
     height: int  # The tallest.
     box: int  # Rows of x in one copy.
     blocks: int  # Of outputs, for each tile.
-    groups: int
     stages: int
-    stagger: int
 
 
 @gluon.jit
 def _fp8_product(x, codes, scales, table, tile_count, first_row, largest, row_scales, bias, out, PLAN: gl.constexpr):
     x_ring = gl.allocate_shared_memory(x.dtype, [PLAN.stages * PLAN.height // PLAN.box, PLAN.box, _STEP], x.layout)
-    code_ring = gl.allocate_shared_memory(gl.int32, [PLAN.stages * PLAN.groups, 16, 64], codes.layout)
-    scale_ring = gl.allocate_shared_memory(gl.int32, [PLAN.stages * PLAN.groups, 4, 32], scales.layout)
+    code_ring = gl.allocate_shared_memory(gl.int32, [PLAN.stages * _GROUPS, 16, 64], codes.layout)
+    scale_ring = gl.allocate_shared_memory(gl.int32, [PLAN.stages * _GROUPS, 4, 32], scales.layout)
     filled = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
     freed = gl.allocate_shared_memory(gl.int64, [PLAN.stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(gl.constexpr(PLAN.stages)):
         mbarrier.init(filled.index(stage), count=1)
-        mbarrier.init(freed.index(stage), count=PLAN.groups)
+        mbarrier.init(freed.index(stage), count=_GROUPS)
     hopper.fence_async_shared()
 
     ring = (x_ring, code_ring, scale_ring, filled, freed)
     work = (table, first_row, gl.load(tile_count) * PLAN.blocks)
     results = (largest, largest if row_scales is None else row_scales, bias, out)
-    if PLAN.groups == 2:
-        gl.warp_specialize(
-            [
-                (_compute, (ring, work, results, 0, PLAN)),
-                (_compute, (ring, work, results, 1, PLAN)),
-                (_copy, (ring, work, x, codes, scales, PLAN)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
-    elif PLAN.groups == 3:
-        gl.warp_specialize(
-            [
-                (_compute, (ring, work, results, 0, PLAN)),
-                (_compute, (ring, work, results, 1, PLAN)),
-                (_compute, (ring, work, results, 2, PLAN)),
-                (_copy, (ring, work, x, codes, scales, PLAN)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_compute, (ring, work, results, 0, PLAN)),
-                (_compute, (ring, work, results, 1, PLAN)),
-                (_compute, (ring, work, results, 2, PLAN)),
-                (_compute, (ring, work, results, 3, PLAN)),
-                (_copy, (ring, work, x, codes, scales, PLAN)),
-            ],
-            [4, 4, 4, 1],
-            [112, 112, 112, 32],
-        )
+    gl.warp_specialize(
+        [
+            (_compute, (ring, work, results, 0, PLAN)),
+            (_compute, (ring, work, results, 1, PLAN)),
+            (_compute, (ring, work, results, 2, PLAN)),
+            (_copy, (ring, work, x, codes, scales, PLAN)),
+        ],
+        worker_num_warps=[4, 4, 1],
+        worker_num_regs=[160, 160, 32],
+    )
 
 
 @gluon.jit
@@ -191,7 +166,7 @@ def _copy(ring, work, x, codes, scales, PLAN: gl.constexpr):
     """Fill each stage once every group has freed it. Whatever lies past an array's end arrives as zeros."""
     x_ring, code_ring, scale_ring, filled, freed = ring
     BOXES: gl.constexpr = PLAN.height // PLAN.box
-    WEIGHT_BYTES: gl.constexpr = PLAN.groups * (codes.block_type.nbytes + scales.block_type.nbytes)
+    WEIGHT_BYTES: gl.constexpr = _GROUPS * (codes.block_type.nbytes + scales.block_type.nbytes)
     SCALE_LINES: gl.constexpr = triton.cdiv(PLAN.outputs, 2 * SIDE) * 4
 
     stage = 0
@@ -205,9 +180,9 @@ def _copy(ring, work, x, codes, scales, PLAN: gl.constexpr):
             for count in gl.static_range(1, BOXES + 1):
                 mbarrier.expect(barrier, WEIGHT_BYTES + count * x.block_type.nbytes, pred=boxes == count)
 
-            for group in gl.static_range(gl.constexpr(PLAN.groups)):
-                own_block = block * PLAN.groups + group
-                slot = stage * PLAN.groups + group
+            for group in gl.static_range(_GROUPS):
+                own_block = block * _GROUPS + group
+                slot = stage * _GROUPS + group
                 code_start = [expert * (PLAN.outputs // 4) + own_block * 16, step * 64]
                 tma.async_copy_global_to_shared(codes, code_start, barrier, code_ring.index(slot))
                 # Scales alternate between two blocks in runs of 8 words, so this block's are the first and the third.
@@ -222,15 +197,11 @@ def _copy(ring, work, x, codes, scales, PLAN: gl.constexpr):
 @gluon.jit
 def _compute(ring, work, results, GROUP: gl.constexpr, PLAN: gl.constexpr):
     """Compute one group's 64 outputs of each piece of work, at the least height that holds its rows."""
-    if PLAN.stagger * GROUP:
-        delay = gl.to_tensor(PLAN.stagger * GROUP)
-        gl.inline_asm_elementwise("nanosleep.u32 $1; mov.b32 $0, 0;", "=r,r", [delay], gl.int32, is_pure=False, pack=1)
-
     stage = 0
     phase = 0
     for index in range(gl.program_id(0), work[2], gl.num_programs(0)):
         expert, first, end, block = _read_work(work, index, PLAN)
-        output = (block * PLAN.groups + GROUP) * SIDE
+        output = (block * _GROUPS + GROUP) * SIDE
         # A group past the last output keeps the ring turning, and stores nothing.
         end_stored = gl.where(output < PLAN.outputs, end, first)
         output = gl.minimum(output, PLAN.outputs - SIDE)
@@ -268,7 +239,7 @@ def _multiply(ring, stage, phase, offsets, HEIGHT: gl.constexpr, GROUP: gl.const
 @gluon.jit
 def _add_stage(totals, ring, stage, offsets, HALVES: gl.constexpr, GROUP: gl.constexpr, PLAN: gl.constexpr):
     x_ring, code_ring, scale_ring, _, freed = ring
-    slot = stage * PLAN.groups + GROUP
+    slot = stage * _GROUPS + GROUP
     LAYOUT: gl.constexpr = gl.DotOperandLayout(0, totals[0].type.layout, 4)
     box = stage * (PLAN.height // PLAN.box)
     sums = totals

@@ -16,7 +16,6 @@ class Tiles(NamedTuple):
 _HOPPER_TILES = {
     16: Tiles(bounds.Tile(64, 256, warps=4, stages=4), survivors.Tile(1024, 32, 256, warps=4, stages=4)),
     32: Tiles(bounds.Tile(128, 128, warps=4, stages=4), survivors.Tile(1024, 32, 256, warps=4, stages=4)),
-    64: Tiles(bounds.Tile(128, 128, warps=8, stages=3), survivors.Tile(1024, 32, 128, warps=4, stages=4)),
 }
 # These fit the smallest shared memory, of 99 KiB.
 _OTHER_TILES = Tiles(

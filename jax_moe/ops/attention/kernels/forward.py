@@ -13,6 +13,7 @@ from jax_moe.ops.launch import Blocks, KernelCall
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_LOGIT = tl.constexpr(-1e30)  # Finite, so that a difference of two is not NaN.
+_LARGEST_FLOAT16 = tl.constexpr(65504.0)
 _TILE_FIELDS = tl.constexpr(len(Tile._fields))
 # Programs beyond one for each full tile, for requests that do not fill their last, and for parts.
 # If there are yet more tiles, each program takes several.
@@ -145,6 +146,8 @@ def attend_tiles(
         is_query = offset < query_count
         row = (query_start + offset).to(tl.int64) * HEADS + head
         q = tl.load(queries + row[:, None] * DIM + lanes, is_query[:, None], other=0.0)
+        if pool.dtype.element_ty.is_fp8():  # It becomes float16 in a third of the instructions that bfloat16 takes.
+            q = tl.clamp(q.to(tl.float32), -_LARGEST_FLOAT16, _LARGEST_FLOAT16, tl.PropagateNan.ALL).to(tl.float16)
 
         rows = (q, sinks + head, first_position, offset)
         pages = page_table + source * table_width if PAGE else source
@@ -164,7 +167,7 @@ def attend_tiles(
             tl.store(parts + part_row[:, None] * DIM + lanes, result, is_query[:, None])
             tl.store(part_lse + part_row, log_total, is_query)
         else:
-            tl.store(out + row[:, None] * DIM + lanes, result.to(q.dtype), is_query[:, None])
+            tl.store(out + row[:, None] * DIM + lanes, result.to(out.dtype.element_ty), is_query[:, None])
             if not PAGE:
                 tl.store(lse + row, log_total, is_query)
 

@@ -78,7 +78,8 @@ class _Suite:
     def timed(self, name: str, case: Case) -> Iterator[Row]:
         driver = self._driver(case)
         driver.warm_up(case)
-        if not case.is_uniform:  # It meets steps of any size. A server and the peer record those graphs as they start.
+        if not case.is_uniform or case.setup.speculation:
+            # Such a case meets steps of any size. A server and the peer record those graphs as they start.
             engine = driver.llm._engine
             params = SamplingParams(temperature=case.temperature, logprobs=case.logprobs)
             engine.warm_up(progress=False, workload=engine.workload([(case.context, params)] * case.requests))
