@@ -111,4 +111,4 @@ class Eagle3Head(nnx.Module):
         if batch.pages:  # Its pages are those of full attention, even if it has a window.
             batch = dataclasses.replace(batch, pages=batch.pages._replace(window=batch.pages.full))
         backend = attention.backend_for(self.dtype, layer.head_dim)
-        return attention.prepare(backend, layer, layer.windows[0], batch, None if pool is None else pool.shape[3])
+        return attention.prepare(backend, layer, layer.windows[0], batch, pool)

@@ -100,7 +100,7 @@ def forward(
     if jax.sharding.get_abstract_mesh().manual_axes:  # Otherwise an engine calls, whose ranks are in lockstep.
         tokens = once_all_are_here(meshes.group_size(model.mesh), tokens)
     x = embed(model, tokens, batch)
-    steps = steps_of(model, batch, cache.page_size if cache else None, needed)
+    steps = steps_of(model, batch, cache.pools[0] if cache else None, needed)
     uncached_block = _block_that_keeps_attention if not cache and _keeps_attention(model, batch) else _uncached_block
     chosen_experts = []
     residuals = []
@@ -127,13 +127,15 @@ def embed(model: Transformer, tokens: jax.Array, batch: Batch) -> jax.Array:
     return dense.embed(model.embedding[...], jnp.where(batch.valid, tokens, 0))
 
 
-def steps_of(model: Transformer, batch: Batch, page_size: int | None = None, needed: Batch | None = None) -> list[Step]:
+def steps_of(
+    model: Transformer, batch: Batch, pool: jax.Array | None = None, needed: Batch | None = None
+) -> list[Step]:
     """Describe the batch to each block. Blocks with the same window share one description."""
     config = model.config
     backend = model.kernels.attention(model.dtype, config.head_dim)
 
     def step(window: int | None, queries: Batch) -> Step:
-        prepared = attention.prepare(backend, config, window, batch, page_size, queries)
+        prepared = attention.prepare(backend, config, window, batch, pool, queries)
         return Step(model.kernels, prepared, queries.valid, batch.adapter_mask)
 
     by_window = {window: step(window, batch) for window in dict.fromkeys(config.windows)}

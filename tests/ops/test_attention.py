@@ -92,7 +92,7 @@ def worst_error(got, want):
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="pool")
 def cached(backend, config, window, batch, qkv, sinks, pool):
-    return attention.attend(qkv, sinks, pool, attention.prepare(backend, config, window, batch, pool.shape[3]))
+    return attention.attend(qkv, sinks, pool, attention.prepare(backend, config, window, batch, pool))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -199,11 +199,14 @@ def test_large_logits_keep_the_sinks_weight(device_backend):
     assert np.linalg.norm(np.float64(out) - want) / np.linalg.norm(want) < 2 * TOLERANCE
 
 
-def test_a_pool_can_hold_fp8(device_backend):
+@pytest.mark.parametrize(("window", "width"), [(None, 256), (128, 256), (None, 64)] if ON_GPU else [(None, 256)])
+def test_a_pool_can_hold_fp8(device_backend, window, width):
     generator = np.random.default_rng(0)
     qkv, sinks = random_qkv(generator, 260, CONFIG), random_sinks(generator, CONFIG)
-    (out,) = through_cache(device_backend, CONFIG, None, 128, [qkv], sinks, [[254], [6]], 256, dtype=jnp.float8_e4m3fn)
-    want = written_out(qkv, sinks, CONFIG, None)
+    counts = [[width - 2]] * (256 // width)
+    counts += [[260 - np.sum(counts)]]
+    (out,) = through_cache(device_backend, CONFIG, window, 128, [qkv], sinks, counts, width, dtype=jnp.float8_e4m3fn)
+    want = written_out(qkv, sinks, CONFIG, window)
     assert 0.015 < np.linalg.norm(np.float64(out) - want) / np.linalg.norm(want) < 0.06  # It keeps 4 bits of 8.
 
 
@@ -313,7 +316,7 @@ def test_decodes_that_share_pages_read_them_in_one_tile(page_size, groups):
     @functools.partial(jax.jit, donate_argnames="pool")
     def fill(pool, qkv, slot):
         batch = Batch.of_rows(len(qkv), positions[slot], pages=PageTables(table, table, slot))
-        return Reference().store(qkv, pool, attention.prepare(Reference(), CONFIG, None, batch, page_size))[1]
+        return Reference().store(qkv, pool, attention.prepare(Reference(), CONFIG, None, batch, pool))[1]
 
     pool = empty_pool(CONFIG, DTYPE, table.size, page_size) + jnp.nan
     for slot, qkv in enumerate(sequences):

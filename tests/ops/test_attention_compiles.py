@@ -78,16 +78,16 @@ def test_compute_sanitizer_finds_nothing():
             tables = PageTables(table, table, jnp.array([0])) if page_size else None
             position = jnp.array([2294 - count if page_size else 0])
             batch = Batch.of(tokens, jnp.array([tokens - count]), jnp.array([count]), position, tables)
-            step = attention.prepare(TritonAttention(launcher, invariant), config, window, batch, page_size)
             pool = empty_pool(config, dtype, pages, page_size) if page_size else None
+            step = attention.prepare(TritonAttention(launcher, invariant), config, window, batch, pool)
             return attention.attend(qkv, jnp.zeros(config.num_heads), pool, step)[0].astype(jnp.float32).sum()
 
         def share(qkv):
             table = jnp.tile(jnp.arange(18), (len(qkv), 1))
             tables = PageTables(table, table, jnp.arange(len(qkv)))
             batch = Batch.of_rows(1, jnp.ones(len(qkv), int), 2303 - jnp.arange(len(qkv)), tables)
-            step = attention.prepare(TritonAttention(launcher), config, None, batch, 128)
             pool = empty_pool(config, "bfloat16", 18, 128)
+            step = attention.prepare(TritonAttention(launcher), config, None, batch, pool)
             return attention.attend(qkv, jnp.zeros(config.num_heads), pool, step)[0].astype(jnp.float32).sum()
 
         def others(x):
@@ -97,7 +97,7 @@ def test_compute_sanitizer_finds_nothing():
             return kernels.choose(logits.astype("float32"), x[:, 0] > 0, 4).gates.sum() + adapted.sum()
 
         cases = [(1, None, 128), (33, None, 16), (1031, None, 128), (1, 128, 128), (33, 128, 128)]
-        cases += [(33, None, 128, True), (1031, None, 128, True), (33, None, 128, False, "float8_e4m3fn")]
+        cases += [(33, None, 128, True), (1031, None, 128, True), (65, None, 128, False, "float8_e4m3fn")]
         results = [jax.jit(attend, static_argnums=range(1, 5))(x[:tokens], *rest) for tokens, *rest in cases]
         results += [jax.jit(jax.grad(attend), static_argnums=(1, 2))(x[:171], each, None).sum() for each in (None, 128)]
         results += [jax.jit(share)(x[:19])]

@@ -65,10 +65,14 @@ def prepare(
     config: ModelConfig,
     window: int | None,
     batch: Batch,
-    page_size: int | None,
+    pool: jax.Array | None,
     needed: Batch | None = None,
 ) -> AttentionStep:
-    """Describe a step for the layers with this window. With `needed`, only that batch's queries get a result."""
+    """Describe a step for the layers with this window. With `needed`, only that batch's queries get a result.
+
+    The step serves every pool that has the shape and dtype of this one.
+    """
+    page_size = None if pool is None else pool.shape[3]
     index = jnp.arange(batch.tokens, dtype=jnp.int32)
     if page_size:
         index = batch.page_of_tokens(page_size, window) * page_size + batch.positions % page_size
@@ -77,7 +81,7 @@ def prepare(
     return AttentionStep(
         rotation=rotation(config, positions),
         write_index=jnp.where(batch.valid, index, NOT_WRITTEN),
-        tiles=backend.tiles(needed or batch, config, window, page_size),
+        tiles=backend.tiles(needed or batch, config, window, pool),
         page_table=batch.page_table(window) if page_size else None,
         first_keys=None if page_size else batch.first_keys(window),
         window=window,

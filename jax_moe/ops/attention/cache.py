@@ -60,10 +60,6 @@ class KVCache:
         pools = tuple(empty_pool(config, dtype, pages, page_size, device) for _ in range(max(pool_of_layer) + 1))
         return cls(pools, pool_of_layer)
 
-    @property
-    def page_size(self) -> int:
-        return self.pools[0].shape[3]
-
     def pool(self, layer: int) -> jax.Array:
         return self.pools[self.pool_of_layer[layer]]
 

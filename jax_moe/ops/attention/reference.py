@@ -24,7 +24,7 @@ Softmax = tuple[jax.Array, jax.Array]  # The weighted values [queries, heads, di
 
 @dataclass(frozen=True)
 class Reference:
-    def tiles(self, batch: Batch, config: ModelConfig, window: int | None, page_size: int | None) -> Tiles:
+    def tiles(self, batch: Batch, config: ModelConfig, window: int | None, pool: jax.Array | None) -> Tiles:
         return tiles_of(batch, min(_TILE_HEIGHT, batch.row_width), window)
 
     def store(self, qkv: jax.Array, pool: jax.Array, step: AttentionStep) -> tuple[jax.Array, jax.Array]:

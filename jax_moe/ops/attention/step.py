@@ -33,7 +33,7 @@ class AttentionStep:
 class Backend(Protocol):
     """`qkv` is [tokens, queries + keys + values], before RoPE. Results are [tokens, queries], and zero for padding."""
 
-    def tiles(self, batch: Batch, config: ModelConfig, window: int | None, page_size: int | None) -> Tiles:
+    def tiles(self, batch: Batch, config: ModelConfig, window: int | None, pool: jax.Array | None) -> Tiles:
         """Divide the batch into the tiles that the other methods will read."""
 
     def store(self, qkv: jax.Array, pool: jax.Array, step: AttentionStep) -> tuple[jax.Array, jax.Array]:

@@ -40,8 +40,8 @@ def compile_attention(
         table = jnp.zeros((1, 1), jnp.int32)
         pages = PageTables(table, table, table[0]) if is_cached else None
         batch = Batch.of_rows(len(qkv), table[0], pages=pages)
-        step = attention.prepare(backend, config, window, batch, PAGE_SIZE if is_cached else None)
         pool = empty_pool(config, qkv.dtype, 1, PAGE_SIZE) if is_cached else None
+        step = attention.prepare(backend, config, window, batch, pool)
         return attention.attend(qkv, jnp.zeros(config.num_heads, qkv.dtype), pool, step)[0].sum()
 
     def every_kernel() -> None:

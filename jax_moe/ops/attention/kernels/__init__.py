@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_moe.config import ModelConfig
 from jax_moe.ops.attention.batch import Batch
+from jax_moe.ops.attention.cache import FP8
 from jax_moe.ops.attention.kernels import backward, forward, merge, store, tuning
 from jax_moe.ops.attention.sharing import shared_prefixes
 from jax_moe.ops.attention.step import FULL_ATTENTION, AttentionStep
@@ -22,18 +23,20 @@ class TritonAttention:
     launch: Launcher
     batch_invariant: bool = False
 
-    def sizes(self, tokens: int, head_dim: int, window: int | None) -> forward.Tuning:
+    def sizes(self, tokens: int, head_dim: int, window: int | None, pool: jax.Array | None) -> forward.Tuning:
         choose = tuning.for_invariant_forward if self.batch_invariant else tuning.for_forward
+        if pool is not None and pool.dtype == FP8:
+            choose = tuning.for_fp8_forward
         return choose(self.launch.capability, tokens, head_dim, window)
 
-    def tiles(self, batch: Batch, config: ModelConfig, window: int | None, page_size: int | None) -> Tiles:
-        sizes = self.sizes(batch.tokens, config.head_dim, window)
+    def tiles(self, batch: Batch, config: ModelConfig, window: int | None, pool: jax.Array | None) -> Tiles:
+        sizes = self.sizes(batch.tokens, config.head_dim, window, pool)
         height = sizes.height(config.num_heads // config.num_kv_heads)
-        if page_size is None or not tuning.splits_keys(window, self.batch_invariant):
+        if pool is None or not tuning.splits_keys(window, self.batch_invariant):
             return tiles_of(batch, height, window)
 
         shares = tuning.shares_prefixes(batch.requests, height, window, self.batch_invariant)
-        shared = shared_prefixes(batch, page_size, height) if shares else None
+        shared = shared_prefixes(batch, pool.shape[3], height) if shares else None
         return tiles_of(batch, height, window, part_starts(config.context_length, sizes.part), shared)
 
     def store(self, qkv: jax.Array, pool: jax.Array, step: AttentionStep) -> tuple[jax.Array, jax.Array]:
@@ -51,7 +54,7 @@ def _attend(queries: jax.Array, pool: jax.Array, sinks: jax.Array, step: Attenti
     """Return the result, and the log-sum-exp if nothing is cached."""
     assert isinstance(step.backend, TritonAttention)
     launch, tiles = step.backend.launch, step.tiles
-    sizes = step.backend.sizes(len(queries), step.heads.dim, step.window)
+    sizes = step.backend.sizes(len(queries), step.heads.dim, step.window, pool)
     out, lse, parts, part_lse = launch(forward.call(queries, pool, step.page_table, tiles, sinks, step.window, sizes))
     if tiles.splits is not None:
         (out,) = launch(merge.call(out, parts, part_lse, tiles.splits, one_by_one=sizes.part is not None))

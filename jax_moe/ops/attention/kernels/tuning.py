@@ -4,6 +4,7 @@ from jax_moe.ops.attention.kernels import backward, forward
 
 _HOPPER = 90
 _MOST_TOKENS_FOR_SMALL_TILES = 2
+_MOST_TOKENS_FOR_WIDE_FP8_TILES = 64  # With more, there are tiles enough to give each only one warp.
 _MOST_DECODES = 1024  # Up to here, a step may be all decodes, which need more loads in flight than a prompt does.
 _FEWEST_SHARING = 4  # Requests in a step. Fewer would gain less than looking for a common prefix costs.
 _SHORTEST_SPLIT_WINDOW = 1024
@@ -20,6 +21,15 @@ def for_forward(capability: int, tokens: int, head_dim: int, window: int | None)
     if tokens <= _MOST_DECODES:
         return forward.Tuning(rows=64, keys=64, warps=4, stages=5, peels=True, registers=128)
     return forward.Tuning(rows=128, keys=128, warps=8, stages=3, peels=True, registers=128)
+
+
+def for_fp8_forward(capability: int, tokens: int, head_dim: int, window: int | None) -> forward.Tuning:
+    """Return sizes for an FP8 cache. Short tiles convert keys in registers, and tall ones through shared memory."""
+    if not _is_tuned(capability, head_dim) or tokens > _MOST_DECODES:
+        return for_forward(capability, tokens, head_dim, window)
+    if tokens <= _MOST_TOKENS_FOR_WIDE_FP8_TILES:
+        return forward.Tuning(rows=16, keys=128, warps=4, stages=3, peels=False)
+    return forward.Tuning(rows=16, keys=32 if window else 64, warps=1, stages=3, peels=True)
 
 
 def for_invariant_forward(capability: int, tokens: int, head_dim: int, window: int | None) -> forward.Tuning:
