@@ -7,6 +7,9 @@ from unittest import mock
 import jax
 import numpy as np
 import torch
+
+# Else the interpreter's first run imports Gluon, which then keeps the patched `static_range` and cannot compile.
+import triton.experimental.gluon.language  # noqa: F401
 import triton.language as tl
 from triton import JITFunction
 from triton.runtime import interpreter
