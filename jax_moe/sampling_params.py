@@ -61,8 +61,9 @@ class DeviceParameter(NamedTuple):
 
 
 def _on_device(default: float, least: float, most: float, tier: SamplerTier, off: tuple[float, ...] = ()) -> Any:
-    parameter = DeviceParameter(type(default), least, most, tier, off or (default,))
-    return dataclasses.field(default=default, metadata={"parameter": parameter})
+    return dataclasses.field(
+        default=default, metadata={"least": least, "most": most, "tier": tier, "off": off or (default,)}
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,7 +237,9 @@ def _checked_biases(given: object) -> dict[int, float]:
 
 
 DEVICE_PARAMETERS: dict[str, DeviceParameter] = {
-    field.name: field.metadata["parameter"] for field in dataclasses.fields(SamplingParams) if field.metadata
+    field.name: DeviceParameter(int if field.type is int else float, **field.metadata)
+    for field in dataclasses.fields(SamplingParams)
+    if field.metadata
 }
 
 

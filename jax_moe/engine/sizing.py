@@ -93,7 +93,7 @@ def choose_limits(
         raise ValueError(f"max_model_len is {options.max_model_len}, but the KV cache holds {context} tokens")
 
     logger.info(
-        "The KV cache holds %d tokens in %.1f GB of %s; a request can have %d, and %d can run at once",
+        "The KV cache holds %d tokens in %.3g GB of %s; a request can have %d, and %d can run at once",
         pages * limits.page_size,
         pages * page_bytes / 1e9,
         dtype,
