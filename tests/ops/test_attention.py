@@ -323,12 +323,12 @@ def test_decodes_that_share_pages_read_them_in_one_tile(page_size, groups):
         pool = fill(pool, np.pad(qkv, ((0, 3072 - len(qkv)), (0, 0))), np.int32([slot]))
 
     batch = Batch.of_rows(1, jnp.ones_like(positions), positions, PageTables(table, table, jnp.arange(len(table))))
-    out, _ = cached(backend, CONFIG, None, batch, np.stack([each[-1] for each in sequences]), sinks, pool)
+    out, pool = cached(backend, CONFIG, None, batch, np.stack([each[-1] for each in sequences]), sinks, pool)
     for index in generator.permutation(len(sequences))[:12]:
         assert worst_error(out[index], written_out(sequences[index], sinks, CONFIG, None)[-1]) < TOLERANCE
     assert np.isfinite(np.float32(out)).all()
 
-    tiles = Tile(*np.asarray(jax.jit(backend.tiles, static_argnums=(1, 2, 3))(batch, CONFIG, None, page_size).table).T)
+    tiles = Tile(*np.asarray(jax.jit(backend.tiles, static_argnums=(1, 2))(batch, CONFIG, None, pool).table).T)
     keys = (tiles.key_end - tiles.key_start)[tiles.query_count > 0]
     assert keys.sum() < 0.75 * sum(map(len, sequences))
 
