@@ -21,7 +21,7 @@ from jax_moe.ops.attention.tiles import Tile, part_starts, tiles_of
 from jax_moe.tools.weights import seeded
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
-from jax_moe.ops.attention.kernels import TritonAttention, tuning
+from jax_moe.ops.attention.kernels import TritonAttention, store, tuning
 from tests.support.launchers import Interpreter, OnThisCard
 
 pytestmark = pytest.mark.any_device
@@ -33,6 +33,8 @@ THETA = 10_000.0
 
 def config_of(heads=16, kv_heads=2, dim=64):
     sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim}
+    if not ON_GPU:  # A launch has programs for every part of the context, and the interpreter runs the idle ones.
+        sizes["context_length"] = 1024
     return dataclasses.replace(seeded.config("20b"), **sizes, yarn=None, rope_theta=THETA)
 
 
@@ -163,7 +165,9 @@ RAGGED = [
 
 
 @pytest.mark.parametrize(("window", "page_size", "config", "tokens"), RAGGED)
-def test_ragged_batches_with_nan_in_every_unused_slot(backend, window, page_size, config, tokens):
+def test_ragged_batches_with_nan_in_every_unused_slot(backend, window, page_size, config, tokens, monkeypatch):
+    if not ON_GPU:  # Most of these steps are padding. The other tests store in blocks of the real size.
+        monkeypatch.setattr(store, "_ROWS", 128)
     generator = np.random.default_rng(page_size)
     lengths = [2500 if window == 2048 else 1100, 129, 1, 300, 257] if ON_GPU else [270, 1, 17]
     sequences = [random_qkv(generator, length, config) for length in lengths]

@@ -1,6 +1,7 @@
 """Other ways to launch the kernels that JAX launches, for machines that lack the card."""
 
 import functools
+import hashlib
 from dataclasses import dataclass
 from unittest import mock
 
@@ -18,6 +19,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from jax_moe.ops.launch import Blocks, Launcher
 
 UNWRITTEN = np.nan
+# Triton would test each integer sum and product for overflow, and then drop the answer, since `debug` is off.
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
+_RESULTS = {}
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,17 @@ def argument(given, tensor):
 
 
 def interpret(call, arrays):
+    """Many tests repeat a launch on the same bytes, and the interpreter then runs it only once."""
+    arrays = list(map(np.asarray, arrays))
+    contents = [(each.shape, each.dtype, hashlib.sha256(each.tobytes()).digest()) for each in arrays]
+    kinds = [each[1:] if isinstance(each, Blocks) else isinstance(each, int) for each in call.inputs]
+    key = call.kernel.fn, repr((contents, kinds, call.outputs, call.constants, call.grid, call.aliases))
+    if key not in _RESULTS:
+        _RESULTS[key] = _run_in_interpreter(call, arrays)
+    return [each.copy() for each in _RESULTS[key]]
+
+
+def _run_in_interpreter(call, arrays):
     inputs = [torch.from_numpy(np.array(array)) for array in arrays]
     outputs = [torch.from_numpy(np.full(each.shape, UNWRITTEN, each.dtype)) for each in call.outputs]
     for index, output in call.aliases.items():
@@ -56,6 +71,7 @@ def interpret(call, arrays):
     with (
         mock.patch.object(JITFunction, "__call__", call_inner),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_index_too),
+        mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
         mock.patch.object(tl, "condition", lambda value, **hints: value),  # The interpreter takes any for true.
         np.errstate(all="ignore"),
     ):
