@@ -11,7 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # An environment that has JAX for CUDA keeps the GPU's torch. Any other gets the torch that the CPU tests are run with.
 HAS_CUDA = $(shell ls -d $(VENV)/lib/*/site-packages/jax_cuda*_plugin 2>/dev/null)
 GPU_PACKAGES := --editable ".[cuda,dev]"
-CPU_PACKAGES := torch==2.13.0 --editable ".[dev]"
+# ml_dtypes 0.7 takes 0.8 s to import, and the tests start about a hundred processes.
+CPU_PACKAGES := "ml_dtypes<0.7" torch==2.13.0 --editable ".[dev]"
 
 $(BIN)/pip:
 	@$(PYTHON) -m venv $(VENV)
