@@ -125,6 +125,19 @@ def test_logprobs_equal_transformers_even_after_preemption(narrow, cramped):
     assert cramped._engine.status.preemptions > before
 
 
+def test_prompt_logprobs_over_several_steps_and_several_runs_of_logits_in_each(narrow, narrow_model):
+    prompt = tokens(1024)
+    llm = LLM(narrow_model, max_model_len=1025, max_num_seqs=1)
+    (result,) = llm.generate(prompt, like(GREEDY, max_tokens=1, prompt_logprobs=0))
+    limits = llm._engine.limits
+    assert limits.scored_at_once < limits.step_tokens < len(prompt)
+
+    scores = [each[token].logprob for each, token in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
+    expected = jax.nn.log_softmax(logits_of(narrow.oracle, prompt[None])[0])[np.arange(1023), prompt[1:]]
+    np.testing.assert_allclose(scores, expected, atol=1e-3)
+
+
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_prompt_logprobs_where_full_logits_would_pass_2_to_the_31(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}

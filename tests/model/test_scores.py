@@ -129,3 +129,8 @@ def test_a_bad_temperature(narrow_model, bad):
 def test_a_bad_temperature_under_jit_gives_nan(narrow_model):
     score = jax.jit(lambda model, temperature: model.logprobs(IDS[:, :2], temperature=temperature))
     assert np.isnan(score(narrow_model, np.float32([-1, 2]))).tolist() == [[True], [False]]
+
+
+def test_scoring_holds_no_full_logits_where_they_would_pass_2_to_the_31(harmony_model):
+    scoring = jax.jit(lambda model, ids: model.logprobs(ids)).lower(harmony_model, tokens(1, 12_000)).compile()
+    assert scoring.memory_analysis().temp_size_in_bytes < 2**31 < 12_000 * harmony_model.config.vocab_size
