@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import shutil
@@ -66,6 +67,14 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("any_device"):
                 item.add_marker("gpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _older_objects_frozen(pytestconfig):
+    """Else each `gc.collect()` walks all that earlier files have imported and compiled, which takes seconds."""
+    if _is_quick_run(pytestconfig):
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session")

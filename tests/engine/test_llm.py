@@ -317,6 +317,7 @@ def test_ctrl_c_at_any_moment_is_a_keyboard_interrupt_and_the_next_call_works(
 
 def test_the_users_process_is_left_alone(narrow, monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    gc.unfreeze()  # The count would fall as frozen objects are freed.
     before = dict(os.environ), gc.get_freeze_count()
     llm = LLM(narrow.dense, **SMALL)
     llm._engine.warm_up(progress=False, workload=Workload(1, 1, frozenset([SamplerVariant()])))
