@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import jax_moe
 from tests.support.adapters import EVERYWHERE, adapter_gradients, assert_stored, write_adapter
 from tests.support.checkpoints import gradients_of, greedy_of, logits_of, routing_of, tokens
-from tests.support.processes import free_port, job
+from tests.support.processes import forked_job, free_port, job
 from tests.support.reference import relative_error
 
 IDS, LENGTHS = tokens(4, 24), [24, 9, 17, 24]
@@ -41,9 +41,9 @@ CHECKS = {
 }
 
 
-def run(ranks, folder, checks, timeout=600):
+def run(ranks, folder, checks, timeout=600, start=job):
     port = free_port()
-    return job(ranks, lambda rank: ["-m", "tests.support.ranks", port, ranks, rank, folder, *checks], timeout=timeout)
+    return start(ranks, lambda rank: ["-m", "tests.support.ranks", port, ranks, rank, folder, *checks], timeout=timeout)
 
 
 def passed(result, *checks):
@@ -87,7 +87,8 @@ def folder(narrow, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def jobs(folder):
-    return {ranks: run(ranks, folder, checks) for ranks, checks in CHECKS.items()}
+    """The two ranks start as a user's do, so each hashes strings in its own way. The four share their imports."""
+    return {2: run(2, folder, CHECKS[2]), 4: run(4, folder, CHECKS[4], start=forked_job)}
 
 
 @pytest.mark.parametrize(("ranks", "check"), [(ranks, check) for ranks, checks in CHECKS.items() for check in checks])
