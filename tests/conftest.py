@@ -11,6 +11,21 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# The files that take longest. They start first, so that the workers end together.
+LONGEST = (
+    "distributed/test_ranks.py",
+    "cli/test_serve_command.py",
+    "distributed/test_jobs.py",
+    "test_examples.py",
+    "test_docs.py",
+    "engine/test_llm.py",
+    "tinker/test_sdk.py",
+    "model/test_model.py",
+    "tools/test_bench.py",
+    "tools/test_bench_lora.py",
+    "ops/test_attention.py",
+)
+
 
 def pytest_configure(config):
     os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"  # The Agents SDK would send its traces to OpenAI.
@@ -67,6 +82,9 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("any_device"):
                 item.add_marker("gpu")
+    elif _is_quick_run(config):
+        places = {Path(__file__).parent / name: place for place, name in enumerate(LONGEST)}
+        items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(scope="module", autouse=True)
