@@ -95,6 +95,18 @@ def _older_objects_frozen(pytestconfig):
         gc.freeze()
 
 
+@pytest.fixture(scope="module")
+def few_shapes():
+    """A CPU's engines pad more and compile less. For files that use an engine, and test none of its shapes."""
+    from jax_moe.engine.limits import Ladder
+    from jax_moe.engine.sizing import DEFAULTS
+
+    ladders = {"token_ladder": Ladder((1, 64), 448), "request_ladder": Ladder((1,), 512)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(DEFAULTS, "cpu", DEFAULTS["cpu"]._replace(**ladders))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A small GPT-OSS with the published window and RoPE, in all three layouts."""

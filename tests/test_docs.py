@@ -26,6 +26,7 @@ from tests.support.processes import ROOT, forked_job, free_port, slurm
 from tests.support.reference import Layer, relative_error, tensor
 from tests.support.servers import running
 
+pytestmark = pytest.mark.usefixtures("few_shapes")
 MODEL = "openai/gpt-oss-20b"
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
 ABOUT_OTHER_PROGRAMS = {"vllm.md", "CHANGELOG.md"}  # They name flags and arguments in order to say that we lack them.

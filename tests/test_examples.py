@@ -19,6 +19,7 @@ from tests.support.checkpoints import TEMPLATE, copy, greedy_of, logits_of
 from tests.support.harmony import CALLING
 from tests.support.processes import ROOT
 
+pytestmark = pytest.mark.usefixtures("few_shapes")
 ORDERS = ROOT / "examples/orders.jsonl"
 
 

@@ -29,6 +29,7 @@ from tests.support.processes import ROOT
 from tests.support.servers import eventually
 from tests.support.tinker_servers import KEY, NAME, Command, datum, logprobs_in, running
 
+pytestmark = pytest.mark.usefixtures("few_shapes")
 FIXTURES = ROOT / "tests/fixtures"
 RANDOM = np.random.default_rng(0)
 EXAMPLES = [RANDOM.integers(0, 250, length) for length in (40, 2, 23, 31)]

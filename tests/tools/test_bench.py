@@ -22,6 +22,8 @@ from jax_moe.tools.weights import seeded
 from tests.support.checkpoints import copy
 from tests.support.reference import Layer, worst_row_error
 
+pytestmark = pytest.mark.usefixtures("few_shapes")
+
 # Each kernel's name and microseconds. The GPU is idle for one more after each.
 LAYER = [
     ("input_reduce_fusion", 2),

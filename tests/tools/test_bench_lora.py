@@ -20,6 +20,7 @@ from jax_moe.tools.bench.training import peer, suite
 from jax_moe.tools.bench.training.cases import TRAINING_CASES, TrainingCase, time_steps
 from jax_moe.tools.weights import seeded
 
+pytestmark = pytest.mark.usefixtures("few_shapes")
 PACKED = TrainingCase("lora-packed", (13, 5, 22))
 ATTENTION = [("fusion_norm", 1), ("nvjet_qkv", 10), ("attend_tiles", 900), ("gemm_fusion_out", 8)]
 FORWARD = [*ATTENTION, ("_logits", 2), ("_sort", 3), ("_matmul_ogs", 50)]

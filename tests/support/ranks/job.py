@@ -20,7 +20,7 @@ FOLDER = Path(sys.argv[4])
 GIVEN = json.loads((FOLDER / "given.json").read_text())
 SMALL = {"block_size": 8, "max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64}
 # Each rank traces every shape of step, and one short prompt needs few.
-FOR_ONE_PROMPT = SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 8}
+FOR_ONE_PROMPT = SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 4}
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
 
 atexit.unregister(gc.freeze)  # A test checks that the ranks exit cleanly, so they exit as a user's do.
