@@ -30,9 +30,10 @@ pytestmark = pytest.mark.usefixtures("few_shapes")
 MODEL = "openai/gpt-oss-20b"
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
 ABOUT_OTHER_PROGRAMS = {"vllm.md", "CHANGELOG.md"}  # They name flags and arguments in order to say that we lack them.
-NAMES_OF_CLIENTS = {  # The manual names these, but they belong to LangChain and to Tinker's SDK.
+NAMES_OF_CLIENTS = {  # The manual names these, but they belong to LangChain, OpenAI's client and Tinker's SDK.
     "ProviderStrategy",
     "create_agent",
+    "extra_body",
     "forward_backward_custom",
     "save_weights_and_get_sampling_client",
     "save_weights_external",
