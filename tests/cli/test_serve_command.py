@@ -24,7 +24,7 @@ from tests.support.servers import Remote, eventually, front_end_of
 VLLM = "--tensor_parallel_size 1 --data-parallel-size 2 --enable-expert-parallel --no-enable-prefix-caching"
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
 JSON = {"Content-Type": "application/json"}
-SIZES = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "block_size": 8, "max_model_len": 2048}
+SIZES = {"max_num_seqs": 1, "max_num_batched_tokens": 4, "block_size": 8, "max_model_len": 2048}
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from tests.support.processes import ROOT, environment, forked_job, free_port, jo
 
 ENGINE = ["--max-num-seqs", "1", "--max-model-len", "128", "--temperature", "0"]
 if os.environ.get("JAX_PLATFORMS") == "cpu":  # Every rank traces each shape of step, and these tests need few.
-    ENGINE += ["--max-num-batched-tokens", "16"]
+    ENGINE += ["--max-num-batched-tokens", "4"]
 REPORT = "print('ready', mesh.size, jax.process_index(), everyone().all_gather(jax.process_index()), flush=True)"
 START = "import jax, jax_moe, sys, torch.distributed as dist\nfrom jax_moe.distributed.ranks import everyone\n"
 
