@@ -36,7 +36,7 @@ def test_full_width(experts, counts):
     "counts",
     [
         [0, 1, 32, 33, 64, 65, 127, 128, 129, 160, 161, 192, 193, 256, 257, 400],  # Tiles of 128, 64 and 32 rows.
-        [0, 0, 0, 0, 0, 1, 2, 3, 16, 17, 31, 32, 33, 48, 49, 65],  # Of 32 and 16.
+        [0, 0, 0, 0, 0, 1, 2, 3, 16, 17, 31, 32, 33, 48, 49, 65] * 2,  # Of 32 and 16.
         [65] * 16,  # Fitted tiles, all of 80 rows.
         [0, 1, 31, 32, 33, 63, 64, 65, 79, 80, 81, 95, 96, 97, 192, 193],  # Fitted tiles of every height.
         [193] * 16,  # As many tall tiles as these pairs can need.
@@ -98,8 +98,8 @@ def under_compute_sanitizer(code):
         import jax, numpy as np, bridge
         generator, arrays = np.random.default_rng(0), []
         for outputs in (5760, 2880):
-            arrays += [generator.integers(0, 256, (4, outputs, 90, 16), np.uint8), np.full((4, outputs, 90), 120, "u1")]
-        x, ids = np.ones((3, 2880), "bfloat16"), np.int32([[0, 1, 2, 3], [-1, 3, -1, -1], [-1] * 4])
+            arrays += [generator.integers(0, 256, (8, outputs, 90, 16), np.uint8), np.full((8, outputs, 90), 120, "u1")]
+        x, ids = np.ones((3, 2880), "bfloat16"), np.int32([[0, 1, 2, 7], [-1, 7, -1, -1], [-1] * 4])
         experts = bridge.Experts.mxfp4(*arrays)
     """
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
@@ -110,11 +110,19 @@ def under_compute_sanitizer(code):
     return output
 
 
-@pytest.mark.parametrize("count", [1, 9, 70, 200])  # Each of the kernels.
-def test_compute_sanitizer_finds_nothing(count):
+# These reach each of the kernels.
+@pytest.mark.parametrize(("count", "dtype"), [(1, "auto"), (9, "auto"), (130, "auto"), (400, "auto"), (130, "fp8")])
+def test_compute_sanitizer_finds_nothing(count, dtype):
+    if dtype == "fp8" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only Hopper has the FP8 kernels")
     code = f"""
-        rows = np.arange({count}) % 3
-        print(np.float32(bridge.moe(x[rows], ids[rows], np.ones((len(rows), 4), "f4"), experts)).any(axis=1)[:3])
+        from bridge.exchange.base import Identity
+        from bridge.experts.autodiff import on_this_rank
+        from bridge.experts.layer import MoeBackend
+
+        rows, backend = np.arange({count}) % 3, MoeBackend("ogs", Identity(), activation_dtype="{dtype}")
+        out = on_this_rank(backend, x[rows], ids[rows], np.ones((len(rows), 4), "f4"), experts)
+        print(np.float32(out).any(axis=1)[:3])
     """
     assert ("[ True]" if count == 1 else "[ True  True False]") in under_compute_sanitizer(code)
 
@@ -127,8 +135,8 @@ def test_compute_sanitizer_finds_nothing_in_the_backward_pass():
         def total(x, adapters):
             return bridge.moe(x, ids, np.ones((3, 4), "f4"), with_adapters(experts, adapters)).sum()
 
-        a = np.full((4, 2880, 3), 1e-3, "bfloat16")
-        adapters = Adapters(*(LowRank(a, np.ones((4, 3, outputs), "bfloat16")) for outputs in (5760, 2880)))
+        a = np.full((8, 2880, 3), 1e-3, "bfloat16")
+        adapters = Adapters(*(LowRank(a, np.ones((8, 3, outputs), "bfloat16")) for outputs in (5760, 2880)))
         _, (d_x, _) = jax.value_and_grad(total, (0, 1))(x, adapters)
         print(np.float32(d_x).any(axis=1))
     """

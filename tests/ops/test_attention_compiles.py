@@ -60,7 +60,7 @@ def test_compute_sanitizer_finds_nothing():
     code = """
         import dataclasses, jax, jax.numpy as jnp, numpy as np
         from bridge.spec import LowRank
-        from jax_moe.ops import attention, dense
+        from jax_moe.ops import attention, dense, screen
         from jax_moe.ops.attention.batch import Batch, PageTables
         from jax_moe.ops.attention.cache import empty_pool
         from jax_moe.ops.attention.kernels import TritonAttention
@@ -96,11 +96,14 @@ def test_compute_sanitizer_finds_nothing():
             adapted = kernels.adapt(x[:, :301], x, LowRank(x[:3].T, x[:3, :301]), None)
             return kernels.choose(logits.astype("float32"), x[:, 0] > 0, 4).gates.sum() + adapted.sum()
 
+        def screened(x):
+            return screen.surviving_logits(screen.make(x, launcher), x, x[:3], None).max()
+
         cases = [(1, None, 128), (33, None, 16), (1031, None, 128), (1, 128, 128), (33, 128, 128)]
         cases += [(33, None, 128, True), (1031, None, 128, True), (65, None, 128, False, "float8_e4m3fn")]
         results = [jax.jit(attend, static_argnums=range(1, 5))(x[:tokens], *rest) for tokens, *rest in cases]
         results += [jax.jit(jax.grad(attend), static_argnums=(1, 2))(x[:171], each, None).sum() for each in (None, 128)]
-        results += [jax.jit(share)(x[:19])]
+        results += [jax.jit(share)(x[:19]), jax.jit(screened)(x)]
         print("finite:", np.isfinite(np.float32([*results, jax.jit(others)(x[:171])])).all())
     """
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
