@@ -168,7 +168,7 @@ class _RaggedMoE(nnx.Module):
         self.norm = moe.norm
         self.router = moe.router
         self.weights = weights
-        self.experts_lora = None
+        self.router_lora = self.experts_lora = None
 
     def __call__(self, x: jax.Array, step: Step, expert_ids: None) -> tuple[jax.Array, jax.Array]:
         x = self.norm(x)
