@@ -56,13 +56,13 @@ class Fp8Tuning(NamedTuple):
 
 
 def is_small_batch(spec: MoeSpec, family: GpuFamily) -> bool:
-    is_thin = spec.ranks == 1 and _mean_rows(spec) <= _MOST_SMALL_BATCH_ROWS
-    return _has_hopper_layout(spec, family) and (spec.pairs <= _MOST_SMALL_BATCH_PAIRS or is_thin)
+    return _has_hopper_layout(spec, family) and spec.pairs <= most_small_batch_pairs(spec.experts, spec.ranks)
 
 
-def most_small_batch_tokens(experts: int, top_k: int) -> int:
-    """Return the most tokens for which `is_small_batch` holds on a lone Hopper GPU."""
-    return max(_MOST_SMALL_BATCH_PAIRS, _MOST_SMALL_BATCH_ROWS * experts) // top_k
+def most_small_batch_pairs(experts: int, ranks: int = 1) -> int:
+    if ranks > 1:
+        return _MOST_SMALL_BATCH_PAIRS
+    return max(_MOST_SMALL_BATCH_PAIRS, _MOST_SMALL_BATCH_ROWS * experts)
 
 
 def is_one_token(spec: MoeSpec) -> bool:

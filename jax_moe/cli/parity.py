@@ -88,9 +88,9 @@ def _check_reference(checkpoint: "Checkpoint", reference: "Checkpoint") -> None:
 
 
 def _check_fp8_experts(checkpoint: "Checkpoint", args: argparse.Namespace) -> None:
-    from bridge.kernels import check_activation_dtype, most_small_batch_tokens, resolve_backend
+    from bridge.kernels import check_activation_dtype, most_small_batch_pairs, resolve_backend
 
-    most_exact = most_small_batch_tokens(checkpoint.config.num_experts, checkpoint.config.top_k)
+    most_exact = most_small_batch_pairs(checkpoint.config.num_experts) // checkpoint.config.top_k
     if args.tokens <= most_exact:
         raise ValueError(f"--moe-activation-dtype fp8 needs --tokens above {most_exact}: a smaller step stays exact")
     if not process.expects_gpu():  # With a GPU, this would start JAX before the reference has run.
