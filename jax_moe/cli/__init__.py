@@ -1,6 +1,7 @@
 """The `jax-moe` command. Each subcommand imports JAX only once its arguments and input have passed."""
 
 import argparse
+import importlib.metadata
 import io
 import logging
 import os
@@ -36,8 +37,16 @@ _COMMANDS: dict[str, Command] = {
 }
 
 
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jax-moe")
+    except importlib.metadata.PackageNotFoundError:  # A checkout runs too.
+        return "(not installed)"
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jax-moe", description="Run GPT-OSS from JAX.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"jax-moe {_version()}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)

@@ -1,9 +1,11 @@
+import importlib.metadata
 import io
 import json
 import resource
 import subprocess
 import sys
 import time
+import tomllib
 from contextlib import closing, contextmanager
 
 import pytest
@@ -142,6 +144,16 @@ def test_bad_flags(generate, tmp_path):
     assert "--resume needs --output" in generate("Hi", "--resume", status=1)
     assert "absent.jsonl" in generate("--input", tmp_path / "absent.jsonl", status=1)
     assert "has no prompts" in generate(text="\n", status=1)
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_the_version(capsys, monkeypatch, is_installed):
+    want = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    if not is_installed:
+        monkeypatch.setattr(importlib.metadata.Distribution, "discover", lambda **_: iter(()))
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"jax-moe {want if is_installed else '(not installed)'}\n"
 
 
 def test_an_error_is_one_line_and_a_failing_exit(tmp_path):
