@@ -23,6 +23,11 @@ class Lacking(NamedTuple):
             raise ValueError(f"{name} must be {self.neutral!r}, not {value!r:.80}: {self.advice}")
 
 
+def flag_of(name: str) -> str:
+    """Return an option's name as it is spelt on the command line."""
+    return "--" + name.replace("_", "-")
+
+
 def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 from jax_moe.engine.options import EngineOptions
 from jax_moe.engine.speculation.config import SpeculativeConfig
+from jax_moe.validation import flag_of
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
 
@@ -22,10 +23,6 @@ def size(word: str) -> int:
 
 def length(word: str) -> int | None:
     return None if word.lower() in ("auto", "-1") else size(word)
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def add_dtype_flag(parser: argparse.ArgumentParser) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from jax_moe.cli import flags, process
 from jax_moe.engine.options import EngineOptions
 from jax_moe.tools.lossy import LOSSY_OPTIONS, lossy_settings
+from jax_moe.validation import flag_of
 
 if TYPE_CHECKING:
     from jax_moe.checkpoint.reader import Checkpoint
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=300, metavar="N", help="default: 300, more than two windows")
     parser.add_argument("--tolerance", type=float, help="of a layer's error; default: 0.001, or 0.05 in bfloat16")
     for name in LOSSY_OPTIONS:
-        parser.add_argument(flags.flag_of(name), choices=("auto", "fp8"), default="auto", help="also report fp8's KL")
+        parser.add_argument(flag_of(name), choices=("auto", "fp8"), default="auto", help="also report fp8's KL")
     flags.add_model_flags(parser)
 
 
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     for name, value in lossy_settings(options).items():
         lossy = parity.compare_logits(parity.lossy_logits(model, tokens, EngineOptions.among({name: value})), theirs)
         figures = f"KL {lossy.kl:.2e}, top-1 agreement {lossy.top_1:.1%}"
-        print(f"with {flags.flag_of(name)} {value}, which no tolerance judges: {figures}")
+        print(f"with {flag_of(name)} {value}, which no tolerance judges: {figures}")
 
     for part in parts:
         if not part.within(tolerance):

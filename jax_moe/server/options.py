@@ -7,6 +7,8 @@ from typing import Any
 
 import psutil
 
+from jax_moe.validation import flag_of
+
 RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
@@ -42,7 +44,3 @@ class ServerOptions:
 
 
 FLAG_FIELDS = [option for option in dataclasses.fields(ServerOptions) if option.metadata]
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -12,13 +12,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from jax_moe.cli.flags import flag_of
 from jax_moe.cli.generate.inputs import Input
 from jax_moe.cli.generate.result import Result, from_version_1, is_result
 from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.textfile import JsonObject, Line, json_lines, parse_object
 from jax_moe.tools.lossy import LOSSY_OPTIONS
-from jax_moe.validation import is_integer
+from jax_moe.validation import flag_of, is_integer
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,10 @@ import re
 from jax_moe.cli import flags, launcher, listening
 from jax_moe.cli.serve import vllm_flags
 from jax_moe.engine.options import EngineOptions
-from jax_moe.server.options import FLAG_FIELDS, RUNTIME_LORA_VARIABLE, ServerOptions, flag_of
+from jax_moe.server.options import FLAG_FIELDS, RUNTIME_LORA_VARIABLE, ServerOptions
 from jax_moe.text.encoder import read_chat_template
 from jax_moe.textfile import parse_object
+from jax_moe.validation import flag_of
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,7 @@ from typing import Any
 from jax_moe import vllm_arguments
 from jax_moe.cli import flags, launcher
 from jax_moe.cli.spellings import split_at_end_of_flags, value_of
-from jax_moe.server.options import flag_of
-from jax_moe.validation import check_integer
+from jax_moe.validation import check_integer, flag_of
 
 logger = logging.getLogger(__name__)
 
