@@ -71,15 +71,11 @@ class Service:
                 message = f"tools has {count} functions that the model would know as {name!r:.80}: rename all but one"
                 raise ApiError(message, param="tools")
 
-        chat_format = self.encoder.chat_format
-        if not chat_format.reasons_and_calls_tools:
+        if not self.encoder.chat_format.reasons_and_calls_tools:
             if request.offered_tools:
                 raise ApiError("tools need GPT-OSS's harmony format: serve that model, or ask for a JSON schema")
             if request.effort:
                 raise ApiError("a reasoning effort, or thinking, needs GPT-OSS's harmony format")
-        if unknown := chat_format.unknown_variables(request):
-            message = f"harmony has no variable {min(unknown)!r:.80}: leave it out of chat_template_kwargs"
-            raise ApiError(message, param="chat_template_kwargs")
         return self.encoder.chat(with_kept_reasoning(request, self.store, client.owner), max_tokens)
 
     def check(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:

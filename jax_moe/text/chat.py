@@ -143,10 +143,6 @@ class ChatFormat(abc.ABC):
     def parser(self, request: ChatRequest, params: SamplingParams) -> ReplyParser:
         """Return a parser for one reply."""
 
-    def unknown_variables(self, request: ChatRequest) -> set[str]:
-        """Return those of the request's template variables that surely have no effect."""
-        return set()
-
     def bad_words(self, request: ChatRequest) -> Sequence[Sequence[int]]:
         """Return the runs of tokens that a reply without a grammar must not hold."""
         return ()

@@ -32,9 +32,6 @@ class Chat(NamedTuple):
     request: ChatRequest
     grammar: StructuredOutputsParams | None  # Of the whole reply.
 
-    def parser(self, params: SamplingParams) -> ReplyParser:
-        return self.format.parser(self.request, params)
-
 
 class Prompt(NamedTuple):
     text: str | None
@@ -54,7 +51,9 @@ class Prompt(NamedTuple):
 
     def parser(self, tokenizer: Tokenizer, params: SamplingParams) -> ReplyParser:
         """Return a parser for one completion of this prompt."""
-        return self.chat.parser(params) if self.chat and params.detokenize else Reply(tokenizer, params)
+        if self.chat and params.detokenize:
+            return self.chat.format.parser(self.chat.request, params)
+        return Reply(tokenizer, params)
 
 
 class PromptEncoder:
@@ -105,8 +104,6 @@ class PromptEncoder:
     def render(self, request: ChatRequest, max_tokens: int = 0) -> list[int]:
         """Return a conversation's tokens, with nothing that only sampling needs."""
         self._refuse_far_too_long(checked_text(request), max(max_tokens, self._context))
-        if unknown := self.chat_format.unknown_variables(request):
-            raise ValueError(f"harmony has no variable {min(unknown)!r:.80}: leave it out of chat_template_kwargs")
         return self.chat_format.render(request)
 
     def text(self, text: str, add_special_tokens: bool = True, max_tokens: int = 0) -> Prompt:

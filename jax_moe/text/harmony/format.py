@@ -16,8 +16,6 @@ from jax_moe.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from jax_moe.text.harmony.renderer import Renderer
 
-_TEMPLATE_VARIABLES = ("model_identity", "builtin_tools", "strftime_now")  # As in the published template.
-
 
 class HarmonyFormat(ChatFormat):
     """Chats in harmony. `openai-harmony` renders the prompts, unless a template's `render` is given."""
@@ -37,9 +35,6 @@ class HarmonyFormat(ChatFormat):
     def load(self) -> None:
         if self._given_render is None:
             _ = self._renderer
-
-    def unknown_variables(self, request: ChatRequest) -> set[str]:
-        return set() if self._given_render else request.template_variables.keys() - _TEMPLATE_VARIABLES
 
     def render(self, request: ChatRequest) -> list[int]:
         render = self._given_render or self._renderer.render

@@ -22,11 +22,13 @@ from jax_moe.text.harmony.header import builtin_tools, checked_name
 from jax_moe.text.harmony.placeholders import Placeholders
 from jax_moe.text.harmony.schemas import SchemaSimplifier
 from jax_moe.text.harmony.tokens import END, FIRST_CONTROL, MESSAGE, assistant_opening
+from jax_moe.text.records import FieldError
 from jax_moe.text.tokenizer import Tokenizer
 
 _VOCABULARY_FOLDER = "TIKTOKEN_ENCODINGS_BASE"
 _ENVIRONMENT_LOCK = threading.Lock()
 _INSTRUCTING_ROLES = ("system", "developer")
+_TEMPLATE_VARIABLES = ("model_identity", "builtin_tools", "strftime_now")  # As in the published template.
 _LINE_END = re.compile(r"\r?\n")
 
 
@@ -133,6 +135,11 @@ def _opening_messages(
 
 
 def _system_message(request: ChatRequest, placeholders: Placeholders) -> library.Message:
+    if unknown := request.template_variables.keys() - _TEMPLATE_VARIABLES:
+        raise FieldError(
+            "chat_template_kwargs", f"is wrong: harmony has no variable {min(unknown)!r:.80}, so leave it out"
+        )
+
     effort = request.effort or "medium"
     if effort not in EFFORTS:
         raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!r:.80}")
