@@ -1,6 +1,5 @@
 """Conversations as token ids and back, for training. It needs no weights."""
 
-import dataclasses
 import functools
 import os
 import sys
@@ -109,12 +108,8 @@ class ChatEncoder:
         reply = (
             HarmonyReply(tokenizer, params, has_tools=True) if speaks_harmony(tokenizer) else Reply(tokenizer, params)
         )
-        reply.extend(0, ids if is_cut_off else ids[:-1])
-        reply.close(is_cut_off)
-
-        message = message_of(reply.parts, zlib.crc32(str(ids).encode()))
-        calls = [dataclasses.asdict(call) for call in message.tool_calls]
-        return {"role": "assistant", "content": message.content, "reasoning": message.reasoning, "tool_calls": calls}
+        parts = reply.read_whole(ids if is_cut_off else ids[:-1], is_cut_off)
+        return {"role": "assistant"} | message_of(parts, zlib.crc32(str(ids).encode())).fields()
 
     def extend(
         self,

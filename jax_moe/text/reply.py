@@ -3,13 +3,14 @@
 import abc
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Literal, NamedTuple
 
 from jax_moe.outputs import FunctionCall, ToolCall
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.detokenizer import Detokenizer
 from jax_moe.text.tokenizer import Tokenizer
+from jax_moe.textfile import JsonObject
 
 Kind = Literal["reasoning", "content", "call"]
 
@@ -55,6 +56,12 @@ class ReplyParser(abc.ABC):
     @abc.abstractmethod
     def close(self, is_cut_off: bool) -> None:
         """End the reply, and release the text that was held back. A reply is cut off if no stop token ended it."""
+
+    def read_whole(self, tokens: Sequence[int], is_cut_off: bool) -> list[Part]:
+        """Take all of a reply's tokens at once, and return its parts."""
+        self.extend(0, tokens)
+        self.close(is_cut_off)
+        return self.parts
 
     def deltas(self) -> list[Delta]:
         """Return what the parts have gained since the last call."""
@@ -106,6 +113,9 @@ class ReplyMessage(NamedTuple):
     content: str | None  # None if the reply only calls tools.
     reasoning: str | None
     tool_calls: list[ToolCall]
+
+    def fields(self) -> JsonObject:
+        return self._asdict() | {"tool_calls": list(map(asdict, self.tool_calls))}
 
 
 def message_of(parts: Sequence[Part], number: int) -> ReplyMessage:

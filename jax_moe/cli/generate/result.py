@@ -1,18 +1,16 @@
 """One input's result, as `--json` prints it and `--output` stores it."""
 
-import dataclasses
 from typing import NamedTuple
 
 from jax_moe.cli.generate.inputs import Input
 from jax_moe.outputs import CompletionOutput
 from jax_moe.sampling_params import SamplingParams
 from jax_moe.text.harmony import HarmonyReply, speaks_harmony
-from jax_moe.text.reply import joined_text
+from jax_moe.text.reply import ReplyMessage, message_of
 from jax_moe.text.tokenizer import Tokenizer
 from jax_moe.textfile import JsonObject
 
 _FIELDS = ("id", "text", "token_ids", "finish_reason")
-_MESSAGE_FIELDS = ("content", "reasoning", "tool_calls")
 _MAX_TOKEN_ID = 2**31 - 1
 
 
@@ -21,20 +19,18 @@ class Result(NamedTuple):
     text: str
     token_ids: list[int]
     finish_reason: str | None
-    message: JsonObject  # The `_MESSAGE_FIELDS` of a reply to a conversation.
+    message: JsonObject  # The fields of a `ReplyMessage`, if the input is a conversation.
     error: str | None = None
 
     @classmethod
     def of(cls, given: Input, output: CompletionOutput) -> "Result":
-        message: JsonObject = {}
-        if "messages" in given.fields:
-            calls = [dataclasses.asdict(call) for call in output.tool_calls]
-            message = {"content": output.content, "reasoning": output.reasoning, "tool_calls": calls}
+        reply = ReplyMessage(output.content, output.reasoning, output.tool_calls)
+        message = reply.fields() if "messages" in given.fields else {}
         return cls(given.fields.get("id"), output.text, output.token_ids, output.finish_reason, message, output.error)
 
     @classmethod
     def from_json(cls, record: JsonObject) -> "Result":
-        message = {name: record[name] for name in _MESSAGE_FIELDS if name in record}
+        message = {name: record[name] for name in ReplyMessage._fields if name in record}
         return cls(**{name: record[name] for name in _FIELDS}, message=message)
 
     def to_json(self) -> JsonObject:
@@ -59,20 +55,17 @@ def from_version_1(record: JsonObject, given: Input, tokenizer: Tokenizer) -> Js
         return upgraded
 
     if "content" not in record:  # The first release did not take a reply apart.
-        upgraded |= _message_of(record, tokenizer)
+        upgraded |= _stored_reply(record, tokenizer).fields()
     upgraded["text"] = upgraded["content"] or ""
     if upgraded["text"] != record["text"]:
         upgraded["version_1_text"] = record["text"]
     return upgraded
 
 
-def _message_of(record: JsonObject, tokenizer: Tokenizer) -> JsonObject:
+def _stored_reply(record: JsonObject, tokenizer: Tokenizer) -> ReplyMessage:
     """Read a reply from its stored tokens. The release that left this undone took no tools."""
     if not speaks_harmony(tokenizer):
-        return {"content": record["text"], "reasoning": None, "tool_calls": []}
+        return ReplyMessage(record["text"], None, [])
 
     reply = HarmonyReply(tokenizer, SamplingParams(), has_tools=False)
-    reply.extend(0, record["token_ids"])
-    reply.close(is_cut_off=record["finish_reason"] == "length")
-    content, reasoning = joined_text(reply.parts, "content"), joined_text(reply.parts, "reasoning")
-    return {"content": content or "", "reasoning": reasoning, "tool_calls": []}
+    return message_of(reply.read_whole(record["token_ids"], is_cut_off=record["finish_reason"] == "length"), 0)

@@ -120,9 +120,8 @@ def _fork_trials(control: socket.socket) -> None:
 
 def _run_trial(connection: socket.socket, vocabulary: "LLTokenizer") -> None:
     """Send an empty line to show that the trial has begun, and then its verdict, unless a limit ends the process."""
-    os.dup2(
-        sys.stdout.fileno(), sys.stderr.fileno()
-    )  # What the library prints as it dies does not belong in the program's log.
+    # What the library prints as it dies does not belong in the program's log.
+    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
     for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, _MEMORY_BYTES)):
         _, inherited = resource.getrlimit(limit)
         resource.setrlimit(limit, (value if inherited == resource.RLIM_INFINITY else min(value, inherited), inherited))

@@ -27,9 +27,8 @@ def open_calls(tokenizer: Tokenizer, ids: list[int]) -> list[Part]:
     tokens = _without_prompts_headers(ids[start:], opening)
 
     reply = HarmonyReply(tokenizer, SamplingParams(), has_tools=True)
-    reply.extend(0, tokens[:-1] if ids[-1] in STOP_IDS else tokens)
-    reply.close(is_cut_off=ids[-1] not in STOP_IDS)
-    return [part for part in reply.parts if part.name]
+    is_cut_off = ids[-1] not in STOP_IDS
+    return [part for part in reply.read_whole(tokens if is_cut_off else tokens[:-1], is_cut_off) if part.name]
 
 
 def _without_prompts_headers(ids: list[int], opening: list[int]) -> list[int]:
