@@ -185,3 +185,10 @@ def test_an_answer_is_continued(harmony_llm, script, library):
     messages = [{"role": "user", "content": "Sky?"}, {"role": "assistant", "content": "It is"}]
     assert harmony_llm.chat(messages, continue_final_message=True)[0].outputs[0].content == " blue."
     assert library.decode(prompts[0]).endswith("Sky?<|end|><|start|>assistant<|channel|>final<|message|>It is")
+
+
+def test_a_variable_that_harmony_lacks_is_refused_by_its_field(harmony_server):
+    body = {"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": {"enable_thinking": False}}
+    status, reply = harmony_server.send("/v1/chat/completions", body)
+    assert (status, reply["error"]["param"]) == (400, "chat_template_kwargs")
+    assert "'enable_thinking'" in reply["error"]["message"]

@@ -255,7 +255,7 @@ def test_the_library_holds_the_gil_for_no_long_text_and_no_long_conversation(ren
 
 
 def test_a_variable_that_harmony_lacks_is_refused(harmony_llm):
-    with pytest.raises(ValueError, match="harmony has no variable 'reasoning_efort'"):
+    with pytest.raises(ValueError, match="has 'reasoning_efort', which harmony lacks"):
         harmony_llm.chat([{"role": "user", "content": "a"}], chat_template_kwargs={"reasoning_efort": "high"})
 
 

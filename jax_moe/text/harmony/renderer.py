@@ -136,9 +136,7 @@ def _opening_messages(
 
 def _system_message(request: ChatRequest, placeholders: Placeholders) -> library.Message:
     if unknown := request.template_variables.keys() - _TEMPLATE_VARIABLES:
-        raise FieldError(
-            "chat_template_kwargs", f"is wrong: harmony has no variable {min(unknown)!r:.80}, so leave it out"
-        )
+        raise FieldError("chat_template_kwargs", f"has {min(unknown)!r:.80}, which harmony lacks: leave it out")
 
     effort = request.effort or "medium"
     if effort not in EFFORTS:
