@@ -1,7 +1,6 @@
 """The `jax-moe` command. Each subcommand imports JAX only once its arguments and input have passed."""
 
 import argparse
-import importlib.metadata
 import io
 import logging
 import os
@@ -9,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
+from jax_moe import __version__
 from jax_moe.cli import bench, convert, doctor, generate, parity, serve, spellings, tinker
 from jax_moe.cli.serve.config_file import with_config_flags
 
@@ -37,16 +37,9 @@ _COMMANDS: dict[str, Command] = {
 }
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("jax-moe")
-    except importlib.metadata.PackageNotFoundError:  # A checkout runs too.
-        return "(not installed)"
-
-
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jax-moe", description="Run GPT-OSS from JAX.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"jax-moe {_version()}")
+    parser.add_argument("--version", action="version", version=f"jax-moe {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)

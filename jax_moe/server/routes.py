@@ -1,7 +1,6 @@
 """The table of the server's paths, and the handlers that generate nothing."""
 
 import asyncio
-import importlib.metadata
 import json
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -10,6 +9,7 @@ from functools import partial
 import prometheus_client
 from aiohttp import web
 
+from jax_moe import __version__
 from jax_moe.server.endpoints import adapters, tokens
 from jax_moe.server.endpoints.chat_completions import ChatCompletions
 from jax_moe.server.endpoints.completions import Completions
@@ -97,7 +97,7 @@ def _model_card(service: Service, name: str) -> JsonObject:
 
 
 async def _version(request: web.Request) -> web.Response:
-    return web.json_response({"version": importlib.metadata.version("jax-moe")})
+    return web.json_response({"version": __version__})
 
 
 async def _health(service: Service, request: web.Request) -> web.Response:

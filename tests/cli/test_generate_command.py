@@ -5,7 +5,6 @@ import resource
 import subprocess
 import sys
 import time
-import tomllib
 from contextlib import closing, contextmanager
 
 import pytest
@@ -146,14 +145,10 @@ def test_bad_flags(generate, tmp_path):
     assert "has no prompts" in generate(text="\n", status=1)
 
 
-@pytest.mark.parametrize("is_installed", [True, False])
-def test_the_version(capsys, monkeypatch, is_installed):
-    want = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    if not is_installed:
-        monkeypatch.setattr(importlib.metadata.Distribution, "discover", lambda **_: iter(()))
+def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    assert capsys.readouterr().out == f"jax-moe {want if is_installed else '(not installed)'}\n"
+    assert capsys.readouterr().out == f"jax-moe {importlib.metadata.version('jax-moe')}\n"
 
 
 def test_an_error_is_one_line_and_a_failing_exit(tmp_path):
