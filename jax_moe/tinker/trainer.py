@@ -98,7 +98,9 @@ class Trainer:
         gradients = _zeros_like(self._adapters) if backward else None
         rows = []
         for row, starts in packing.pack(batch.examples, self._context_length):
-            gradients, result = _run_row(self._adapters, self._frozen, gradients, row, batch.loss, batch.settings)
+            is_long = len(row.tokens) >= packing.full_row_tokens(self._context_length)
+            program = _run_long_row if is_long else _run_short_row
+            gradients, result = program(self._adapters, self._frozen, gradients, row, batch.loss, batch.settings)
             rows.append((result, starts))
 
         logprobs: dict[int, np.ndarray] = {}
@@ -177,7 +179,6 @@ def _zeros_like(state: Stacks) -> Stacks:
     return optax.tree.zeros_like(state)
 
 
-@functools.partial(jax.jit, static_argnames="loss", donate_argnames="gradients")
 def _run_row(
     adapters: Stacks, frozen: _Frozen, gradients: Stacks | None, row: Row, loss: str, settings: Settings
 ) -> tuple[Stacks | None, tuple[jax.Array, jax.Array]]:
@@ -194,6 +195,16 @@ def _run_row(
         return None, loss_and_logprobs(adapters)
     result, own = jax.value_and_grad(loss_and_logprobs, has_aux=True)(adapters)
     return optax.tree.add(gradients, own), result
+
+
+_run_short_row = jax.jit(_run_row, static_argnames="loss", donate_argnames="gradients")
+# The GPU would wait while XLA updates a CUDA graph. A long row's kernels take longer than their launches anyway.
+_run_long_row = jax.jit(
+    _run_row,
+    static_argnames="loss",
+    donate_argnames="gradients",
+    compiler_options={"xla_gpu_enable_command_buffer": ""},
+)
 
 
 @functools.partial(jax.jit, donate_argnames="new")
