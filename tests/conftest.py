@@ -3,6 +3,7 @@ import os
 import runpy
 import shutil
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -220,6 +221,13 @@ def trained(pytestconfig):
     from tests.support.trained import train_once
 
     return train_once(pytestconfig.cache)
+
+
+@pytest.fixture(scope="session")
+def deepep(pytestconfig):
+    """Ranks that share a GPU need it, since NCCL refuses them. Ranks on a CPU do not."""
+    if pytestconfig.option.markexpr == "gpu" and find_spec("deep_ep") is None:
+        pytest.skip("DeepEP is not installed")
 
 
 @pytest.fixture

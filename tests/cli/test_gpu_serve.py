@@ -22,6 +22,7 @@ def echoed(server, prompts, new_tokens):
     return np.hstack([prompts, replies]), np.float32(logprobs)
 
 
+@pytest.mark.usefixtures("deepep")
 def test_vllms_command_on_two_ranks_has_the_held_out_loss_of_one(trained, tmp_path):
     prompts = held_out(trained, 16, 400)
     flags, variables = [*VLLM.split(), *SIZES], {"VLLM_ALL2ALL_BACKEND": "deepep_high_throughput"}

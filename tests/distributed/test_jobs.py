@@ -143,6 +143,7 @@ def test_one_rank_ends_the_job_and_is_named(culprit, fault, message):
 
 
 @pytest.mark.any_device
+@pytest.mark.usefixtures("deepep")
 def test_ranks_that_were_started_differently(narrow, tmp_path):
     other = copy(narrow.mxfp4, tmp_path / "other") / "model.safetensors"
     tensors, port = load_file(other), free_port()
@@ -184,7 +185,9 @@ def test_results_come_back_in_input_order(command, narrow):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_healthy_run_on_a_gpu_is_quiet(command, ranks):
+def test_a_healthy_run_on_a_gpu_is_quiet(request, command, ranks):
+    if ranks > 1:
+        request.getfixturevalue("deepep")
     result = python(*command([[1, 2, 3]], [8]), "--json", "--data-parallel-size", ranks, XLA_FLAGS=None)
     assert result.returncode == 0, result.stderr
     assert not [line for line in noise(result.stderr) if "they take turns" not in line]
@@ -198,6 +201,7 @@ def test_experts_that_do_not_divide(command):
 
 @pytest.mark.any_device
 @pytest.mark.parametrize("victim", ["--process-id=0", "--process-id=1", "ctrl-c"])
+@pytest.mark.usefixtures("deepep")
 def test_a_job_that_is_cut_short(command, tmp_path, victim):
     out = tmp_path / "out.jsonl"
     args = [*command([[i % 200] for i in range(2000)], [30] * 2000), "--output", out, "--data-parallel-size", "2"]
@@ -279,6 +283,7 @@ def test_the_doctor_on_two_hosts():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("deepep")
 def test_the_doctor_on_two_ranks_of_one_card():
     result = python("-m", "jax_moe", "doctor", "-dp=2", CUDA_VISIBLE_DEVICES="0")
     print(result.stdout)

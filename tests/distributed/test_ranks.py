@@ -127,6 +127,7 @@ def test_adapters_on_two_ranks_start_as_on_one_and_get_pefts_gradients(jobs, fol
 @pytest.mark.parametrize(
     ("ranks", "more"), [(2, ["independent_calls", "all_to_all", "deepep_padded", "deepep_as_across_nodes"]), (4, [])]
 )
+@pytest.mark.usefixtures("deepep")
 def test_the_contract_with_real_deepep(tmp_path, ranks, more):
     result = run(ranks, give(tmp_path), ["deepep", *more])
     passed(result, "deepep", *more)
@@ -134,6 +135,7 @@ def test_the_contract_with_real_deepep(tmp_path, ranks, more):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("deepep")
 def test_two_groups_keep_the_contract_with_real_deepep(tmp_path):
     result = run(4, give(tmp_path), ["deepep:2"])
     passed(result, "deepep:2")
@@ -141,6 +143,7 @@ def test_two_groups_keep_the_contract_with_real_deepep(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("deepep")
 def test_two_groups_decode_through_deepep_without_python(wide, tmp_path):
     result = run(4, give(tmp_path, wide=wide, prompts=PROMPTS), ["launches:2"])
     passed(result, "launches:2")
@@ -148,6 +151,7 @@ def test_two_groups_decode_through_deepep_without_python(wide, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("deepep")
 def test_full_width_replays_through_deepep(wide, tmp_path):
     model = jax_moe.load(wide)
     logits = np.array(model(IDS)[..., :4096])
@@ -158,11 +162,13 @@ def test_full_width_replays_through_deepep(wide, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("deepep")
 def test_the_sampler_equals_the_trainer_through_deepep(wide, tmp_path):
     passed(run(2, give(tmp_path, wide=wide), ["same_bits"]), "same_bits")
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("deepep")
 def test_each_ranks_gradients_through_deepep(narrow, tmp_path):
     rounded, noise = copy.deepcopy(narrow.oracle).to(torch.bfloat16).float(), 0.08
     np.save(tmp_path / "routing.npy", routing_of(rounded, IDS))

@@ -60,6 +60,7 @@ def test_gradients_are_as_close_to_float32_as_those_of_peft(narrow, peft):
     check_as_close_to_float32(model, nnx.jit(gradient)(model), peft)
 
 
+@pytest.mark.usefixtures("deepep")
 def test_gradients_on_two_ranks_are_as_close_to_float32_as_those_of_peft(narrow, peft):
     np.savez(peft.folder / "batch.npz", ids=IDS, routing=peft.routing)
     port = free_port()
