@@ -11,15 +11,22 @@ unexport PYTHONDONTWRITEBYTECODE
 # An environment that has JAX for CUDA keeps the GPU's torch. Any other gets the torch that the CPU tests are run with.
 HAS_CUDA = $(shell ls -d $(VENV)/lib/*/site-packages/jax_cuda*_plugin 2>/dev/null)
 GPU_PACKAGES := --editable ".[cuda,dev]"
+CPU_TORCH := torch==2.13.0
 # ml_dtypes 0.7 takes 0.8 s to import, and the tests start about a hundred processes.
-CPU_PACKAGES := "ml_dtypes<0.7" torch==2.13.0 --editable ".[dev]"
+CPU_PACKAGES := "ml_dtypes<0.7" $(CPU_TORCH) --editable ".[dev]"
+
+# INSTALLER=uv is faster, but uv reads none of pip's configuration. So pip still picks torch, whose builds differ.
+INSTALLER := pip
+INSTALL_pip := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
+INSTALL_uv = $(INSTALL_pip) --no-deps uv $(if $(HAS_CUDA),,$(CPU_TORCH)) && $(BIN)/uv pip install --quiet --python $(VENV)
+INSTALL = $(or $(INSTALL_$(INSTALLER)),$(error INSTALLER must be pip or uv, not $(INSTALLER)))
 
 $(BIN)/pip:
 	@$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/pip
 	@echo "Installing jax-moe in $(VENV), which can take a few minutes"
-	@$(BIN)/pip install --quiet --disable-pip-version-check --no-compile $(if $(HAS_CUDA),$(GPU_PACKAGES),$(CPU_PACKAGES))
+	@$(INSTALL) $(if $(HAS_CUDA),$(GPU_PACKAGES),$(CPU_PACKAGES))
 	@touch $@
 
 # The tests take GPT-OSS's vocabulary from a file in this wheel. None of its code runs.

@@ -13,7 +13,7 @@ from tests.support.processes import ROOT, environment
 TOOL = """#!/bin/sh
 echo "$(basename "$0") $*" >> log
 case "$*" in
-"-m venv .venv") mkdir -p .venv/bin; for it in python pip pytest ruff mypy jax-moe; do cp "$0" .venv/bin/$it; done ;;
+"-m venv .venv") mkdir -p .venv/bin; for it in python pip uv pytest ruff mypy jax-moe; do cp "$0" .venv/bin/$it; done ;;
 install*cuda*) mkdir -p .venv/lib/python3.12/site-packages/jax_cuda13_plugin ;;
 esac
 """
@@ -35,7 +35,13 @@ def make(folder, *calls, python="./python"):
 
 @pytest.mark.parametrize(
     ("calls", "program"),
-    [(["gpu", "test"], "pytest"), (["gpu", "demo"], "jax-moe"), (["gpu", "lint"], "mypy"), (["gpu test"], "pytest")],
+    [
+        (["gpu", "test"], "pytest"),
+        (["gpu", "test INSTALLER=uv"], "pytest"),
+        (["gpu", "demo"], "jax-moe"),
+        (["gpu", "lint"], "mypy"),
+        (["gpu test"], "pytest"),
+    ],
 )
 def test_the_gpu_environment_stays(tmp_path, calls, program):
     log = make(tmp_path, *calls)
@@ -60,6 +66,11 @@ def test_a_python_that_cannot_run_a_gpu_is_passed_over_or_named(tmp_path, monkey
 
 def test_the_cpu_environment_has_the_tested_torch(tmp_path):
     assert "torch==2.13.0 --editable .[dev]" in make(tmp_path, "test")
+
+
+def test_pip_installs_torch_before_uv_installs_the_rest(tmp_path):
+    log = make(tmp_path, "lint INSTALLER=uv")
+    assert re.search(r"^pip install .* torch==2.13.0\nuv pip install .* torch==2.13.0 --editable .\[dev\]$", log, re.M)
 
 
 @pytest.mark.any_device
