@@ -43,7 +43,7 @@ demo: $(VENV)/installed
 	$(BIN)/jax-moe generate --model $(DEMO_MODEL) --temperature 0 "What is the capital of France? Answer in one sentence."
 
 test: $(VENV)/vocabulary $(VENV)/triton
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -12,19 +12,20 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# The files that take longest. They start first, so that the workers end together.
-LONGEST = (
-    "distributed/test_ranks.py",
-    "cli/test_serve_command.py",
-    "distributed/test_jobs.py",
+# One worker runs each of these whole, so that it builds the fixtures and traces the programs only once.
+# The longest start first. The other files follow one by one, so that the workers end together.
+GROUPS = (
+    "distributed",
+    "server",
+    "engine",
+    "cli",
+    "checkpoint",
     "test_examples.py",
+    "model",
     "test_docs.py",
-    "engine/test_llm.py",
-    "tinker/test_sdk.py",
-    "model/test_model.py",
-    "tools/test_bench.py",
-    "tools/test_bench_lora.py",
-    "ops/test_attention.py",
+    "tools",
+    "ops",
+    "tinker",
 )
 
 
@@ -84,8 +85,17 @@ def pytest_collection_modifyitems(config, items):
             if item.get_closest_marker("any_device"):
                 item.add_marker("gpu")
     elif _is_quick_run(config):
-        places = {Path(__file__).parent / name: place for place, name in enumerate(LONGEST)}
-        items.sort(key=lambda item: places.get(item.path, len(places)))
+        places = {group: place for place, group in enumerate(GROUPS)}
+        items.sort(key=lambda item: places.get(_group_of(item), len(places)))
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+
+
+def _group_of(item):
+    if "harmony_model" in item.fixturenames:  # It takes long to build, and the server's tests use it most.
+        return "server"
+    path = item.path.relative_to(Path(__file__).parent)
+    return path.parts[0] if path.parts[0] in GROUPS else path.as_posix()
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -122,6 +132,15 @@ def narrow(tmp_path_factory):
     from tests.support import checkpoints
 
     return checkpoints.write_gpt_oss(tmp_path_factory.mktemp("narrow"), sliding_window=6, num_hidden_layers=2)
+
+
+@pytest.fixture(scope="session")
+def small_heads(tmp_path_factory):
+    """As `narrow`, for tests that run thousands of steps on a CPU, where attention takes most of a step."""
+    from tests.support import checkpoints
+
+    sizes = {"sliding_window": 6, "num_hidden_layers": 2, "head_dim": 8}
+    return checkpoints.write_gpt_oss(tmp_path_factory.mktemp("small_heads"), **sizes)
 
 
 @pytest.fixture(scope="session")

@@ -170,7 +170,7 @@ def test_sft_refuses_bad_chats(example, narrow, tmp_path, capsys, text, options,
     assert error in capsys.readouterr().err
 
 
-def test_grpo(example, narrow, tmp_path, monkeypatch):
+def test_grpo(example, small_heads, tmp_path, monkeypatch):
     chat = LLM.chat
     calls = itertools.count()
 
@@ -181,7 +181,7 @@ def test_grpo(example, narrow, tmp_path, monkeypatch):
 
     monkeypatch.setattr(LLM, "chat", at_first_under_a_grammar)
     options = ("--steps", 15, "--group", 16, "--max-tokens", 3, "--learning-rate", 3e-3)
-    printed = fields_of(example("grpo.py", narrow.mxfp4, tmp_path / "out", *options))
+    printed = fields_of(example("grpo.py", small_heads.mxfp4, tmp_path / "out", *options))
     assert float(printed["held-out reward after"]) > float(printed["held-out reward before"]) + 0.05
     assert float(printed["step 1"].split()[-1]) < 1e-4  # The trainer repeats the logprobs of masked draws.
     assert float(printed["step 15"].split()[-1]) < 1e-4  # The sampler has the trainer's weights.

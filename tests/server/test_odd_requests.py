@@ -120,8 +120,8 @@ def check_each_is_answered_or_refused(folder, log, seeds, slots, seconds_of):
     assert "Traceback" not in log.read_text()
 
 
-def test_with_a_vocabulary_of_bytes_by_the_processors_time(narrow, tmp_path):
-    check_each_is_answered_or_refused(narrow.dense, tmp_path / "log", seeds=[0], slots=2, seconds_of=min)
+def test_with_a_vocabulary_of_bytes_by_the_processors_time(small_heads, tmp_path):
+    check_each_is_answered_or_refused(small_heads.dense, tmp_path / "log", seeds=[0], slots=2, seconds_of=min)
 
 
 @pytest.mark.slow
