@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from jax_moe.model.lora import add_lora
     from jax_moe.sampling_params import SamplingParams, StructuredOutputsParams
 
-__version__ = "0.1.0"
-
 __all__ = [
     "LLM",
     "ChatEncoder",

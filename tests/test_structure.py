@@ -15,7 +15,7 @@ LAYERS = [
     ["bridge.experts"],
     ["bridge"],
     ["bridge.tools"],
-    ["jax_moe.validation", "jax_moe.textfile"],
+    ["jax_moe.validation", "jax_moe.textfile", "jax_moe.version"],
     ["jax_moe.config", "jax_moe.sampling_params", "jax_moe.lora_request", "jax_moe.outputs", "jax_moe.vllm_arguments"],
     ["jax_moe.text", "jax_moe.distributed"],
     ["jax_moe.ops"],

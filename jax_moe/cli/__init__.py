@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
-from jax_moe import __version__
 from jax_moe.cli import bench, convert, doctor, generate, parity, serve, spellings, tinker
 from jax_moe.cli.serve.config_file import with_config_flags
+from jax_moe.version import VERSION
 
 # The statuses that a shell reports for a command that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130
@@ -39,7 +39,7 @@ _COMMANDS: dict[str, Command] = {
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jax-moe", description="Run GPT-OSS from JAX.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"jax-moe {__version__}")
+    parser.add_argument("--version", action="version", version=f"jax-moe {VERSION}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)

@@ -9,7 +9,6 @@ from functools import partial
 import prometheus_client
 from aiohttp import web
 
-from jax_moe import __version__
 from jax_moe.server.endpoints import adapters, tokens
 from jax_moe.server.endpoints.chat_completions import ChatCompletions
 from jax_moe.server.endpoints.completions import Completions
@@ -22,6 +21,7 @@ from jax_moe.server.parsing.fields import Fields
 from jax_moe.server.service import Client, Service
 from jax_moe.server.store import ResponseKey
 from jax_moe.textfile import JsonObject
+from jax_moe.version import VERSION
 
 JsonRoute = Callable[[Service, Fields, Client], JsonObject]
 
@@ -97,7 +97,7 @@ def _model_card(service: Service, name: str) -> JsonObject:
 
 
 async def _version(request: web.Request) -> web.Response:
-    return web.json_response({"version": __version__})
+    return web.json_response({"version": VERSION})
 
 
 async def _health(service: Service, request: web.Request) -> web.Response:
