@@ -18,7 +18,8 @@ CPU_PACKAGES := "ml_dtypes<0.7" $(CPU_TORCH) --editable ".[dev]"
 # INSTALLER=uv is faster, but uv reads none of pip's configuration. So pip still picks torch, whose builds differ.
 INSTALLER := pip
 INSTALL_pip := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
-INSTALL_uv = $(INSTALL_pip) --no-deps uv $(if $(HAS_CUDA),,$(CPU_TORCH)) && $(BIN)/uv pip install --quiet --python $(VENV)
+INSTALL_uv = $(INSTALL_pip) --no-deps "uv>=0.14" $(if $(HAS_CUDA),,$(CPU_TORCH)) \
+	&& $(BIN)/uv pip install --quiet --tls-ca-store system --python $(VENV)
 INSTALL = $(or $(INSTALL_$(INSTALLER)),$(error INSTALLER must be pip or uv, not $(INSTALLER)))
 
 $(BIN)/pip:
